@@ -1,0 +1,143 @@
+// What Python asks of a driver, and typed access to the memory that it names.
+// Python has checked the shapes: every operand that is present covers `rows` rows.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "maths.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+namespace smoothciou {
+
+// Numbered as DTYPES in smoothciou_kernels/kernels/native.py.
+enum class DType : int { float32, float64, float16, bfloat16, boolean, int32, int64 };
+enum class Reduction : int { none, sum, mean };
+enum class Gradients : int { none, pred, both };
+
+// A strided tensor or, without data, one number for every row. Strides count elements.
+struct Operand {
+  void* data;
+  DType dtype;
+  int64_t row_stride, column_stride;
+  double number;
+};
+
+// An output without data is not wanted. Outputs are contiguous.
+struct Call {
+  Formula formula;
+  Reduction reduction;
+  int64_t rows;
+  Operand pred, target, weight, mask, lambda_dist, eps_shape, divisor, upstream;
+  Operand loss, count, grad_pred, grad_target;  // with `count`, the unmasked rows divide the loss
+
+  SMOOTHCIOU_INLINE bool in_float64() const { return pred.dtype == DType::float64 || target.dtype == DType::float64; }
+  SMOOTHCIOU_INLINE Gradients gradients() const {
+    return grad_target.data ? Gradients::both : grad_pred.data ? Gradients::pred : Gradients::none;
+  }
+};
+
+template <class To, class From>
+SMOOTHCIOU_INLINE To bits_as(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+struct Half { uint16_t bits; };
+struct BFloat16 { uint16_t bits; };
+
+template <class Real, class T>
+SMOOTHCIOU_INLINE Real decode(T x) { return Real(x); }
+
+template <class Real>
+SMOOTHCIOU_INLINE Real decode(BFloat16 x) { return bits_as<float>(uint32_t(x.bits) << 16); }
+
+template <class Real>
+SMOOTHCIOU_INLINE Real decode(Half x) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(x.bits));
+#else
+  const uint32_t size = x.bits & 0x7fffu;
+  const uint32_t rebias = size >= 0x7c00u ? 224u << 23 : 112u << 23;
+  const float value = size < 0x400u ? float(size) * 0x1p-24f : bits_as<float>((size << 13) + rebias);
+  return x.bits & 0x8000u ? -value : value;
+#endif
+}
+
+// Rounds to nearest, ties to even. Like torch, it takes float64 to 16 bits by way of float32.
+template <class Real, class T>
+SMOOTHCIOU_INLINE void encode(Real x, T& out) { out = T(x); }
+
+template <class Real>
+SMOOTHCIOU_INLINE void encode(Real x, BFloat16& out) {
+#ifdef __CUDA_ARCH__
+  out.bits = __bfloat16_as_ushort(__float2bfloat16_rn(float(x)));
+#else
+  const uint32_t bits = bits_as<uint32_t>(float(x));
+  out.bits = uint16_t(x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16);
+#endif
+}
+
+template <class Real>
+SMOOTHCIOU_INLINE void encode(Real x, Half& out) {
+#ifdef __CUDA_ARCH__
+  out.bits = __half_as_ushort(__float2half_rn(float(x)));
+#else
+  const float size = fabs(float(x));
+  const uint32_t bits = bits_as<uint32_t>(size);
+  uint32_t half = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
+  if (size < 0x1p-14f) half = bits_as<uint32_t>(size + 0.5f) & 0x7ffu;  // the addition rounds a subnormal
+  if (size >= 65536.0f) half = 0x7c00u;
+  if (size != size) half = 0x7e00u;
+  out.bits = uint16_t(half | (bits_as<uint32_t>(float(x)) >> 16 & 0x8000u));
+#endif
+}
+
+// Calls `use` with the operand's data as a pointer to its floating-point type.
+template <class Use>
+SMOOTHCIOU_INLINE void with_floats(const Operand& operand, Use use) {
+  if (operand.dtype == DType::float32) use(static_cast<float*>(operand.data));
+  else if (operand.dtype == DType::float16) use(static_cast<Half*>(operand.data));
+  else if (operand.dtype == DType::bfloat16) use(static_cast<BFloat16*>(operand.data));
+  else use(static_cast<double*>(operand.data));
+}
+
+template <class Real>
+SMOOTHCIOU_INLINE Real read(const Operand& operand, int64_t row = 0) {
+  if (!operand.data) return Real(operand.number);
+  const int64_t at = row * operand.row_stride;
+  if (operand.dtype == DType::boolean) return Real(static_cast<const uint8_t*>(operand.data)[at] != 0);
+  if (operand.dtype == DType::int32) return Real(static_cast<const int32_t*>(operand.data)[at]);
+  if (operand.dtype == DType::int64) return Real(static_cast<const int64_t*>(operand.data)[at]);
+  Real value;
+  with_floats(operand, [&](const auto* data) { value = decode<Real>(data[at]); });
+  return value;
+}
+
+SMOOTHCIOU_INLINE bool unmasked(const Call& call, int64_t row) {
+  return !call.mask.data || static_cast<const uint8_t*>(call.mask.data)[row * call.mask.row_stride];
+}
+
+// The mean of no rows is 0.
+template <class Real>
+SMOOTHCIOU_INLINE Real share_of(Real divisor) { return divisor == Real(0) ? Real(0) : Real(1) / divisor; }
+
+struct Totals {
+  double loss, count;
+};
+
+template <class Real>
+SMOOTHCIOU_INLINE void write_reduced(const Call& call, Totals totals) {
+  if (call.count.data) *static_cast<Real*>(call.count.data) = Real(totals.count);
+  const double divisor = call.count.data ? totals.count : double(read<Real>(call.divisor));
+  *static_cast<Real*>(call.loss.data) = Real(totals.loss * share_of(divisor));
+}
+
+SMOOTHCIOU_INLINE bool reduces(const Call& call) { return call.loss.data && call.reduction != Reduction::none; }
+
+}  // namespace smoothciou

@@ -1,0 +1,40 @@
+// The Python module smoothciou_kernels._cpu.
+#include "binding.h"
+#include "cpu.h"
+
+using namespace smoothciou;
+
+static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Call call;
+  long long extra[2];
+  if (!parse_call(args, count, call, extra)) return nullptr;
+  const auto [instruction_set, max_threads] = extra;
+  bool failed = false;
+  Py_BEGIN_ALLOW_THREADS
+  try {
+    run_on_cpu(call, instruction_sets()[instruction_set], int(max_threads));
+  } catch (const std::bad_alloc&) {
+    failed = true;
+  }
+  Py_END_ALLOW_THREADS
+  if (failed) return PyErr_NoMemory();
+  Py_RETURN_NONE;
+}
+
+static PyObject* instruction_set_names(PyObject*, PyObject*) {
+  PyObject* names = PyTuple_New(Py_ssize_t(instruction_sets().size()));
+  Py_ssize_t at = 0;
+  if (names) {
+    for (const InstructionSet& set : instruction_sets()) PyTuple_SetItem(names, at++, PyUnicode_FromString(set.name));
+  }
+  return names;
+}
+
+static PyMethodDef methods[] = {
+    {"run", as_method(run), METH_FASTCALL, "run(*call, instruction_set, max_threads)"},
+    {"instruction_sets", instruction_set_names, METH_NOARGS, "The names of the usable instruction sets, fastest first."},
+    {}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+PyMODINIT_FUNC PyInit__cpu() { return PyModule_Create(&definition); }

@@ -1,0 +1,85 @@
+#include <cuda_runtime.h>
+
+#include "gpu.h"
+#include "rows.h"
+
+namespace smoothciou {
+
+constexpr int kWarp = 32;
+constexpr int kMaxThreads = 512;
+
+template <class Sum>
+__device__ Sum sum_over_warp(Sum value) {
+  for (int offset = kWarp / 2; offset; offset /= 2) value += __shfl_down_sync(0xffffffffu, value, offset);
+  return value;
+}
+
+// Adds in a fixed order, so that a result repeats bit for bit. Only thread 0 gets the totals.
+template <class Sum>
+__device__ Totals sum_over_block(Sum loss, Sum count) {
+  __shared__ Sum losses[kMaxThreads / kWarp], counts[kMaxThreads / kWarp];
+  loss = sum_over_warp(loss);
+  count = sum_over_warp(count);
+  if (threadIdx.x % kWarp == 0) {
+    losses[threadIdx.x / kWarp] = loss;
+    counts[threadIdx.x / kWarp] = count;
+  }
+  __syncthreads();
+  if (threadIdx.x >= kWarp) return {0, 0};
+  const bool filled = threadIdx.x < blockDim.x / kWarp;
+  loss = sum_over_warp(filled ? losses[threadIdx.x] : Sum(0));
+  count = sum_over_warp(filled ? counts[threadIdx.x] : Sum(0));
+  return {double(loss), double(count)};
+}
+
+template <class Real, Gradients gradients>
+__global__ void __launch_bounds__(kMaxThreads) box_loss_kernel(const Call call, Totals* partials) {
+  Real loss = 0, count = 0;
+  const int64_t first = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  visit_rows<Real, gradients>(call, first, call.rows, int64_t(gridDim.x) * blockDim.x, loss, count);
+  if (!reduces(call)) return;
+  const Totals totals = sum_over_block(loss, count);
+  if (threadIdx.x != 0) return;
+  if (gridDim.x == 1) write_reduced<Real>(call, totals);
+  else partials[blockIdx.x] = totals;
+}
+
+template <class Real>
+__global__ void __launch_bounds__(kMaxThreads) finish_kernel(const Call call, const Totals* partials, int blocks) {
+  double loss = 0, count = 0;
+  for (int block = threadIdx.x; block < blocks; block += blockDim.x) {
+    loss += partials[block].loss;
+    count += partials[block].count;
+  }
+  const Totals totals = sum_over_block(loss, count);
+  if (threadIdx.x == 0) write_reduced<Real>(call, totals);
+}
+
+template <class Real>
+static cudaError_t launch(Call call, Grid grid) {
+  const auto stream = static_cast<cudaStream_t>(grid.stream);
+  auto kernel = box_loss_kernel<Real, Gradients::none>;
+  if (call.gradients() == Gradients::pred) kernel = box_loss_kernel<Real, Gradients::pred>;
+  if (call.gradients() == Gradients::both) kernel = box_loss_kernel<Real, Gradients::both>;
+  void* arguments[] = {&call, &grid.partials, &grid.blocks};
+  const cudaError_t error = cudaLaunchKernel(kernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
+  if (error != cudaSuccess || grid.blocks == 1 || !reduces(call)) return error;
+  return cudaLaunchKernel(finish_kernel<Real>, dim3(1), dim3(kMaxThreads), arguments, 0, stream);
+}
+
+static const char* describe(cudaError_t error) { return error == cudaSuccess ? nullptr : cudaGetErrorString(error); }
+
+// Python has made `device` current. Setting it again binds its context to this thread, which our
+// own copy of the CUDA runtime needs.
+const char* check_device(int device) {
+  if (const char* error = describe(cudaSetDevice(device))) return error;
+  cudaFuncAttributes attributes;
+  return describe(cudaFuncGetAttributes(&attributes, finish_kernel<float>));
+}
+
+const char* run_on_cuda(const Call& call, const Grid& grid) {
+  if (const char* error = describe(cudaSetDevice(grid.device))) return error;
+  return describe(call.in_float64() ? launch<double>(call, grid) : launch<float>(call, grid));
+}
+
+}  // namespace smoothciou

@@ -1,0 +1,151 @@
+// A SIMD vector of floats with the operations that maths.h needs, on GCC's vector types.
+// Each instruction set compiles this anew, so all of it has internal linkage.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "maths.h"
+
+namespace smoothciou {
+namespace {
+
+constexpr int kLanes = SMOOTHCIOU_LANES;
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+
+struct Mask {
+  Ints v;
+};
+
+struct Lanes {
+  Floats v;
+  Lanes() = default;
+  SMOOTHCIOU_INLINE Lanes(Floats values) : v(values) {}
+  SMOOTHCIOU_INLINE explicit Lanes(double value) : v(float(value) - Floats{}) {}
+
+  static SMOOTHCIOU_INLINE Lanes load(const float* from) {
+    Floats values;
+    __builtin_memcpy(&values, from, sizeof values);
+    return values;
+  }
+  SMOOTHCIOU_INLINE void store(float* to) const { __builtin_memcpy(to, &v, sizeof v); }
+};
+
+SMOOTHCIOU_INLINE Lanes operator-(Lanes a) { return -a.v; }
+SMOOTHCIOU_INLINE Lanes operator+(Lanes a, Lanes b) { return a.v + b.v; }
+SMOOTHCIOU_INLINE Lanes operator-(Lanes a, Lanes b) { return a.v - b.v; }
+SMOOTHCIOU_INLINE Lanes operator*(Lanes a, Lanes b) { return a.v * b.v; }
+SMOOTHCIOU_INLINE Lanes operator/(Lanes a, Lanes b) { return a.v / b.v; }
+SMOOTHCIOU_INLINE Mask operator<(Lanes a, Lanes b) { return {a.v < b.v}; }
+SMOOTHCIOU_INLINE Mask operator>(Lanes a, Lanes b) { return {a.v > b.v}; }
+SMOOTHCIOU_INLINE Mask operator>=(Lanes a, Lanes b) { return {a.v >= b.v}; }
+SMOOTHCIOU_INLINE Mask operator!=(Lanes a, Lanes b) { return {a.v != b.v}; }
+SMOOTHCIOU_INLINE Lanes where(Mask condition, Lanes a, Lanes b) { return condition.v ? a.v : b.v; }
+SMOOTHCIOU_INLINE Lanes fabs(Lanes a) { return Floats(Ints(a.v) & 0x7fffffff); }
+
+#if SMOOTHCIOU_LANES == 16 && defined(__AVX512F__)
+SMOOTHCIOU_INLINE bool any(Mask condition) { return _mm512_test_epi32_mask(__m512i(condition.v), __m512i(condition.v)); }
+SMOOTHCIOU_INLINE Lanes maximum(Lanes a, Lanes b) { return Floats(_mm512_maskz_max_ps(0xffff, a.v, b.v)); }
+SMOOTHCIOU_INLINE Lanes minimum(Lanes a, Lanes b) { return Floats(_mm512_maskz_min_ps(0xffff, a.v, b.v)); }
+#elif SMOOTHCIOU_LANES == 8 && defined(__AVX2__)
+SMOOTHCIOU_INLINE bool any(Mask condition) { return _mm256_movemask_ps(__m256(condition.v)); }
+SMOOTHCIOU_INLINE Lanes maximum(Lanes a, Lanes b) { return Floats(_mm256_max_ps(a.v, b.v)); }
+SMOOTHCIOU_INLINE Lanes minimum(Lanes a, Lanes b) { return Floats(_mm256_min_ps(a.v, b.v)); }
+#else
+SMOOTHCIOU_INLINE bool any(Mask condition) {
+  int32_t found = 0;
+  for (int lane = 0; lane < kLanes; ++lane) found |= condition.v[lane];
+  return found;
+}
+#endif
+
+template <int degree, class Coefficient>
+SMOOTHCIOU_INLINE Lanes series(Lanes x, Coefficient coefficient) {
+  Lanes sum = Lanes(coefficient(degree));
+#pragma GCC unroll 8
+  for (int power = degree - 1; power >= 0; --power) sum = sum * x + Lanes(coefficient(power));
+  return sum;
+}
+
+constexpr double kLn2 = 0.69314718055994530942;
+
+// Results below e^-60 are 0, so that no product becomes subnormal, which is slow.
+SMOOTHCIOU_INLINE Lanes exp(Lanes x) {
+  const Lanes rounder(0x1.8p23), shifted = x * Lanes(1 / kLn2) + rounder, rest = x - (shifted - rounder) * Lanes(kLn2);
+  const Lanes near_one = series<7>(rest, [](int power) {
+    constexpr double factorial[] = {1, 1, 2, 6, 24, 120, 720, 5040};
+    return 1 / factorial[power];
+  });
+  typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+  const Lanes power_of_two = Floats((Bits(shifted.v) + 127) << 23);
+  return where(x < Lanes(-60), Lanes(0), where(x > Lanes(88), Lanes(HUGE_VAL), near_one * power_of_two));
+}
+
+// For positive normal x.
+SMOOTHCIOU_INLINE Lanes log(Lanes x) {
+  const Ints offset = Ints(fabs(x).v) - 0x3f3504f3;  // the mantissa then lies in [sqrt(1/2), sqrt(2))
+  const Lanes mantissa = Floats((offset & 0x7fffff) + 0x3f3504f3);
+  const Lanes exponent = __builtin_convertvector(offset >> 23, Floats);
+  const Lanes s = (mantissa - Lanes(1)) / (mantissa + Lanes(1));
+  return exponent * Lanes(kLn2) + s * series<3>(s * s, [](int power) { return 2.0 / (2 * power + 1); });
+}
+
+// For x > 0. Turning by a multiple of 45 degrees leaves a tangent under 0.42 for the series.
+SMOOTHCIOU_INLINE Lanes atan2(Lanes y, Lanes x) {
+  const Lanes rise = fabs(y);
+  const Mask steep = rise > Lanes(2.414213562373095) * x, tilted = rise > Lanes(0.414213562373095) * x;
+  const Lanes t = where(steep, -x, where(tilted, rise - x, rise)) / where(steep, rise, where(tilted, rise + x, x));
+  const Lanes turn = where(steep, Lanes(kPi / 2), where(tilted, Lanes(kPi / 4), Lanes(0)));
+  const Lanes angle = turn + t * series<7>(t * t, [](int power) { return (power % 2 ? -1.0 : 1.0) / (2 * power + 1); });
+  return where(y < Lanes(0), -angle, angle);
+}
+
+// Lane i of the result is lane Pattern::source(i) of a and b laid end to end.
+template <class Pattern, int... lane>
+SMOOTHCIOU_INLINE Lanes shuffle(Lanes a, Lanes b, std::integer_sequence<int, lane...>) {
+#ifdef __clang__
+  return Floats(__builtin_shufflevector(a.v, b.v, Pattern::source(lane)...));
+#else
+  return __builtin_shuffle(a.v, b.v, Ints{Pattern::source(lane)...});
+#endif
+}
+
+template <class Pattern>
+SMOOTHCIOU_INLINE Lanes shuffle(Lanes a, Lanes b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+// Within each group of four lanes, `width` lanes of a, then of b, and so on, starting at `first`.
+template <int width, int first>
+struct Zip {
+  static constexpr int source(int lane) {
+    const int i = lane % 4;
+    return lane - i + first + (width == 1 ? i / 2 + i % 2 * kLanes : i % 2 + i / 2 * kLanes);
+  }
+};
+
+// Turns boxes into coordinates and back. It stays within groups of four lanes, where shuffles are
+// cheapest, and so leaves the rows in another order: see ToLanes and ToRows.
+SMOOTHCIOU_INLINE void transpose(Lanes (&m)[4]) {
+  const Lanes a = shuffle<Zip<1, 0>>(m[0], m[1]), b = shuffle<Zip<1, 2>>(m[0], m[1]);
+  const Lanes c = shuffle<Zip<1, 0>>(m[2], m[3]), d = shuffle<Zip<1, 2>>(m[2], m[3]);
+  m[0] = shuffle<Zip<2, 0>>(a, c);
+  m[1] = shuffle<Zip<2, 2>>(a, c);
+  m[2] = shuffle<Zip<2, 0>>(b, d);
+  m[3] = shuffle<Zip<2, 2>>(b, d);
+}
+
+struct ToLanes {
+  static constexpr int source(int lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
+};
+struct ToRows {
+  static constexpr int source(int row) { return row % (kLanes / 4) * 4 + row / (kLanes / 4); }
+};
+
+}  // namespace
+}  // namespace smoothciou

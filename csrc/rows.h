@@ -1,0 +1,81 @@
+// One row at a time: what a CUDA thread does, and a CPU where it has no vectors.
+#pragma once
+
+#include <type_traits>
+
+#include "call.h"
+
+namespace smoothciou {
+
+// Aligned, so that a GPU moves a whole box with one instruction.
+template <class T>
+struct alignas(4 * sizeof(T) < 16 ? 4 * sizeof(T) : 16) Box {
+  T at[4];
+};
+
+template <class T>
+SMOOTHCIOU_INLINE bool holds_box(const T* data) { return reinterpret_cast<uintptr_t>(data) % alignof(Box<T>) == 0; }
+
+template <class Real>
+SMOOTHCIOU_INLINE void read_box(const Operand& boxes, int64_t row, Real (&out)[4]) {
+  with_floats(boxes, [&](auto* data) {
+    using T = std::remove_pointer_t<decltype(data)>;
+    data += row * boxes.row_stride;
+    Box<T> box;
+    if (boxes.column_stride == 1 && holds_box(data)) {
+      box = *reinterpret_cast<const Box<T>*>(data);
+    } else {
+      for (int i = 0; i < 4; ++i) box.at[i] = data[i * boxes.column_stride];
+    }
+    for (int i = 0; i < 4; ++i) out[i] = decode<Real>(box.at[i]);
+  });
+}
+
+// Outputs come straight from torch's allocator, so they are aligned.
+template <class Real>
+SMOOTHCIOU_INLINE void write_box(const Operand& boxes, int64_t row, const Real (&values)[4]) {
+  if (!boxes.data) return;
+  with_floats(boxes, [&](auto* data) {
+    Box<std::remove_pointer_t<decltype(data)>> box;
+    for (int i = 0; i < 4; ++i) encode(values[i], box.at[i]);
+    reinterpret_cast<decltype(box)*>(data)[row] = box;
+  });
+}
+
+// Visits rows begin, begin + stride, ... below end, adding each to `loss` and `count`.
+template <class Real, Gradients gradients, class Sum>
+SMOOTHCIOU_INLINE void visit_rows(const Call& call, int64_t begin, int64_t end, int64_t stride, Sum& loss, Sum& count) {
+  const Real lambda_dist = read<Real>(call.lambda_dist), eps_shape = read<Real>(call.eps_shape);
+  const Real share = share_of(read<Real>(call.divisor));
+  for (int64_t row = begin; row < end; row += stride) {
+    const bool present = unmasked(call, row);
+    const Real weight = present ? read<Real>(call.weight, row) : Real(0);
+    PairLoss<Real> pair{};
+    if (weight != Real(0)) {
+      Real pred[4], target[4];
+      read_box(call.pred, row, pred);
+      read_box(call.target, row, target);
+      const Real upstream = read<Real>(call.upstream, row) * share * weight;
+      pair = pair_loss(call.formula, pred, target, lambda_dist, eps_shape, upstream);
+    }
+    const Real weighted = pair.loss * weight;
+    loss += weighted;
+    count += Sum(present);
+    if (call.loss.data && call.reduction == Reduction::none) static_cast<Real*>(call.loss.data)[row] = weighted;
+    if (gradients != Gradients::none) write_box(call.grad_pred, row, pair.d_pred);
+    if (gradients == Gradients::both) write_box(call.grad_target, row, pair.d_target);
+  }
+}
+
+template <class Real>
+Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
+  Totals totals{0, 0};
+  if (call.gradients() == Gradients::none) {
+    visit_rows<Real, Gradients::none>(call, begin, end, 1, totals.loss, totals.count);
+  } else {
+    visit_rows<Real, Gradients::both>(call, begin, end, 1, totals.loss, totals.count);
+  }
+  return totals;
+}
+
+}  // namespace smoothciou

@@ -1,0 +1,7 @@
+"""Smooth CIoU and the other IoU box losses, forward and backward in one fused kernel."""
+
+from .functional import box_loss, box_loss_and_grad
+from .kernels import backends
+from .modules import SmoothCIoULoss
+
+__all__ = ["SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad"]

@@ -1,0 +1,30 @@
+"""What both GPU backends need for a launch."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Tuning(NamedTuple):
+    """How rows are spread over a GPU. `python -m bench.sweep` measures the alternatives."""
+
+    block_rows: int
+    warps: int
+    # Up to here one block loops over all rows and reduces them, which saves a launch.
+    single_block_rows: int = 8192
+    # More rows than fit in this many blocks are looped over, which keeps the second launch tiny.
+    max_blocks: int = 8192
+
+    def blocks(self, rows: int, reduces: bool) -> int:
+        if reduces and rows <= self.single_block_rows:
+            return 1
+        return min(-(-rows // self.block_rows), self.max_blocks) or 1
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(index: int) -> int:
+    """The handle alone: making a `torch.cuda.Stream` costs microseconds."""
+    return torch._C._cuda_getCurrentRawStream(index)

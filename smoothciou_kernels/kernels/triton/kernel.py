@@ -1,0 +1,164 @@
+"""The Triton kernel: the loss, its reduction and its gradients in one pass. A pointer is None where unused."""
+
+import triton
+import triton.language as tl
+
+from .launcher import kernel
+from .maths import pair_loss
+
+
+@triton.jit
+def load_boxes(
+    boxes: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    PACKED: tl.constexpr,
+    REAL: tl.constexpr,
+) -> tuple:
+    if PACKED:  # as a tile, a box is one wide load
+        tile = tl.load(boxes + row[:, None] * 4 + tl.arange(0, 4)[None, :], mask=live[:, None], other=0.0)
+        xs, ys = tl.split(tl.reshape(tile.to(REAL), (row.shape[0], 2, 2)))
+        x0, x1 = tl.split(xs)
+        y0, y1 = tl.split(ys)
+    else:
+        first = boxes + row * row_stride
+        x0 = tl.load(first, mask=live, other=0.0).to(REAL)
+        y0 = tl.load(first + column_stride, mask=live, other=0.0).to(REAL)
+        x1 = tl.load(first + 2 * column_stride, mask=live, other=0.0).to(REAL)
+        y1 = tl.load(first + 3 * column_stride, mask=live, other=0.0).to(REAL)
+    return x0, y0, x1, y1
+
+
+@triton.jit
+def store_boxes(boxes: tl.tensor, row: tl.tensor, inside: tl.tensor, box: tuple) -> None:
+    tile = tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (row.shape[0], 4))
+    if boxes.dtype.element_ty != tl.float64:  # like torch, from float64 to 16 bits by way of float32
+        tile = tile.to(tl.float32)
+    tl.store(boxes + row[:, None] * 4 + tl.arange(0, 4)[None, :], tile, mask=inside[:, None])
+
+
+@triton.jit
+def setting(pointer: tl.tensor, number: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    return tl.full((), number, REAL) if pointer is None else tl.load(pointer).to(REAL)
+
+
+@triton.jit
+def share_of(divisor: tl.tensor) -> tl.tensor:
+    """The mean of no rows is 0."""
+    return tl.where(divisor == 0, 0.0, 1 / divisor)
+
+
+@triton.jit
+def write_reduced(loss: tl.tensor, count: tl.tensor, total: tl.tensor, counted: tl.tensor, divisor: tl.tensor) -> None:
+    if count is not None:
+        tl.store(count, counted)
+        divisor = counted
+    tl.store(loss, total * share_of(divisor))
+
+
+@kernel(aligned=("pred", "target", "grad_pred", "grad_target"))
+def box_loss_kernel(
+    pred: tl.tensor,
+    target: tl.tensor,
+    weight: tl.tensor,
+    mask: tl.tensor,
+    upstream: tl.tensor,
+    lambda_tensor: tl.tensor,
+    eps_tensor: tl.tensor,
+    divisor_tensor: tl.tensor,
+    loss: tl.tensor,
+    count: tl.tensor,
+    grad_pred: tl.tensor,
+    grad_target: tl.tensor,
+    rows: tl.int64,
+    pred_row_stride: tl.int64,
+    pred_column_stride: tl.int64,
+    target_row_stride: tl.int64,
+    target_column_stride: tl.int64,
+    weight_stride: tl.int64,
+    mask_stride: tl.int64,
+    upstream_stride: tl.int64,
+    lambda_number: tl.float64,
+    eps_number: tl.float64,
+    divisor_number: tl.float64,
+    KIND: tl.constexpr,
+    BOX_FORMAT: tl.constexpr,
+    DIAGONAL: tl.constexpr,
+    REDUCE: tl.constexpr,
+    PRED_PACKED: tl.constexpr,
+    TARGET_PACKED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """If several programs reduce, `loss` and `count` take one partial sum from each, for `finish_kernel`."""
+    WIDE: tl.constexpr = pred.dtype.element_ty == tl.float64 or target.dtype.element_ty == tl.float64
+    REAL: tl.constexpr = tl.float64 if WIDE else tl.float32
+    lambda_dist = setting(lambda_tensor, lambda_number, REAL)
+    eps_shape = setting(eps_tensor, eps_number, REAL)
+    divisor = setting(divisor_tensor, divisor_number, REAL)
+    share = share_of(divisor)
+    if REDUCE and upstream is not None:
+        share *= tl.load(upstream).to(REAL)
+
+    total, counted = tl.zeros((BLOCK,), REAL), tl.zeros((BLOCK,), REAL)
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    while first < rows:
+        row = first + tl.arange(0, BLOCK)
+        inside = row < rows
+        live = inside
+        if mask is not None:
+            live = tl.load(mask + row * mask_stride, mask=inside, other=0) != 0
+        counted += live.to(REAL)
+        factor = tl.full((BLOCK,), 1, REAL)
+        if weight is not None:
+            factor = tl.load(weight + row * weight_stride, mask=live, other=0).to(REAL)
+            live = factor != 0
+        gain = factor * share
+        if not REDUCE and upstream is not None:
+            gain *= tl.load(upstream + row * upstream_stride, mask=live, other=0.0).to(REAL)
+        elif mask is not None or weight is not None:
+            gain = tl.where(live, gain, 0.0)
+
+        # A row that is not loaded holds two identical boxes, whose loss and gradient are 0.
+        pred_box = load_boxes(pred, row, live, pred_row_stride, pred_column_stride, PRED_PACKED, REAL)
+        target_box = load_boxes(target, row, live, target_row_stride, target_column_stride, TARGET_PACKED, REAL)
+        value, d_pred, d_target = pair_loss(
+            pred_box, target_box, lambda_dist, eps_shape, gain, KIND, BOX_FORMAT, DIAGONAL
+        )
+        total += value * factor
+        if not REDUCE and loss is not None:
+            tl.store(loss + row, value * factor, mask=inside)
+        if grad_pred is not None:
+            store_boxes(grad_pred, row, inside, d_pred)
+        if grad_target is not None:
+            store_boxes(grad_target, row, inside, d_target)
+        first += tl.num_programs(0) * BLOCK
+
+    if REDUCE and loss is not None:
+        block_total = tl.sum(total)
+        block_count = divisor if count is None else tl.sum(counted)
+        if tl.num_programs(0) == 1:
+            write_reduced(loss, count, block_total, block_count, divisor)
+        else:
+            tl.store(loss + tl.program_id(0), block_total)
+            if count is not None:
+                tl.store(count + tl.program_id(0), block_count)
+
+
+@kernel()
+def finish_kernel(
+    totals: tl.tensor,
+    counts: tl.tensor,
+    divisor_tensor: tl.tensor,
+    loss: tl.tensor,
+    count: tl.tensor,
+    blocks: tl.int64,
+    divisor_number: tl.float64,
+    BLOCK: tl.constexpr,
+) -> None:
+    block = tl.arange(0, BLOCK)
+    divisor = setting(divisor_tensor, divisor_number, loss.dtype.element_ty)
+    total = tl.sum(tl.load(totals + block, mask=block < blocks, other=0.0))
+    counted = divisor if count is None else tl.sum(tl.load(counts + block, mask=block < blocks, other=0.0))
+    write_reduced(loss, count, total, counted, divisor)
