@@ -113,20 +113,20 @@ SMOOTHCIOU_INLINE void load_boxes(const float* from, Lanes (&boxes)[4]) {
   transpose(boxes);
 }
 
-SMOOTHCIOU_INLINE void store_boxes(Lanes (&boxes)[4], Mask live, float* to) {
-  for (int i = 0; i < 4; ++i) boxes[i] = where(live, boxes[i], Lanes(0));
+SMOOTHCIOU_INLINE void store_boxes(Lanes (&boxes)[4], float* to) {
   transpose(boxes);
   for (int i = 0; i < 4; ++i) boxes[i].store(to + i * kLanes);
 }
 
-template <Gradients gradients, Kind kind>
+// `uniform`: no weight, mask or per-row loss, so that a tenth of the work can be left out.
+template <Gradients gradients, bool uniform, Kind kind>
 float sum_vectors(Formula formula, const TileData io, int rows) {
   formula.kind = kind;
   Lanes sum(0);
   for (int row = 0; row < rows; row += kLanes) {
-    const Lanes weight = load_column(io.weight + row);
+    const Lanes weight = uniform ? Lanes(1) : load_column(io.weight + row);
     const Mask live = weight != Lanes(0);
-    if (!any(live)) {
+    if (!uniform && !any(live)) {
       Lanes(0).store(io.loss + row);
       for (int i = 0; i < 4; ++i) {
         if (gradients != Gradients::none) Lanes(0).store(io.grad_pred + 4 * row + i * kLanes);
@@ -137,24 +137,30 @@ float sum_vectors(Formula formula, const TileData io, int rows) {
     Lanes pred[4], target[4];
     load_boxes(io.pred + 4 * row, pred);
     load_boxes(io.target + 4 * row, target);
-    const Lanes upstream = load_column(io.upstream + row) * Lanes(io.share) * weight;
+    const Lanes upstream = (uniform ? Lanes(1) : load_column(io.upstream + row)) * Lanes(io.share) * weight;
     PairLoss<Lanes> pair = pair_loss(formula, pred, target, Lanes(io.lambda_dist), Lanes(io.eps_shape), upstream);
-    const Lanes weighted = where(live, pair.loss * weight, Lanes(0));
-    sum = sum + weighted;
-    shuffle<ToRows>(weighted, weighted).store(io.loss + row);
-    if (gradients != Gradients::none) store_boxes(pair.d_pred, live, io.grad_pred + 4 * row);
-    if (gradients == Gradients::both) store_boxes(pair.d_target, live, io.grad_target + 4 * row);
+    if (!uniform) {
+      pair.loss = where(live, pair.loss * weight, Lanes(0));
+      shuffle<ToRows>(pair.loss, pair.loss).store(io.loss + row);
+      for (int i = 0; i < 4; ++i) {
+        pair.d_pred[i] = where(live, pair.d_pred[i], Lanes(0));
+        pair.d_target[i] = where(live, pair.d_target[i], Lanes(0));
+      }
+    }
+    sum = sum + pair.loss;
+    if (gradients != Gradients::none) store_boxes(pair.d_pred, io.grad_pred + 4 * row);
+    if (gradients == Gradients::both) store_boxes(pair.d_target, io.grad_target + 4 * row);
   }
   float total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += sum.v[lane];
   return total;
 }
 
-template <Gradients gradients>
+template <Gradients gradients, bool uniform = false>
 Totals sum_tiles(const Call& call, int64_t begin, int64_t end) {
-  constexpr decltype(&sum_vectors<gradients, Kind::iou>) by_kind[] = {
-      sum_vectors<gradients, Kind::smooth_ciou>, sum_vectors<gradients, Kind::iou>, sum_vectors<gradients, Kind::giou>,
-      sum_vectors<gradients, Kind::diou>, sum_vectors<gradients, Kind::ciou>};
+  constexpr decltype(&sum_vectors<gradients, uniform, Kind::iou>) by_kind[] = {
+      sum_vectors<gradients, uniform, Kind::smooth_ciou>, sum_vectors<gradients, uniform, Kind::iou>, sum_vectors<gradients, uniform, Kind::giou>,
+      sum_vectors<gradients, uniform, Kind::diou>, sum_vectors<gradients, uniform, Kind::ciou>};
   alignas(64) float pred[4 * kTile], target[4 * kTile], grad_pred[4 * kTile], grad_target[4 * kTile];
   alignas(64) float weight[kTile], upstream[kTile], loss[kTile];
   const Operand row_losses = reduces(call) ? Operand{} : call.loss;
@@ -162,9 +168,9 @@ Totals sum_tiles(const Call& call, int64_t begin, int64_t end) {
   for (int64_t first = begin; first < end; first += kTile) {
     const int rows = end - first < kTile ? int(end - first) : kTile;
     const Tile tile{first, rows, (rows + kLanes - 1) / kLanes * kLanes};
-    tile.column(call.weight, weight);
+    if (!uniform) tile.column(call.weight, weight);
     totals.count += tile.apply_mask(call.mask, weight);
-    if (gradients != Gradients::none) tile.column(call.upstream, upstream);
+    if (!uniform && gradients != Gradients::none) tile.column(call.upstream, upstream);
     const TileData io{tile.boxes(call.pred, pred),
                       tile.boxes(call.target, target),
                       weight,
@@ -187,8 +193,9 @@ Totals sum_tiles(const Call& call, int64_t begin, int64_t end) {
 
 Totals SMOOTHCIOU_ENTRY(const Call& call, int64_t begin, int64_t end) {
   if (call.gradients() == Gradients::none) return sum_tiles<Gradients::none>(call, begin, end);
-  if (call.gradients() == Gradients::pred) return sum_tiles<Gradients::pred>(call, begin, end);
-  return sum_tiles<Gradients::both>(call, begin, end);
+  if (call.gradients() == Gradients::both) return sum_tiles<Gradients::both>(call, begin, end);
+  const bool uniform = reduces(call) && !call.weight.data && !call.mask.data && !call.upstream.data;
+  return uniform ? sum_tiles<Gradients::pred, true>(call, begin, end) : sum_tiles<Gradients::pred>(call, begin, end);
 }
 
 }  // namespace smoothciou

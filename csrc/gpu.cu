@@ -64,7 +64,7 @@ static cudaError_t launch(Call call, Grid grid) {
   void* arguments[] = {&call, &grid.partials, &grid.blocks};
   const cudaError_t error = cudaLaunchKernel(kernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
   if (error != cudaSuccess || grid.blocks == 1 || !reduces(call)) return error;
-  return cudaLaunchKernel(finish_kernel<Real>, dim3(1), dim3(kMaxThreads), arguments, 0, stream);
+  return cudaLaunchKernel(finish_kernel<Real>, dim3(1), dim3(grid.threads), arguments, 0, stream);
 }
 
 static const char* describe(cudaError_t error) { return error == cudaSuccess ? nullptr : cudaGetErrorString(error); }

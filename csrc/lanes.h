@@ -64,11 +64,14 @@ SMOOTHCIOU_INLINE bool any(Mask condition) {
 }
 #endif
 
+// Two terms at a time, which halves the chain of dependent operations.
 template <int degree, class Coefficient>
 SMOOTHCIOU_INLINE Lanes series(Lanes x, Coefficient coefficient) {
-  Lanes sum = Lanes(coefficient(degree));
-#pragma GCC unroll 8
-  for (int power = degree - 1; power >= 0; --power) sum = sum * x + Lanes(coefficient(power));
+  static_assert(degree % 2 == 1);
+  const auto two_terms = [&](int power) { return Lanes(coefficient(power + 1)) * x + Lanes(coefficient(power)); };
+  Lanes sum = two_terms(degree - 1);
+#pragma GCC unroll 4
+  for (int power = degree - 3; power >= 0; power -= 2) sum = sum * (x * x) + two_terms(power);
   return sum;
 }
 

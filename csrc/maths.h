@@ -211,16 +211,10 @@ SMOOTHCIOU_INLINE void to_format(BoxFormat box_format, V d_centre, V d_side, V& 
   }
 }
 
-// Returns the loss, and its gradients times `upstream`. The compiler drops those left unread.
-template <class V>
-SMOOTHCIOU_INLINE PairLoss<V> pair_loss(Formula formula, const V (&pred)[4], const V (&target)[4],
-                                        V lambda_dist, V eps_shape, V upstream) {
-  const Axis<V> raw_x = measure(formula.box_format, pred[0], pred[2], target[0], target[2]);
-  const Axis<V> raw_y = measure(formula.box_format, pred[1], pred[3], target[1], target[3]);
-  const V scale = maximum(maximum(fabs(raw_x.target_side), fabs(raw_y.target_side)), V(kMinScale));
-  const V min_side = V(kMinSideRatio) * scale, shortest = minimum(raw_x.side, raw_y.side);
-  const bool degenerate = any(minimum(shortest, minimum(raw_x.target_side, raw_y.target_side)) < min_side);
-
+template <bool degenerate, class V>
+SMOOTHCIOU_INLINE PairLoss<V> measured_loss(Formula formula, const Axis<V>& raw_x, const Axis<V>& raw_y, V scale,
+                                            V lambda_dist, V eps_shape, V upstream) {
+  const V min_side = V(kMinSideRatio) * scale;
   // 1, except 0 for identical boxes, whatever the rounding, and NaN where an input is not finite.
   const V apart = fabs(raw_x.low) + fabs(raw_x.high) + fabs(raw_y.low) + fabs(raw_y.high);
   const V gate = where(apart > V(0), V(1), V(0)) + V(0) * apart;
@@ -230,7 +224,7 @@ SMOOTHCIOU_INLINE PairLoss<V> pair_loss(Formula formula, const V (&pred)[4], con
   if (degenerate) {
     widen(p.x, min_side);
     widen(p.y, min_side);
-    unheld = where(shortest < min_side, V(0), V(1));
+    unheld = where(minimum(raw_x.side, raw_y.side) < min_side, V(0), V(1));
   }
   intersect(p.x);
   intersect(p.y);
@@ -272,6 +266,21 @@ SMOOTHCIOU_INLINE PairLoss<V> pair_loss(Formula formula, const V (&pred)[4], con
   to_format(formula.box_format, -d_x, gain * p.dx.target_side, out.d_target[0], out.d_target[2]);
   to_format(formula.box_format, -d_y, gain * p.dy.target_side, out.d_target[1], out.d_target[3]);
   return out;
+}
+
+// Returns the loss, and its gradients times `upstream`. The compiler drops those left unread.
+template <class V>
+SMOOTHCIOU_INLINE PairLoss<V> pair_loss(Formula formula, const V (&pred)[4], const V (&target)[4],
+                                        V lambda_dist, V eps_shape, V upstream) {
+  const Axis<V> x = measure(formula.box_format, pred[0], pred[2], target[0], target[2]);
+  const Axis<V> y = measure(formula.box_format, pred[1], pred[3], target[1], target[3]);
+  const V scale = maximum(maximum(fabs(x.target_side), fabs(y.target_side)), V(kMinScale));
+  const V shortest = minimum(minimum(x.side, y.side), minimum(x.target_side, y.target_side));
+  // Two copies, so that ordinary boxes spend no register on what only widened ones need.
+  if (any(shortest < V(kMinSideRatio) * scale)) {
+    return measured_loss<true>(formula, x, y, scale, lambda_dist, eps_shape, upstream);
+  }
+  return measured_loss<false>(formula, x, y, scale, lambda_dist, eps_shape, upstream);
 }
 
 }  // namespace smoothciou

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .kernels.interface import Inputs, compute_dtype
-from .options import Options, Scalar, checked_number
+from .options import MAX_SETTING, Options, Scalar, checked_number
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -116,9 +116,9 @@ def settle(
         weight = _weight(weight, pred)
     if mask is not None:
         _check_mask(mask, pred)
-    if type(lambda_dist) is not float or not 0.0 <= lambda_dist < 1e300:
+    if type(lambda_dist) is not float or not 0.0 <= lambda_dist <= MAX_SETTING:
         lambda_dist = checked_scalar("lambda_dist", lambda_dist, pred)
-    if type(eps_shape) is not float or not 0.0 <= eps_shape < 1e300:
+    if type(eps_shape) is not float or not 0.0 <= eps_shape <= MAX_SETTING:
         eps_shape = checked_scalar("eps_shape", eps_shape, pred)
     if avg_factor is not None:
         if options.reduction != "mean":

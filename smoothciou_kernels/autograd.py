@@ -60,7 +60,7 @@ def loss(options: Options, inputs: Inputs) -> Tensor:
     kernel = kernels.choose(options.backend, pred.device)
     if kernel is reference.KERNEL:
         return reference.loss(options, inputs)
-    return _apply(*inputs, options, kernel)
+    return BoxLoss.apply(*inputs, options, kernel)
 
 
 def loss_and_grad(options: Options, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -89,22 +89,28 @@ def _save(ctx: Any, options: Options, inputs: Sequence[Any], count: Tensor | Non
         ctx.save_for_backward(pred, target, weight, mask, count, *tensors)
 
 
-def _backward(ctx: Any, upstream: Tensor, kernel: Kernel | None) -> tuple[Tensor | None, ...]:
+def gradients(
+    options: Options, inputs: Inputs, upstream: Tensor, needs: Sequence[bool], kernel: Kernel | None
+) -> tuple[Tensor | None, ...]:
     """The gradients of the seven inputs. Without a kernel, they come through the registered op."""
-    options, needs, settings = ctx.options, ctx.needs_input_grad, ctx.numbers
-    pred, target, weight, mask, count, *tensors = ctx.saved_tensors
-    if tensors:
-        settings = [number if tensor is None else tensor for number, tensor in zip(settings, tensors, strict=True)]
-    lambda_dist, eps_shape, avg_factor = settings
-    inputs = Inputs(pred, target, weight, mask, lambda_dist, eps_shape, avg_factor if count is None else count)
-    if torch.is_grad_enabled() or True in needs[2:7] or is_transformed() or _is_batched(upstream):
-        return reference.gradients(options, inputs, upstream, needs[:7])
+    if torch.is_grad_enabled() or True in needs[2:] or is_transformed() or _is_batched(upstream):
+        return reference.gradients(options, inputs, upstream, needs)
     wanted = (False, needs[0], needs[1])
     if kernel is None or is_observed((upstream,)):
         _, _, grad_pred, grad_target = ops.run(*ops.flatten(options, inputs), upstream, list(wanted))
     else:
         _, _, grad_pred, grad_target = kernel.run(options, inputs, upstream, wanted)
     return grad_pred if needs[0] else None, grad_target if needs[1] else None, None, None, None, None, None
+
+
+def _backward(ctx: Any, upstream: Tensor, kernel: Kernel | None) -> tuple[Tensor | None, ...]:
+    settings = ctx.numbers
+    pred, target, weight, mask, count, *tensors = ctx.saved_tensors
+    if tensors:
+        settings = [number if tensor is None else tensor for number, tensor in zip(settings, tensors, strict=True)]
+    lambda_dist, eps_shape, avg_factor = settings
+    inputs = Inputs(pred, target, weight, mask, lambda_dist, eps_shape, avg_factor if count is None else count)
+    return gradients(ctx.options, inputs, upstream, ctx.needs_input_grad[:7], kernel)
 
 
 def _is_batched(upstream: Tensor) -> bool:
@@ -123,9 +129,6 @@ class BoxLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         return (*_backward(ctx, upstream[0], ctx.kernel), None, None)
-
-
-_apply = BoxLoss.apply
 
 
 def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -1,20 +1,11 @@
 """The losses as functions."""
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from . import autograd
+from . import autograd, packed
 from .arguments import settle
-from .options import VALID_OPTIONS, Options, Scalar
-
-
-def _options(*values: str) -> Options:
-    if not torch.compiler.is_compiling():
-        try:
-            return VALID_OPTIONS[values]
-        except (KeyError, TypeError):
-            pass
-    return Options(*values).checked()
+from .options import Scalar, checked_options
 
 
 def box_loss(
@@ -47,7 +38,11 @@ def box_loss(
         diagonal: what Smooth CIoU divides that distance by: "max" or "enclosing".
         backend: "auto", "triton", "native" or "reference". A named backend runs or raises.
     """
-    options = _options(kind, box_format, diagonal, reduction, backend)
+    options = checked_options(kind, box_format, diagonal, reduction, backend)
+    if weight is None and mask is None and avg_factor is None and not is_compiling():
+        loss = packed.loss(options, pred, target, lambda_dist, eps_shape)
+        if loss is not None:
+            return loss
     return autograd.loss(options, settle(options, pred, target, weight, mask, lambda_dist, eps_shape, avg_factor))
 
 
@@ -67,7 +62,7 @@ def box_loss_and_grad(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`box_loss` and the gradient of its sum for `pred`, from one pass and outside autograd."""
-    options = _options(kind, box_format, diagonal, reduction, backend)
+    options = checked_options(kind, box_format, diagonal, reduction, backend)
     inputs = settle(options, pred, target, weight, mask, lambda_dist, eps_shape, avg_factor)
     loss, grad = autograd.loss_and_grad(options, inputs)
     if inputs.pred is not pred:

@@ -1,11 +1,11 @@
 """The choices that define a loss, and the checks on them."""
 
 import itertools
-import math
 from numbers import Real
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 # The enums in csrc/ follow these orders.
 KINDS = ("smooth_ciou", "iou", "giou", "diou", "ciou")
@@ -16,6 +16,7 @@ BACKENDS = ("auto", "triton", "native", "reference")
 CHOICES = (KINDS, BOX_FORMATS, DIAGONALS, REDUCTIONS, BACKENDS)
 
 Scalar = float | Tensor
+MAX_SETTING = 3.4e38  # the kernels hold a setting in float32
 
 
 class Options(NamedTuple):
@@ -36,10 +37,19 @@ class Options(NamedTuple):
 VALID_OPTIONS: dict[tuple[str, ...], Options] = {values: Options(*values) for values in itertools.product(*CHOICES)}
 
 
+def checked_options(*values: str) -> Options:
+    if not is_compiling():
+        try:
+            return VALID_OPTIONS[values]
+        except (KeyError, TypeError):
+            pass
+    return Options(*values).checked()
+
+
 def checked_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number or a 0-d tensor, not {type(value).__name__}")
     number = float(value)
-    if not 0.0 <= number < math.inf:
+    if not 0.0 <= number <= MAX_SETTING:
         raise ValueError(f"{name} must be finite and at least 0, not {value}")
     return number

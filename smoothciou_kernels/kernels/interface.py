@@ -1,6 +1,6 @@
 """What every backend takes and gives, and the part of a launch that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,8 @@ class Kernel:
 
     name: str
     detail: str
+    # `run` for packed.py's call, with less Python: (options, pred, target, lambda_dist, eps_shape) -> loss, gradient.
+    run_packed: Callable[..., tuple[Tensor, Tensor]] | None = None
 
     def run(self, options: Options, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
         """Computes what is wanted, outside autograd. Gradients are multiplied by `upstream`."""

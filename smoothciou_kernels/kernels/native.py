@@ -34,10 +34,10 @@ def _output(tensor: Tensor, columns: int) -> _Operand:
     return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], columns, 1
 
 
-def _scalar(value: Scalar) -> float | _Operand:
+def _scalar(value: Scalar, pred: Tensor) -> float | _Operand:
     if not isinstance(value, Tensor):
         return value
-    if value.is_cpu or value.is_neg():
+    if value.is_cpu != pred.is_cpu or value.is_neg():
         return float(value.item())
     return value.data_ptr(), _DTYPE_CODES[value.dtype], 0, 0
 
@@ -59,10 +59,10 @@ class NativeKernel(Kernel):
             _input(target, rows, 4, alive),
             None if weight is None else _input(weight, rows, 1, alive),
             None if mask is None else _input(mask, rows, 1, alive),
-            lambda_dist if type(lambda_dist) is float else _scalar(lambda_dist),
-            eps_shape if type(eps_shape) is float else _scalar(eps_shape),
-            divisor if type(divisor) is float else _scalar(divisor),
-            None if upstream is None else _input(upstream, rows, 1, alive) if per_row else _scalar(upstream),
+            lambda_dist if type(lambda_dist) is float else _scalar(lambda_dist, pred),
+            eps_shape if type(eps_shape) is float else _scalar(eps_shape, pred),
+            divisor if type(divisor) is float else _scalar(divisor, pred),
+            None if upstream is None else _input(upstream, rows, 1, alive) if per_row else _scalar(upstream, pred),
             None if loss is None else _output(loss, 1),
             None if count is None else _output(count, 1),
             None if grad_pred is None else _output(grad_pred, 4),
@@ -70,6 +70,18 @@ class NativeKernel(Kernel):
         )
         self.launch(call, pred, rows, loss is not None and not per_row)
         return outputs
+
+    def run_packed(
+        self, options: Options, pred: Tensor, target: Tensor, lambda_dist: float, eps_shape: float
+    ) -> tuple[Tensor, Tensor]:
+        rows, loss, grad = pred.numel() // 4, pred.new_empty(()), torch.empty_like(pred)
+        call = _OPTION_CODES[options] + (
+            rows, (pred.data_ptr(), 0, 4, 1), (target.data_ptr(), 0, 4, 1), None, None,
+            lambda_dist, eps_shape, rows if options.reduction == "mean" else 1.0, None,
+            (loss.data_ptr(), 0, 1, 1), None, (grad.data_ptr(), 0, 4, 1), None,
+        )  # fmt: skip
+        self.launch(call, pred, rows, True)
+        return loss, grad
 
     def launch(self, call: tuple[Any, ...], pred: Tensor, rows: int, reduces: bool) -> None:
         raise NotImplementedError

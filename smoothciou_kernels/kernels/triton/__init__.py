@@ -16,11 +16,11 @@ from .launcher import INTERPRETED
 _ABSENT = (None, 0, 0)
 
 
-def split_scalar(value: Scalar) -> tuple[Tensor | None, float]:
+def split_scalar(value: Scalar, boxes: Tensor) -> tuple[Tensor | None, float]:
     """A setting as the kernels take it: a pointer, or else a number."""
     if not isinstance(value, Tensor):
         return None, value
-    if (value.is_cpu and not INTERPRETED) or value.is_neg():
+    if value.is_cpu != boxes.is_cpu or value.is_neg():
         return None, float(value.item())
     return value, 0.0
 
@@ -50,9 +50,9 @@ class TritonKernel(Kernel):
         kind, box_format, diagonal, reduction, _ = options
         rows, reduce, tuning = pred.numel() // 4, reduction != "none", self.tuning
         outputs = loss, count, grad_pred, grad_target = allocate(options, inputs, wanted)
-        divisor_tensor, divisor_number = split_scalar(divisor_of(options, rows, mask, avg_factor, wanted))
-        lambda_tensor, lambda_number = split_scalar(lambda_dist)
-        eps_tensor, eps_number = split_scalar(eps_shape)
+        divisor_tensor, divisor_number = split_scalar(divisor_of(options, rows, mask, avg_factor, wanted), pred)
+        lambda_tensor, lambda_number = split_scalar(lambda_dist, pred)
+        eps_tensor, eps_number = split_scalar(eps_shape, pred)
         pred, pred_row, pred_column = as_rows(pred, rows, 4)
         target, target_row, target_column = as_rows(target, rows, 4)
         weight, weight_stride, _ = _ABSENT if weight is None else as_rows(weight, rows, 1)
@@ -76,12 +76,33 @@ class TritonKernel(Kernel):
             (kind, box_format, diagonal, reduce, *packed, tuning.block_rows),
         )
         if totals is not loss:
-            pointers = (totals, counts, divisor_tensor, loss, count)
-            finish_kernel(self.index, (1, 1, 1), 16, pointers, (blocks, divisor_number), (tuning.max_blocks,))
+            self.finish((totals, counts, divisor_tensor, loss, count), blocks, divisor_number)
         if INTERPRETED:
             write_back(grad_pred, grads[0])
             write_back(grad_target, grads[1])
         return outputs
+
+    def run_packed(
+        self, options: Options, pred: Tensor, target: Tensor, lambda_dist: float, eps_shape: float
+    ) -> tuple[Tensor, Tensor]:
+        kind, box_format, diagonal, reduction, _ = options
+        rows, tuning = pred.numel() // 4, self.tuning
+        loss, grad, blocks = pred.new_empty(()), torch.empty_like(pred), tuning.blocks(rows, True)
+        totals, divisor = loss if blocks == 1 else loss.new_empty(blocks), float(rows) if reduction == "mean" else 1.0
+        box_loss_kernel(
+            self.index,
+            (blocks, 1, 1),
+            tuning.warps,
+            (pred, target, None, None, None, None, None, None, totals, None, grad, None),
+            (rows, 4, 1, 4, 1, 0, 0, 0, lambda_dist, eps_shape, divisor),
+            (kind, box_format, diagonal, True, True, True, tuning.block_rows),
+        )
+        if blocks > 1:
+            self.finish((totals, None, None, loss, None), blocks, divisor)
+        return loss, grad
+
+    def finish(self, pointers: tuple[Tensor | None, ...], blocks: int, divisor: float) -> None:
+        finish_kernel(self.index, (1, 1, 1), 16, pointers, (blocks, divisor), (self.tuning.max_blocks,))
 
 
 def load(device: torch.device) -> Kernel:

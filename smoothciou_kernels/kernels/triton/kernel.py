@@ -16,7 +16,7 @@ def load_boxes(
     column_stride: tl.tensor,
     PACKED: tl.constexpr,
     REAL: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     if PACKED:  # as a tile, a box is one wide load
         tile = tl.load(boxes + row[:, None] * 4 + tl.arange(0, 4)[None, :], mask=live[:, None], other=0.0)
         xs, ys = tl.split(tl.reshape(tile.to(REAL), (row.shape[0], 2, 2)))
@@ -32,7 +32,7 @@ def load_boxes(
 
 
 @triton.jit
-def store_boxes(boxes: tl.tensor, row: tl.tensor, inside: tl.tensor, box: tuple) -> None:
+def store_boxes(boxes: tl.tensor, row: tl.tensor, inside: tl.tensor, box: tl.tuple) -> None:
     tile = tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (row.shape[0], 4))
     if boxes.dtype.element_ty != tl.float64:  # like torch, from float64 to 16 bits by way of float32
         tile = tile.to(tl.float32)

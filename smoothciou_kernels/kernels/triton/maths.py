@@ -38,7 +38,7 @@ def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def measure(p0: tl.tensor, p1: tl.tensor, t0: tl.tensor, t1: tl.tensor, BOX_FORMAT: tl.constexpr) -> tuple:
+def measure(p0: tl.tensor, p1: tl.tensor, t0: tl.tensor, t1: tl.tensor, BOX_FORMAT: tl.constexpr) -> tl.tuple:
     """One axis: both sides, then prediction minus target for the low edge, the high edge and the centre."""
     first, second = p0 - t0, p1 - t1
     if BOX_FORMAT == "xyxy":
@@ -51,7 +51,7 @@ def measure(p0: tl.tensor, p1: tl.tensor, t0: tl.tensor, t1: tl.tensor, BOX_FORM
 
 
 @triton.jit
-def widen(axis: tuple, min_side: tl.tensor) -> tuple:
+def widen(axis: tl.tuple, min_side: tl.tensor) -> tl.tuple:
     side, target_side, low, high, shift = axis
     widened = tl.minimum(side, target_side) < min_side
     side, target_side = tl.maximum(side, min_side), tl.maximum(target_side, min_side)
@@ -60,14 +60,14 @@ def widen(axis: tuple, min_side: tl.tensor) -> tuple:
 
 
 @triton.jit
-def intersect(target_side: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple:
+def intersect(target_side: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
     overlap = tl.maximum(target_side + tl.minimum(high, 0.0) - tl.maximum(low, 0.0), 0.0)
     hull = target_side + tl.maximum(high, 0.0) - tl.minimum(low, 0.0)
     return overlap, hull
 
 
 @triton.jit
-def hull_gap(union: tl.tensor, hull_x: tl.tensor, hull_y: tl.tensor) -> tuple:
+def hull_gap(union: tl.tensor, hull_x: tl.tensor, hull_y: tl.tensor) -> tl.tuple:
     """The value, and its slopes in the union and the hull's sides."""
     per_hull = 1 / (hull_x * hull_y)
     filled = union * per_hull
@@ -82,7 +82,7 @@ def distance(
     span_y: tl.tensor,
     lambda_dist: tl.tensor,
     SMOOTH: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """rho^2 / c^2, or 1 - exp(-lambda_dist * rho^2 / c^2), and its slopes in the shifts and the spans."""
     rho2, c2 = shift_x * shift_x + shift_y * shift_y, span_x * span_x + span_y * span_y
     min_c2 = MIN_DIAGONAL_RATIO * rho2
@@ -97,7 +97,7 @@ def distance(
 
 
 @triton.jit
-def log_shape(sides: tuple, k: tl.tensor, eps_shape: tl.tensor, held: tl.tensor) -> tuple:
+def log_shape(sides: tl.tuple, k: tl.tensor, eps_shape: tl.tensor, held: tl.tensor) -> tl.tuple:
     """The value, and its slopes in k and the four sides."""
     w, h, W, H = sides
     per_hW = 1 / (h * W)
@@ -111,7 +111,7 @@ def log_shape(sides: tuple, k: tl.tensor, eps_shape: tl.tensor, held: tl.tensor)
 
 
 @triton.jit
-def angle_shape(sides: tuple, k: tl.tensor, held: tl.tensor) -> tuple:
+def angle_shape(sides: tl.tuple, k: tl.tensor, held: tl.tensor) -> tl.tuple:
     """The value, and its slopes in the four sides."""
     w, h, W, H = sides
     angle = atan2(w * H - h * W, w * W + h * H)  # atan(w / h) - atan(W / H)
@@ -123,7 +123,7 @@ def angle_shape(sides: tuple, k: tl.tensor, held: tl.tensor) -> tuple:
 
 
 @triton.jit
-def fold_edges(low: tl.tensor, high: tl.tensor, d_overlap: tl.tensor, d_hull: tl.tensor) -> tuple:
+def fold_edges(low: tl.tensor, high: tl.tensor, d_overlap: tl.tensor, d_hull: tl.tensor) -> tl.tuple:
     """Moves the slopes in overlap and hull onto the centre and the two sides."""
     excess = d_hull - d_overlap
     d_high, d_low = d_overlap + excess * step(high), excess * step(low) - d_hull
@@ -132,7 +132,9 @@ def fold_edges(low: tl.tensor, high: tl.tensor, d_overlap: tl.tensor, d_hull: tl
 
 
 @triton.jit
-def recovery(raw: tuple, d_side: tl.tensor, d_target_side: tl.tensor, scale: tl.tensor, min_side: tl.tensor) -> tuple:
+def recovery(
+    raw: tl.tuple, d_side: tl.tensor, d_target_side: tl.tensor, scale: tl.tensor, min_side: tl.tensor
+) -> tl.tuple:
     """Pushes a collapsed or inverted side back out: 1 + shortfall / scale, and the sides' whole slopes."""
     side, target_side = raw[0], raw[1]
     shortfall = tl.maximum(tl.minimum(min_side, tl.maximum(target_side, 0.0)) - side, 0.0)
@@ -143,7 +145,7 @@ def recovery(raw: tuple, d_side: tl.tensor, d_target_side: tl.tensor, scale: tl.
 
 
 @triton.jit
-def to_format(d_x: tl.tensor, d_y: tl.tensor, d_w: tl.tensor, d_h: tl.tensor, BOX_FORMAT: tl.constexpr) -> tuple:
+def to_format(d_x: tl.tensor, d_y: tl.tensor, d_w: tl.tensor, d_h: tl.tensor, BOX_FORMAT: tl.constexpr) -> tl.tuple:
     if BOX_FORMAT == "xyxy":
         box = 0.5 * d_x - d_w, 0.5 * d_y - d_h, 0.5 * d_x + d_w, 0.5 * d_y + d_h
     elif BOX_FORMAT == "cxcywh":
@@ -155,15 +157,15 @@ def to_format(d_x: tl.tensor, d_y: tl.tensor, d_w: tl.tensor, d_h: tl.tensor, BO
 
 @triton.jit
 def pair_loss(
-    pred: tuple,
-    target: tuple,
+    pred: tl.tuple,
+    target: tl.tuple,
     lambda_dist: tl.tensor,
     eps_shape: tl.tensor,
     upstream: tl.tensor,
     KIND: tl.constexpr,
     BOX_FORMAT: tl.constexpr,
     DIAGONAL: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """The loss, and its gradients for both boxes times `upstream`. The compiler drops those left unread."""
     raw_x = measure(pred[0], pred[2], target[0], target[2], BOX_FORMAT)
     raw_y = measure(pred[1], pred[3], target[1], target[3], BOX_FORMAT)
