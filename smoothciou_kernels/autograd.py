@@ -34,6 +34,7 @@ def is_observed(values: Sequence[object]) -> bool:
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()  # as under make_fx(pre_dispatch=True)
         or torch._C._is_tracing()
         or not _PLAIN.issuperset(map(type, values))
     )

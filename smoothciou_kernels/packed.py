@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, float32, strided
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -33,7 +39,8 @@ def loss(options: Options, pred: Tensor, target: Tensor, lambda_dist: object, ep
         and pred.requires_grad
         and not (target.requires_grad or pred.is_nested or target.is_nested)
         and is_grad_enabled()
-        and not (_len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active())
+        and not (_len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _is_tracing())
+        and not _are_functorch_transforms_active()
         and forward_ad._current_level < 0
         and pred.is_contiguous()
         and target.is_contiguous()

@@ -37,7 +37,7 @@ Strided = tuple[Tensor, int, int]
 
 
 class UnusableError(RuntimeError):
-    """A backend cannot run on a device. The message gives the cause and the cure."""
+    """What was asked for cannot run here. The message gives the cause and the cure."""
 
 
 class Kernel:

@@ -148,6 +148,8 @@ def gradients(options: Options, inputs: Inputs, upstream: Tensor, needs: Sequenc
         values = [value.view_as(value) if need else value for value, need in zip(values, needs, strict=True)]
         sources = [value for value, need in zip(values, needs, strict=True) if need]
         value = loss(options, Inputs(*values))
+        if not value.requires_grad:  # only settings that this kind ignores were asked about
+            return tuple(torch.zeros_like(x) if need else None for x, need in zip(values, needs, strict=True))
         found = iter(torch.autograd.grad(value, sources, upstream, create_graph=create_graph, materialize_grads=True))
     return tuple(next(found) if need else None for need in needs)
 
@@ -160,15 +162,14 @@ class ReferenceKernel(Kernel):
         given = Inputs(*inputs).detached()
         if wanted == LOSS:
             value = loss(options, given).contiguous()
-            counts = given.mask is not None and given.avg_factor is None and options.reduction == "mean"
-            return value, given.mask.sum().to(value.dtype) if counts and given.mask is not None else None, None, None
+            if given.mask is not None and given.avg_factor is None and options.reduction == "mean":
+                return value, given.mask.sum().to(value.dtype), None, None
+            return value, None, None, None
         # torch.func differentiates even inside a registered op, where autograd is switched off.
         value, pull_back = torch.func.vjp(lambda p, t: loss(options, Inputs(p, t, *given[2:])), *given[:2])[:2]
         grads = pull_back(torch.ones_like(value) if upstream is None else upstream)
-        value, grad_pred, grad_target = (
-            result.contiguous() if want else None for result, want in zip((value, *grads), wanted, strict=True)
-        )
-        return value, None, grad_pred, grad_target
+        kept = [result.contiguous() if want else None for result, want in zip((value, *grads), wanted, strict=True)]
+        return kept[0], None, kept[1], kept[2]
 
 
 KERNEL = ReferenceKernel()

@@ -1,0 +1,74 @@
+"""Device functions from the head's outputs and the labels to boxes, as in ../sparse/geometry.py."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def anchor_points(anchor: tl.tensor, height: tl.tensor, width: tl.tensor, STRIDES: tl.constexpr) -> tl.tuple:
+    """Each anchor's x and y in cells, its stride, and the stride's inverse."""
+    cell, columns = anchor, tl.full(anchor.shape, 1, tl.int32)
+    stride, per_stride = tl.zeros(anchor.shape, tl.float32), tl.zeros(anchor.shape, tl.float32)
+    start = 0
+    for level in tl.static_range(len(STRIDES)):
+        reached = anchor >= start
+        cell = tl.where(reached, anchor - start, cell)
+        columns = tl.where(reached, tl.cdiv(width, STRIDES[level]), columns)
+        stride = tl.where(reached, STRIDES[level] * 1.0, stride)
+        per_stride = tl.where(reached, 1.0 / STRIDES[level], per_stride)
+        start += tl.cdiv(height, STRIDES[level]) * tl.cdiv(width, STRIDES[level])
+    return (cell % columns).to(tl.float32) + 0.5, (cell // columns).to(tl.float32) + 0.5, stride, per_stride
+
+
+@triton.jit
+def load_four(rows: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tuple:
+    first = rows + 4 * row.to(tl.int64)
+    return (
+        tl.load(first, mask=live, other=0.0),
+        tl.load(first + 1, mask=live, other=0.0),
+        tl.load(first + 2, mask=live, other=0.0),
+        tl.load(first + 3, mask=live, other=0.0),
+    )
+
+
+@triton.jit
+def label_corners(boxes: tl.tensor, label: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
+    """xyxy in pixels. Compile without fused multiply-adds, to round as Ultralytics does."""
+    x, y, w, h = load_four(boxes, label, label >= 0)
+    x, y, w, h = x * width, y * height, w * width, h * height
+    return x - 0.5 * w, y - 0.5 * h, x + 0.5 * w, y + 0.5 * h
+
+
+@triton.jit
+def decode_side(
+    logits: tl.tensor,
+    channel_stride: tl.tensor,
+    live: tl.tensor,
+    SIDE: tl.constexpr,
+    BINS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tl.tuple:
+    """The expected bin and the (bins, anchors) log-probabilities. `logits` points at each anchor's first channel."""
+    if BINS == 1:
+        distance = tl.load(logits + SIDE * channel_stride, mask=live, other=0.0).to(tl.float32)
+        log_p = distance[None, :]
+    else:
+        bins = tl.arange(0, PADDED)[:, None]
+        tile = tl.load(logits[None, :] + (SIDE * BINS + bins) * channel_stride, live[None, :] & (bins < BINS), 0.0)
+        tile = tl.where(bins < BINS, tile.to(tl.float32), -1e30)
+        tile -= tl.max(tile, 0)[None, :]
+        mass = tl.exp(tile)
+        total = tl.sum(mass, 0)
+        distance, log_p = tl.sum(mass * bins, 0) / total, tile - tl.log(total)[None, :]
+    return distance, log_p
+
+
+@triton.jit
+def decode(
+    logits: tl.tensor, channel_stride: tl.tensor, live: tl.tensor, BINS: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tuple:
+    left, log_left = decode_side(logits, channel_stride, live, 0, BINS, PADDED)
+    top, log_top = decode_side(logits, channel_stride, live, 1, BINS, PADDED)
+    right, log_right = decode_side(logits, channel_stride, live, 2, BINS, PADDED)
+    bottom, log_bottom = decode_side(logits, channel_stride, live, 3, BINS, PADDED)
+    return (left, top, right, bottom), (log_left, log_top, log_right, log_bottom)
