@@ -3,5 +3,6 @@
 from .functional import box_loss, box_loss_and_grad
 from .kernels import backends
 from .modules import SmoothCIoULoss
+from .nms import soft_nms
 
-__all__ = ["SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad"]
+__all__ = ["SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad", "soft_nms"]
