@@ -1,0 +1,61 @@
+"""What a finished run detects in the validation images, and how that meets the labels."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torchvision.ops import box_iou
+from ultralytics import YOLO
+
+from ..yolo import use_soft_nms
+from .dataset import Sample
+from .study import Run
+
+CONFIDENT = 0.25
+OFFSET_IOU = 0.3
+
+
+class Detections(NamedTuple):
+    """One row for each detection."""
+
+    image: np.ndarray
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+    best_iou: np.ndarray  # with an object of its class, or 0
+    best_box: np.ndarray  # that object
+
+    @property
+    def confident(self) -> np.ndarray:
+        return self.scores >= CONFIDENT
+
+    @property
+    def on_target(self) -> np.ndarray:
+        return self.best_iou >= OFFSET_IOU
+
+
+def matched(samples: list[Sample], found: list[np.ndarray]) -> Detections:
+    """`found` holds each image's rows of xyxy, score and class."""
+    parts = []
+    for image, (sample, rows) in enumerate(zip(samples, found, strict=True)):
+        rows = rows.astype(np.float64)
+        classes, objects = rows[:, 5].astype(int), np.vstack((sample.boxes, [0, 0, 1, 1]))  # the last is "none"
+        iou = box_iou(torch.from_numpy(rows[:, :4]), torch.from_numpy(objects)).numpy()
+        iou = np.where(classes[:, None] == np.append(sample.classes, -1), np.nan_to_num(iou), 0)
+        parts.append((np.full(len(rows), image), rows[:, :4], rows[:, 4], classes, iou.max(1), objects[iou.argmax(1)]))
+    return Detections(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def detect(run: Run, samples: list[Sample], arguments: dict[str, Any], soft: bool) -> Detections:
+    model = use_soft_nms(YOLO(run.checkpoint)) if soft else YOLO(run.checkpoint)
+    options = {name: arguments[name] for name in ("iou", "max_det", "device") if name in arguments}
+    if "," in str(options.get("device")):  # several GPUs trained it, and one is enough here
+        options["device"] = str(options["device"]).strip("[(").split(",")[0]
+    with tempfile.TemporaryDirectory() as folder:
+        listing = Path(folder, "images.txt")
+        listing.write_text("\n".join(str(Path(sample.file).absolute()) for sample in samples))
+        results = model.predict(listing, stream=True, conf=0.001, batch=16, verbose=False, **options)
+        found = {Path(result.path).resolve(): result.boxes.data.cpu().numpy() for result in results}
+    return matched(samples, [found[Path(sample.file).resolve()] for sample in samples])
