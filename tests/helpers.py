@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bench import boxes
+from smoothciou_kernels import box_loss
+
+from .builds import ROOT
+
+VALUE_TOLERANCE = 5e-6
+GRADIENT_TOLERANCE = 1e-5  # times the pair's shortest side
+FORMULAS = [
+    {"kind": "smooth_ciou"},
+    {"kind": "smooth_ciou", "diagonal": "enclosing", "lambda_dist": 2.0, "eps_shape": 0.3},
+    *({"kind": kind} for kind in ("iou", "giou", "diou", "ciou")),
+]
+every_formula = pytest.mark.parametrize("formula", FORMULAS, ids=lambda f: f.get("diagonal", f["kind"]))
+
+
+def pairs(rows, box_format="xyxy", seed=0):
+    """float32 pairs in pixels, from nearly identical to far apart."""
+    generator = torch.Generator().manual_seed(seed)
+    target = boxes.targets(None, generator)[torch.arange(rows) % 4096]
+    spread = torch.tensor([0.2, 0.002, 0.03, 0.6, 1.2])[torch.arange(rows) % 5, None]
+    pred = boxes.scattered(target, generator, spread)
+    return boxes.as_format(pred, box_format), boxes.as_format(target, box_format)
+
+
+def shortest_side(pred, target, box_format="xyxy"):
+    sides = [b[..., 2:] - b[..., :2] if box_format == "xyxy" else b[..., 2:] for b in (pred.double(), target.double())]
+    return torch.minimum(*sides).amin(-1, keepdim=True).detach().cpu()
+
+
+def differentiate(loss_of, pred, target, upstream=None):
+    """The loss and both gradients, on the CPU."""
+    pred, target = pred.detach().requires_grad_(), target.detach().requires_grad_()
+    loss = loss_of(pred, target)
+    grads = torch.autograd.grad(loss, (pred, target), torch.ones_like(loss) if upstream is None else upstream.to(loss))
+    return loss.detach().cpu(), *(grad.cpu() for grad in grads)
+
+
+def oracle(pred, target, upstream=None, box_format="xyxy", **options):
+    options = {name: value.cpu() if torch.is_tensor(value) else value for name, value in options.items()}
+
+    def loss_of(p, t):
+        return box_loss(p, t, box_format=box_format, backend="reference", **options)
+
+    return differentiate(loss_of, pred.cpu().double(), target.cpu().double(), upstream)
+
+
+def assert_within(found, expected, tolerance):
+    assert found.shape == expected.shape
+    excess = (found.detach().cpu().double() - expected.detach().cpu().double()).abs() / tolerance
+    assert (excess <= 1).all(), f"{excess.max():.3g} times the tolerance"
+
+
+def assert_matches(found, expected, side, value_tolerance=VALUE_TOLERANCE, gradient_tolerance=GRADIENT_TOLERANCE):
+    """A half-precision gradient may also be off by its one rounding."""
+    assert_within(found[0], expected[0], value_tolerance)
+    for grad, true_grad in zip(found[1:], expected[1:], strict=True):
+        limits = torch.finfo(grad.dtype)
+        rounding = limits.eps / 2 * true_grad.abs().clamp(min=limits.tiny) if limits.bits == 16 else 0
+        assert_within(grad, true_grad, gradient_tolerance / side + rounding)
+
+
+def run_python(*arguments, cwd=ROOT, env=None, succeeds=True, python=sys.executable):
+    """Returns all that it printed."""
+    command = [python, *map(str, arguments)]
+    result = subprocess.run(
+        command, cwd=cwd, env=os.environ | (env or {}), text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    assert (result.returncode == 0) == succeeds, result.stdout[-6000:]
+    return result.stdout

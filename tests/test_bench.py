@@ -1,0 +1,69 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from bench import __main__ as op_bench
+from bench import boxes, contenders, gpu_check, scenes, simulation
+
+
+def test_the_benchmark_writes_its_results(tmp_path, capsys):
+    (tmp_path / "boxes.csv").write_text("id,x,y,w,h\n1,10,20,30,40\n2,5.5,6,70,8\n")
+    op_bench.main(["--rows", "50", "--seconds", "0.01", "--boxes", str(tmp_path / "boxes.csv"), "--out", str(tmp_path)])
+    (results,) = (json.loads(path.read_text()) for path in tmp_path.glob("*.json"))
+    rows = {row["contender"]: row for row in results["op_quick"]["results"]}
+    assert results["device"] in capsys.readouterr().out and results["versions"]["torch"] and "commit" in results
+    assert rows["eager"]["speedup"] == 1 and rows["native"]["low_us"] <= rows["native"]["median_us"]
+    assert list(tmp_path.glob("*.png"))
+
+
+@pytest.mark.parametrize("case", [contenders.Case(500, "ciou", "float16"), contenders.Case(500, masked=True)], ids=str)
+def test_a_wrong_contender_is_not_timed(case, monkeypatch):
+    pool, cpu = boxes.targets(None, torch.Generator()), torch.device("cpu")
+    assert {"eager", "native"} <= {row["contender"] for row in op_bench.run_case(case, pool, cpu, 0.001)}
+    monkeypatch.setattr("bench.eager.EPS", 10.0)
+    with pytest.raises(SystemExit, match=r"eager .* is wrong"):
+        op_bench.run_case(case, pool, cpu, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x;y;w;h\n1;2;3;4\n", "comma-separated"),
+        ("x,y,w,h\n1,2,3,4\n1,2,3,5,4\n", "line 3"),
+        ("x,y,w,h\n1,2,,4\n", "line 2"),
+        ("x,y,w,h\n1,2,0,4\n", "above 0"),
+        ("x,y,w,h\n", "no boxes"),
+    ],
+)
+def test_a_bad_box_file_is_named(tmp_path, text, message):
+    (tmp_path / "boxes.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        boxes.targets(tmp_path / "boxes.csv", torch.Generator())
+
+
+def test_real_labels_are_normalised_about_their_centre(tmp_path):
+    (tmp_path / "labels.csv").write_text(
+        "\ufeffimage_id,img_w,img_h,class,x,y,w,h\r\n42, 200,100,3,20,10,40,60\r\n", "utf-8"
+    )
+    labels = scenes.real_labels(tmp_path / "labels.csv", 4)
+    assert labels.category.tolist() == [3] and labels.box.tolist() == [pytest.approx([0.2, 0.4, 0.2, 0.6])]
+
+
+def test_the_simulation_stalls_only_where_the_pull_dies():
+    start, target = simulation.cases(8)
+    assert len(start) == 8 * 343
+    errors = {name: simulation.regress(start, target, options)[0][-1] for name, options in simulation.LOSSES.items()}
+    assert errors["iou"] > 2 and max(errors["ciou"], errors["smooth_ciou, enclosing"]) < 0.01
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the GPU check needs process groups")
+def test_the_gpu_check_goes_on_after_a_failure_or_a_hang(tmp_path):
+    commands = {"fails": "exit 3", "hangs": "sleep 60", "works": "echo reached"}
+    steps = [
+        gpu_check.Step(name, ["sh", "-c", command], 5 if name == "works" else 0.5) for name, command in commands.items()
+    ]
+    assert not gpu_check.run_all(steps, tmp_path, total_seconds=6)
+    log = (tmp_path / "gpu_check.log").read_text()
+    assert "FAILED with status 3" in log and "FAILED: out of time" in log and "\nreached\n" in log

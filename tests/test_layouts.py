@@ -1,0 +1,125 @@
+"""Strides, offsets, broadcasting, weights and masks. test_sanitizers.py runs this file under ASan as well."""
+
+import math
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from smoothciou_kernels import box_loss_and_grad
+from smoothciou_kernels.options import BOX_FORMATS, REDUCTIONS
+
+from .helpers import (
+    FORMULAS,
+    VALUE_TOLERANCE,
+    assert_matches,
+    assert_within,
+    differentiate,
+    oracle,
+    pairs,
+    shortest_side,
+)
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float32, torch.float64]
+
+
+def scrambled(tensor, rng):
+    """The same values with random strides and offset, in a storage that ends with the last of them."""
+    if rng.random() < 0.3:
+        return tensor.clone()
+    order = rng.sample(range(tensor.dim()), tensor.dim()) if rng.random() < 0.5 else range(tensor.dim())[::-1]
+    strides, span = [0] * tensor.dim(), 1
+    for dim in order:
+        strides[dim] = span + rng.choice([0, 0, 0, 1, 2])
+        span = strides[dim] * max(tensor.shape[dim], 1)
+    offset = rng.randrange(4)
+    size = offset + 1 + sum(max(length - 1, 0) * stride for length, stride in zip(tensor.shape, strides, strict=True))
+    storage = tensor.new_full((size,), math.nan if tensor.is_floating_point() else 1)
+    return storage.as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_shapes_strides_offsets_and_dtypes(route, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    shape = rng.choice(
+        [(), (0,), (3, 0), (1,), (rng.randrange(40),), (256,), (rng.randrange(250, 600),), (3, 5), (2, 3, 43)]
+    )
+    rows, box_format = math.prod(shape), rng.choice(BOX_FORMATS[1:])
+    options = {"box_format": box_format, "reduction": rng.choice(REDUCTIONS), **rng.choice(FORMULAS)}
+    pred, target = (
+        scrambled(route.tensor(boxes.view(*shape, 4), rng.choice(FLOATS)), rng)
+        for boxes in pairs(rows, box_format, seed)
+    )
+    if rng.random() < 0.6:
+        dtype = rng.choice([*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool])
+        weight = torch.rand(shape).round(decimals=1 if dtype.is_floating_point else 0)
+        options["weight"] = scrambled(route.tensor(weight[..., None] if rng.random() < 0.5 else weight, dtype), rng)
+    if rng.random() < 0.6:
+        options["mask"] = scrambled(route.tensor(torch.rand(shape) < rng.choice([0.05, 0.7]), torch.bool), rng)
+    if options["reduction"] == "mean" and rng.random() < 0.5:
+        options["avg_factor"] = route.tensor(rows + 3, rng.choice([*FLOATS, torch.int64, torch.int16]))
+    if rng.random() < 0.4:
+        options["lambda_dist"] = scrambled(route.tensor(1.5, rng.choice(FLOATS)), rng)
+    upstream = torch.rand(shape if options["reduction"] == "none" else ())
+    upstream = scrambled(route.tensor(upstream, torch.promote_types(pred.dtype, torch.float32)), rng)
+
+    side, tolerance = (
+        shortest_side(pred, target, box_format),
+        VALUE_TOLERANCE * (max(rows, 1) if options["reduction"] == "sum" else 1),
+    )
+    found = differentiate(partial(route.loss, **options), pred, target, upstream)
+    assert_matches(found, oracle(pred, target, upstream, **options), side, tolerance)
+    found = box_loss_and_grad(pred, target, backend=route.backend, **options)
+    assert_matches(found, oracle(pred, target, **options)[:2], side, tolerance)
+
+
+VIEWS = {
+    "permuted": lambda boxes: boxes.T.contiguous().T,
+    "columns": lambda boxes: torch.nn.functional.pad(boxes, (1, 1))[:, 1:5],
+    "offset": lambda boxes: torch.nn.functional.pad(boxes.flatten(), (1, 0))[1:].view(-1, 4),
+    "expanded": lambda boxes: boxes[:1].expand(7, 4),
+    "negated": lambda boxes: torch.complex(boxes, -boxes).conj().imag,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_equals_its_copy(route, view):
+    pred, target = (VIEWS[view](route.tensor(boxes)) for boxes in pairs(7))
+    route.loss(pred.clone().requires_grad_(), target.clone()).backward()  # an aligned variant is cached first
+    loss = route.loss(pred.requires_grad_(), target)
+    assert_matches((loss, *torch.autograd.grad(loss, pred)), oracle(pred, target)[:2], shortest_side(pred, target))
+
+
+def test_broadcast_gradients_are_summed_before_they_are_rounded(route):
+    pred, target = pairs(60, "cxcywh")
+    pred, target = route.tensor(pred[:3, None], torch.float16), route.tensor(target)
+    options = {"box_format": "cxcywh", "kind": "giou"}
+    expected, side = oracle(pred, target, **options), shortest_side(pred, target, "cxcywh").min()
+    assert_matches(differentiate(partial(route.loss, **options), pred, target), expected, side)
+    found = box_loss_and_grad(pred, target, backend=route.backend, **options)
+    assert found[1].dtype == torch.float16
+    assert_matches(found, expected[:2], side)
+
+
+@pytest.mark.parametrize("rows", [100, 8200])
+def test_a_mask_is_indexing_and_a_weight_a_factor(route, rows):
+    pred, target = pairs(rows)
+    mask, weight = torch.rand(rows) < 0.3, torch.rand(rows).round(decimals=1)
+    options = {"mask": mask.to(route.device), "weight": weight.to(route.device)}
+    value, *grads = oracle(pred[mask], target[mask], weight[mask] / mask.sum(), reduction="none")
+    expected = [(value * weight[mask]).mean(), *(torch.zeros(rows, 4).double().index_put((mask,), g) for g in grads)]
+    found = differentiate(partial(route.loss, **options), route.tensor(pred), route.tensor(target))
+    assert_matches(found, expected, shortest_side(pred, target) * mask.sum())
+
+
+@pytest.mark.parametrize("wrap", [float, int, torch.tensor, "on device"])
+def test_avg_factor_replaces_the_count(route, wrap):
+    wrap = route.tensor if wrap == "on device" else wrap
+    pred, target = (route.tensor(boxes) for boxes in pairs(20))
+    mask = route.tensor([1, 0] * 10, torch.bool)
+    found = differentiate(partial(route.loss, mask=mask, avg_factor=wrap(8)), pred, target)
+    for part, total in zip(found, oracle(pred, target, mask=mask, reduction="sum"), strict=True):
+        assert_within(part, total / 8, VALUE_TOLERANCE)
+    assert not any(part.any() for part in differentiate(partial(route.loss, avg_factor=wrap(0)), pred, target))

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import torch
+
+from smoothciou_kernels import soft_nms
+
+
+def crowd(images, boxes):
+    """Whole pixels, which is all that OpenCV takes."""
+    corner, size = torch.randint(0, 60, (images, boxes, 2)), torch.randint(10, 50, (images, boxes, 2))
+    return torch.cat((corner, corner + size), 2).float(), torch.rand(images, boxes)
+
+
+@pytest.mark.parametrize(("method", "code"), [("linear", 1), ("gaussian", 2)])
+def test_each_image_of_a_batch_agrees_with_opencv(method, code):
+    cv2 = pytest.importorskip("cv2")
+    boxes, scores = crowd(3, 80)
+    scores[2, 10:] = 0
+    kept, new_scores = soft_nms(boxes, scores, method=method, sigma=0.4, iou_threshold=0.35, score_threshold=0.05)
+    for image in range(3):
+        rectangles = torch.cat((boxes[image, :, :2], boxes[image, :, 2:] - boxes[image, :, :2]), 1).int().tolist()
+        expected_scores, expected = cv2.dnn.softNMSBoxes(rectangles, scores[image].tolist(), 0.05, 0.35, 0, 0.4, code)
+        assert kept[image].tolist() == [*np.ravel(expected), *[-1] * (80 - len(expected))]
+        np.testing.assert_allclose(new_scores[image, : len(expected)], np.ravel(expected_scores), rtol=1e-5)
+        assert not new_scores[image, len(expected) :].any()
+
+
+def test_classes_do_not_suppress_each_other_and_half_boxes_do_not_overflow():
+    boxes, scores = (
+        torch.tensor([[0, 0, 512, 512], [0, 0, 512, 256], [0, 0, 512, 512]]).half(),
+        torch.tensor([0.9, 0.8, 0.5]),
+    )
+    kept, new_scores = soft_nms(boxes, scores, torch.tensor([0, 0, 1]), method="linear")
+    assert kept.tolist() == [0, 2, 1] and new_scores.tolist() == pytest.approx([0.9, 0.5, 0.4])
+    assert soft_nms(boxes, scores, max_detections=1)[0].tolist() == [0]
+    assert soft_nms(boxes[:0], scores[:0])[0].shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"method": "hard"}, "method"), ({"sigma": 0}, "sigma"), ({"classes": torch.ones(2)}, "classes")],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        soft_nms(*crowd(1, 3), **options)

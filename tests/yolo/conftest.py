@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from .helpers import QUICK, make_data
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    from ultralytics.utils import SETTINGS
+
+    SETTINGS.update(sync=False)
+    monkeypatch.chdir(tmp_path)
+    yield
+    torch.use_deterministic_algorithms(False)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    return QUICK | {"data": make_data(tmp_path / "data"), "epochs": 2, "project": str(tmp_path), "name": "run"}
+
+
+@pytest.fixture
+def log(caplog):
+    from ultralytics.utils import LOGGER
+
+    LOGGER.addHandler(caplog.handler)
+    yield caplog
+    LOGGER.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def uses(monkeypatch):
+    """(whether training, the options) for each use of our loss by a model, which leaves out the probe's."""
+    from smoothciou_kernels.yolo.branches import LiveLoss
+    from smoothciou_kernels.yolo.criterion import Criterion
+
+    seen, call, use = [], Criterion.__call__, LiveLoss.use
+
+    def recorded_use(live):
+        seen.append((torch.is_grad_enabled(), use(live)))
+        return seen[-1][1]
+
+    def recorded_call(*arguments):
+        with monkeypatch.context() as inside:
+            inside.setattr(LiveLoss, "use", recorded_use)
+            return call(*arguments)
+
+    monkeypatch.setattr(Criterion, "__call__", recorded_call)
+    return seen

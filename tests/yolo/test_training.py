@@ -1,0 +1,167 @@
+"""patch and the command, on a few generated images."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from ..builds import ROOT
+from ..helpers import run_python
+from .helpers import TINY, KilledError, as_words, kill_at_epoch, logged, make_data
+
+pytest.importorskip("ultralytics")
+from ultralytics import RTDETR, YOLO
+from ultralytics.models.yolo.detect import DetectionTrainer
+from ultralytics.utils import loss
+
+from smoothciou_kernels.cli import main
+from smoothciou_kernels.yolo import patch
+from smoothciou_kernels.yolo.criterion import UnsupportedError
+
+pytestmark = pytest.mark.slow
+HAS_YOLO26 = hasattr(loss, "E2ELoss")
+
+
+def lambdas(uses, training=True):
+    return list(dict.fromkeys(options["lambda_dist"] for in_training, options in uses if in_training == training))
+
+
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        *((name, "detect") for name in ("yolov8n", "yolo11n", "yolov10n", "yolo26n")),
+        *((f"{name}-seg", "segment") for name in ("yolo11n", "yolo26n")),
+        *((f"{name}-pose", "pose") for name in ("yolo11n", "yolo26n")),
+    ],
+)
+def test_each_family_trains_and_validates_with_our_loss(name, task, arguments, tmp_path, uses, log):
+    if "26" in name and not HAS_YOLO26:
+        pytest.skip("YOLO26 came with 8.4")
+    data = make_data(tmp_path / task, task, images=4)
+    patch(YOLO(f"{name}.yaml"), kind="giou").train(**arguments | {"data": data, "epochs": 1})
+    assert {(training, options["kind"]) for training, options in uses} == {(True, "giou"), (False, "giou")}
+    assert f"giou; {'whole criterion' if task == 'detect' else 'box term'} on backend native" in log.text
+    assert logged(tmp_path / "run", "train/box_loss")[0] > 0
+
+
+def test_ciou_trains_as_stock_does_and_other_models_are_left_alone(arguments, tmp_path, uses):
+    ours, stock = patch(YOLO(TINY), kind="ciou"), YOLO(TINY)
+    stock.train(**arguments | {"name": "stock"})
+    assert not uses and not (tmp_path / "stock" / "smoothciou.json").exists()
+    ours.train(**arguments, amp=True)
+    assert uses
+    for column in ("train/box_loss", "train/cls_loss", "train/dfl_loss", "val/box_loss"):
+        assert logged(tmp_path / "run", column) == pytest.approx(logged(tmp_path / "stock", column), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: YOLO("yolo11n-obb.yaml"), "OBB"),
+        (lambda: YOLO("yolo11n-cls.yaml"), "classification"),
+        (lambda: RTDETR("yolov8n-rtdetr.yaml"), "RT-DETR"),
+    ],
+)
+def test_other_models_are_refused_by_name(make, name):
+    with pytest.raises(UnsupportedError, match=f"{name} models are not supported"):
+        patch(make())
+
+
+def test_tuning_is_refused_since_it_would_use_another_loss():
+    with pytest.raises(UnsupportedError, match="tune"):
+        patch(YOLO(TINY)).tune()
+
+
+def test_a_schedule_survives_a_kill_and_checkpoints_need_only_ultralytics(arguments, tmp_path, uses):
+    model, run = patch(YOLO(TINY), lambda_dist=(5, 2), eps_shape=0.3), tmp_path / "run"
+    model.add_callback("on_train_batch_end", kill_at_epoch(2))
+    with pytest.raises(KilledError):
+        model.train(**arguments | {"epochs": 4})
+    assert lambdas(uses) == pytest.approx([5, 4, 3]) and lambdas(uses, training=False) == pytest.approx([5, 4])
+
+    last = run / "weights" / "last.pt"
+    with zipfile.ZipFile(last) as archive:
+        assert not any(b"smoothciou_kernels." in archive.read(name) for name in archive.namelist())
+    code = f"""if True:
+        import shutil, sys
+        sys.modules["smoothciou_kernels"] = None
+        from ultralytics import YOLO
+        model = YOLO(shutil.copy({str(last)!r}, "copy.pt"))
+        print("shape", model.predict("data/images")[0].orig_shape, model.export(format="torchscript"))
+    """
+    assert "shape (64, 64) copy.torchscript" in run_python("-c", code, cwd=tmp_path)
+
+    with pytest.raises(ValueError, match=r"lambda_dist=3.0 \(the run has \(5.0, 2.0\)\)"):
+        patch(YOLO(last), lambda_dist=3).train(resume=True)
+    uses.clear()
+    main(["train", f"model={last}", "resume", "eps_shape=0.3"])
+    assert lambdas(uses) == pytest.approx([3, 2]) and {options["eps_shape"] for _, options in uses} == {0.3}
+    assert len(logged(run, "epoch")) == 4
+
+
+@pytest.mark.skipif(not HAS_YOLO26, reason="YOLO26 came with 8.4")
+def test_a_resumed_yolo26_keeps_its_own_schedule(arguments, tmp_path):
+    model, shares = patch(YOLO("yolo26n.yaml")), []
+    model.add_callback("on_train_epoch_start", kill_at_epoch(1))
+    with pytest.raises(KilledError):
+        model.train(**arguments | {"epochs": 3, "val": False})
+    model = patch(YOLO(tmp_path / "run" / "weights" / "last.pt"))
+    model.add_callback("on_train_epoch_start", lambda trainer: shares.append(trainer.model.criterion.stock.o2m))
+    model.train(resume=True)
+    assert shares == pytest.approx([0.45, 0.1])
+
+
+def test_a_batch_without_objects_and_compile(arguments, tmp_path, uses, monkeypatch):
+    compile_for_real, compiled = torch.compile, []
+
+    def compile_quickly(model, **_):
+        compiled.append(model)
+        return compile_for_real(model, backend="eager")
+
+    monkeypatch.setattr(torch, "compile", compile_quickly)
+    data = make_data(tmp_path / "sparse", labelled=1)
+    patch(YOLO(TINY)).train(**arguments | {"data": data, "mosaic": 0.0, "compile": True, "epochs": 1})
+    assert compiled and sum(training for training, _ in uses) == 2
+    assert logged(tmp_path / "run", "train/box_loss")[0] > 0
+
+
+def test_a_class_out_of_range_stops_the_run_by_name(arguments):
+    def spoil(trainer):
+        trainer.train_loader.dataset.labels[3]["cls"][:] = 7
+
+    model = patch(YOLO(TINY))
+    model.add_callback("on_train_start", spoil)
+    with pytest.raises(ValueError, match=r"class index 7 is outside 0 to 1, in the sample made from .*3_\*.png"):
+        model.train(**arguments, mosaic=0.0)
+
+
+def test_a_trainer_that_drops_our_criterion_is_stopped(arguments):
+    class Forgetful(DetectionTrainer):
+        def preprocess_batch(self, batch):
+            self.model.criterion = None
+            return super().preprocess_batch(batch)
+
+    with pytest.raises(UnsupportedError, match="not using our criterion"):
+        patch(YOLO(TINY)).train(trainer=Forgetful, **arguments)
+
+
+def test_two_ranks_from_the_generated_script(arguments, tmp_path, monkeypatch):
+    from .cpu_ranks import TwoCpuRanks
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    patch(YOLO(TINY), lambda_dist=(5, 2)).train(trainer=TwoCpuRanks, **arguments)
+    ranks = [torch.load(tmp_path / "run" / f"rank{rank}.pt") for rank in range(2)]
+    for description, calls, lambda_dist, weights in ranks:
+        assert "lambda_dist=(5.0, 2.0)" in description and "whole criterion" in description
+        assert calls > 4 and lambda_dist == 2  # four training steps, and validation
+        assert torch.equal(weights, ranks[0][3])
+    assert json.loads((tmp_path / "run" / "smoothciou.json").read_text())["lambda_dist"] == [5, 2]
+
+
+def test_the_command_hands_on_what_is_not_ours(arguments, tmp_path, uses):
+    Path("more.yaml").write_text("epochs: 7\nlr0: 0.02\neps_shape: 0.5\n")
+    main(["train", "detect", f"model={TINY}", "cfg=more.yaml", "lambda_dist=[4,", "1]", "cos_lr", *as_words(arguments)])
+    assert lambdas(uses) == [4, 1] and uses[0][1]["eps_shape"] == 0.5
+    assert {"lr0: 0.02", "cos_lr: true", "epochs: 2"} <= set((tmp_path / "run" / "args.yaml").read_text().splitlines())
