@@ -111,13 +111,14 @@ def main(argv: list[str] | None = None) -> None:
         cases = [case for rows in args.rows for case in [c for c in cases if c.rows == rows] or [Case(rows)]]
 
     results = []
-    for case in tqdm(cases, unit="case", disable=None):
+    # The slow compiles come last, and results are written as they come, so a run that is cut short loses least.
+    for case in tqdm(sorted(cases, key=lambda case: case.peers), unit="case", disable=None):
         rows = run_case(case, pool, device, args.seconds)
         tqdm.write(table(case, rows))
         results += rows
         path = measure.save(args.out, device, "op" if cases is FULL else "op_quick", results)
-    plot = path.with_suffix(".png" if cases is FULL else ".quick.png")
-    plot_op(results, measure.device_name(device), plot)
+        plot = path.with_suffix(".png" if cases is FULL else ".quick.png")
+        plot_op(results, measure.device_name(device), plot)
     print(f"\nWrote {path} and {plot}")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,9 +24,6 @@ class _Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
-        if func.namespace == "smoothciou":  # look inside it
-            with self:
-                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **(kwargs or {}))
         masked = (
             name.startswith("index")
             and isinstance(args[1], list)
@@ -39,7 +37,12 @@ class _Ops(TorchDispatchMode):
 def count(work: Callable[[], object], driver: Any = None) -> Counts:
     """Runs `work` twice on CPU tensors. `driver` is the stand-in, if Triton's launches are among them."""
     before = driver.launches if driver else 0
-    with _Ops() as ops:
+    # The counter is hidden from the op, which would take its route for tracers.
+    with (
+        _Ops() as ops,
+        mock.patch("torch._C._len_torch_dispatch_stack", int),
+        mock.patch("smoothciou_kernels.packed._len_torch_dispatch_stack", int),
+    ):
         work()
     launches = ops.launches + (driver.launches - before if driver else 0)
     return Counts(launches, ops.syncs, memory(work, torch.device("cpu")).allocated)

@@ -103,8 +103,7 @@ def main(argv: list[str] | None = None) -> None:
     measure.add_arguments(parser, seconds=2.0)
     args = parser.parse_args(argv)
     if not importlib.util.find_spec("ultralytics"):
-        print("skipped: Ultralytics is not installed")
-        return
+        parser.error("Ultralytics is not installed")
     keep_ultralytics_offline()
     from smoothciou_kernels.yolo import make_criterion
 

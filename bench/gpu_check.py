@@ -15,7 +15,7 @@ from typing import NamedTuple, TextIO
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_SECONDS = 465
+TOTAL_SECONDS = 455
 
 
 class Step(NamedTuple):
@@ -42,6 +42,7 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> list[Step]:
     tests = ["tests/test_gpu.py", *layouts, "-k", "gpu or view"] if rehearsal else ["-m", "gpu"]
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
     no_sanitizer = "compute-sanitizer is not installed" if not sanitizer else "it needs a GPU" if rehearsal else ""
+    no_yolo = "" if importlib.util.find_spec("ultralytics") else "Ultralytics is not installed"
 
     def sanitized(tool: str, selection: str, seconds: float) -> Step:
         only_ours = [
@@ -70,9 +71,9 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> list[Step]:
     return [
         Step("build", build, 40, (("SMOOTHCIOU_STRICT_BUILD", "1"), ("SMOOTHCIOU_CUDA_ARCHS", arch)), scratch),
         Step("info", python("-m", "smoothciou_kernels", "info"), 15),
-        Step("tests", [*pytest, *workers, *tests], 130),
+        Step("tests", [*pytest, *workers, *tests], 120),
         Step("benchmark", [*bench("bench", "--rows", "100"), "--full", "--seconds", "0.1"], 120),
-        Step("criterion", bench("bench.criterion", "--batch", "2", "--imgsz", "64", "--crowd", "20"), 45),
+        Step("criterion", bench("bench.criterion", "--batch", "2", "--imgsz", "64", "--crowd", "20"), 45, skip=no_yolo),
         Step("sweep", bench("bench.sweep", "--rows", "200"), 35, (("TRITON_INTERPRET", str(int(rehearsal))),)),
         sanitized("memcheck", "random_shapes or view or bad_label", 50),
         sanitized("racecheck", "mask_is_indexing or padding", 30),
@@ -83,7 +84,7 @@ def run(step: Step, seconds: float, log: TextIO) -> str:
     if step.skip:
         return f"skipped: {step.skip}"
     print(f"\n===== {step.name}: {' '.join(step.command)}", file=log, flush=True)
-    environment = os.environ | dict(step.environment)
+    environment = os.environ | dict(step.environment, PYTHONUNBUFFERED="1")
     process = subprocess.Popen(
         step.command, cwd=step.folder, env=environment, stdout=log, stderr=log, start_new_session=True
     )
@@ -92,7 +93,7 @@ def run(step: Step, seconds: float, log: TextIO) -> str:
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGINT)  # pytest then reports what it has
         try:
-            process.wait(3)
+            process.wait(12)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
         return "FAILED: out of time"
@@ -103,7 +104,7 @@ def run_all(steps: list[Step], out: Path, total_seconds: float = TOTAL_SECONDS) 
     with (out / "gpu_check.log").open("w") as log:
         for done, step in enumerate(steps, 1):
             start = time.monotonic()
-            outcome = run(step, deadline - start - sum(later.seconds for later in steps[done:]), log)
+            outcome = run(step, deadline - start - sum(later.seconds for later in steps[done:] if not later.skip), log)
             outcomes.append(f"{step.name:<10} {time.monotonic() - start:4.0f} s  {outcome}")
             print(outcomes[-1], flush=True)
         print("\n===== summary", *outcomes, sep="\n", file=log)

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 def plot_op(results: list[dict[str, Any]], device: str, path: Path) -> None:
     shown = [row for row in results if row["kind"] == "smooth_ciou" and not row["masked"]]
+    shown.sort(key=lambda row: row["rows"])
     if not shown:
         return
     names, dtypes = (list(dict.fromkeys(row[key] for row in shown)) for key in ("contender", "dtype"))

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from bench import scenes
 from bench.counting import count
@@ -12,6 +13,7 @@ from bench.stand_in import STREAM
 from smoothciou_kernels import box_loss, box_loss_and_grad
 from smoothciou_kernels.detection import detection_loss
 from smoothciou_kernels.detection.triton import assignment, terms
+from smoothciou_kernels.kernels import triton as triton_backend
 from smoothciou_kernels.kernels.triton.kernel import box_loss_kernel
 
 loss = partial(box_loss, box_format="xyxy", backend="triton")
@@ -26,15 +28,28 @@ def variants(*launchers):
 def test_launches_and_syncs(driver, rows, forward):
     pred, target = torch.rand(rows, 4, requires_grad=True), torch.rand(rows, 4)
     extras = {"mask": torch.ones(rows, dtype=torch.bool), "weight": torch.rand(rows), "lambda_dist": torch.tensor(3.0)}
-    upstream, before = torch.ones(()), driver.launches
-    value = loss(pred, target)
-    assert driver.launches - before == forward
-    assert count(partial(torch.autograd.grad, value, pred, upstream), driver)[:2] == (1, 0)
-    value = loss(pred, target, **extras)
-    assert count(partial(loss, pred, target, **extras, eps_shape=torch.tensor(0.1)), driver)[:2] == (forward, 0)
-    before = driver.launches
-    torch.autograd.grad(value, pred, upstream)
-    assert driver.launches - before == 1
+    for options in ({}, extras):
+        assert count(partial(loss, pred, target, **options), driver)[:2] == (forward, 0)
+    backward = partial(torch.autograd.grad, loss(pred, target, **extras), pred, torch.ones(()), retain_graph=True)
+    assert count(backward, driver)[:2] == (1, 0)
+    value, before = loss(pred, target), driver.launches
+    value.backward()
+    assert driver.launches == before  # it only scales the gradient that forward wrote
+
+
+def test_the_first_launch_may_come_under_a_transform(driver, monkeypatch):
+    empty, loaded = torch.empty, []
+    monkeypatch.setattr(torch, "empty", lambda *shape, device, **options: empty(*shape, **options))
+    monkeypatch.setattr(triton_backend.TritonKernel, "__init__", lambda self, _: setattr(self, "index", -1))
+
+    def load(x):
+        loaded.append(triton_backend.load(torch.device("cuda", 0)).name)
+        return x
+
+    torch.func.grad(load)(torch.ones(()))
+    with FakeTensorMode():
+        load(None)
+    assert loaded == ["triton"] * 2
 
 
 def test_no_compile_for_a_new_size_stride_or_setting(driver):

@@ -92,7 +92,7 @@ def decode_kernel(
     image, anchor = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     x, y, stride, _ = anchor_points(anchor, height, width, STRIDES)
-    reach = decode(box_logits + image * image_stride + anchor, channel_stride, inside, BINS, PADDED)[0]
+    reach = decode(box_logits + image * image_stride + anchor, channel_stride, inside, BINS, PADDED)
     corners = x - reach[0], y - reach[1], x + reach[2], y + reach[3]
     for i in tl.static_range(4):
         tl.store(predicted + 4 * slot + i, corners[i] * stride, mask=inside)

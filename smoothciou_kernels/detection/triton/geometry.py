@@ -67,8 +67,10 @@ def decode_side(
 def decode(
     logits: tl.tensor, channel_stride: tl.tensor, live: tl.tensor, BINS: tl.constexpr, PADDED: tl.constexpr
 ) -> tl.tuple:
-    left, log_left = decode_side(logits, channel_stride, live, 0, BINS, PADDED)
-    top, log_top = decode_side(logits, channel_stride, live, 1, BINS, PADDED)
-    right, log_right = decode_side(logits, channel_stride, live, 2, BINS, PADDED)
-    bottom, log_bottom = decode_side(logits, channel_stride, live, 3, BINS, PADDED)
-    return (left, top, right, bottom), (log_left, log_top, log_right, log_bottom)
+    """The distances to the left, top, right and bottom, in cells."""
+    return (
+        decode_side(logits, channel_stride, live, 0, BINS, PADDED)[0],
+        decode_side(logits, channel_stride, live, 1, BINS, PADDED)[0],
+        decode_side(logits, channel_stride, live, 2, BINS, PADDED)[0],
+        decode_side(logits, channel_stride, live, 3, BINS, PADDED)[0],
+    )

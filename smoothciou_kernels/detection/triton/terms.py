@@ -11,7 +11,7 @@ from ...kernels.triton.launcher import kernel
 from ...kernels.triton.maths import pair_loss
 from .. import types
 from ..types import Assignment, Head, Labels, Terms
-from .geometry import anchor_points, decode, label_corners
+from .geometry import anchor_points, decode, decode_side, label_corners
 from .layout import ANCHOR_BLOCK, WARPS, anchor_grid, bin_constants, device_index, in_place
 
 DFL_MARGIN = tl.constexpr(types.DFL_MARGIN)
@@ -100,7 +100,8 @@ def terms_kernel(
         side_scale = tl.load(upstream + 2 * upstream_stride) * side_gain * share * 0.25 * weight
 
     x, y, stride, per_stride = anchor_points(anchor, height, width, STRIDES)
-    distance, log_p = decode(box_logits + image * box_image_stride + anchor, box_channel_stride, positive, BINS, PADDED)
+    side_logits = box_logits + image * box_image_stride + anchor
+    distance = decode(side_logits, box_channel_stride, positive, BINS, PADDED)
     x1, y1, x2, y2 = label_corners(boxes, label, height, width)
     target = x1 * per_stride, y1 * per_stride, x2 * per_stride, y2 * per_stride
     pred = x - distance[0], y - distance[1], x + distance[2], y + distance[3]
@@ -115,8 +116,10 @@ def terms_kernel(
     cell_size = stride / width, stride / height
     sides_loss, bins = tl.zeros_like(weight), tl.arange(0, PADDED)[:, None]
     for side in tl.static_range(4):
+        # Read again, since holding all four sides would spill registers.
+        log_p = decode_side(side_logits, box_channel_stride, positive, side, BINS, PADDED)[1]
         loss, grad = side_loss(
-            distance[side], log_p[side], reach[side], cell_size[side % 2], side_scale, d_distance[side], BINS
+            distance[side], log_p, reach[side], cell_size[side % 2], side_scale, d_distance[side], BINS
         )
         sides_loss += 0.25 * loss
         if upstream is not None:

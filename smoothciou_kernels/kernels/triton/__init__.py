@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...options import Options, Scalar
 from .. import gpu
@@ -112,10 +113,12 @@ def load(device: torch.device) -> Kernel:
         raise UnusableError("Triton needs a GPU, or TRITON_INTERPRET=1 set before it is imported")
     kernel = TritonKernel(device.index)
     # Only a launch shows whether this GPU, its driver and the C compiler that Triton needs all work.
-    boxes = torch.empty(0, 4, dtype=torch.float32, device=device)
+    options = Options("iou", "xyxy", "max", "sum", "triton")
     try:
-        options = Options("iou", "xyxy", "max", "sum", "triton")
-        kernel.run(options, (boxes, boxes, None, None, 0.0, 0.0, None), None, LOSS_AND_GRAD)
+        # The first call may come under torch.func or fake tensors, which must not be taken for Triton's failure.
+        with torch._C._DisableFuncTorch(), _disable_current_modes():
+            boxes = torch.empty(0, 4, dtype=torch.float32, device=device)
+            kernel.run(options, (boxes, boxes, None, None, 0.0, 0.0, None), None, LOSS_AND_GRAD)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

@@ -13,6 +13,8 @@ from torch import Tensor
 from .. import gpu
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+# There Triton also specialises on the size of each storage, so it must pick the variant itself.
+_ON_ROCM = torch.version.hip is not None
 
 
 class Launcher:
@@ -57,7 +59,7 @@ class Launcher:
         misaligned = [at for at in self.aligned if (pointer := pointers[at]) is not None and pointer.data_ptr() % 16]
         key = (index, warps, constants, *dtypes, *misaligned)
         variant = self.variants.get(key)
-        if variant is None:
+        if variant is None or _ON_ROCM:
             self.variants[key] = self.function[grid](
                 *pointers, *numbers, *constants, num_warps=warps, enable_fp_fusion=self.fuse_multiply_add
             )
