@@ -4,6 +4,10 @@
 #include <system_error>
 #include <thread>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "rows.h"
 
 namespace smoothciou {
@@ -30,9 +34,23 @@ const std::vector<InstructionSet>& instruction_sets() {
   return sets;
 }
 
+// A gradient this large is fresh from the system, and faulting it in by small pages costs as much as the maths.
+static void prefer_huge_pages([[maybe_unused]] const Operand& grad, [[maybe_unused]] int64_t rows) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20, kAlwaysFresh = 32 << 20;
+  if (!grad.data) return;
+  with_floats(grad, [&](auto* data) {
+    const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage, end = uintptr_t(data + 4 * rows) & -kHugePage;
+    if (end >= begin + kAlwaysFresh) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  });
+#endif
+}
+
 static Totals sum_chunks(const Call& call, SumRows* sum, int max_threads) {
   const int64_t chunks = (call.rows + kChunkRows - 1) / kChunkRows;
   const int64_t threads = std::max<int64_t>(1, std::min<int64_t>(max_threads, chunks / kChunksPerThread));
+  prefer_huge_pages(call.grad_pred, call.rows);
+  prefer_huge_pages(call.grad_target, call.rows);
   std::vector<Totals> partials(chunks);
   // Each thread takes one stretch, so that no two fault in the same page of a fresh output.
   const auto work = [&](int64_t thread) {
