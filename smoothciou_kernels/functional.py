@@ -1,7 +1,7 @@
 """The losses as functions."""
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from . import autograd, packed
 from .arguments import settle
@@ -39,7 +39,7 @@ def box_loss(
         backend: "auto", "triton", "native" or "reference". A named backend runs or raises.
     """
     options = checked_options(kind, box_format, diagonal, reduction, backend)
-    if weight is None and mask is None and avg_factor is None and not is_compiling():
+    if weight is None and mask is None and avg_factor is None and not is_dynamo_compiling():
         loss = packed.loss(options, pred, target, lambda_dist, eps_shape)
         if loss is not None:
             return loss

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 # The enums in csrc/ follow these orders.
 KINDS = ("smooth_ciou", "iou", "giou", "diou", "ciou")
@@ -38,7 +38,7 @@ VALID_OPTIONS: dict[tuple[str, ...], Options] = {values: Options(*values) for va
 
 
 def checked_options(*values: str) -> Options:
-    if not is_compiling():
+    if not is_dynamo_compiling():
         try:
             return VALID_OPTIONS[values]
         except (KeyError, TypeError):

@@ -8,7 +8,7 @@ as running the kernel again. The module halves the host time above autograd's ow
 from typing import Any
 
 import torch
-from torch import Tensor, float32, strided
+from torch import Tensor, float32
 from torch._C import (
     _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
@@ -18,11 +18,13 @@ from torch._C import (
 )
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from . import autograd, kernels
 from .kernels.interface import Inputs
 from .options import MAX_SETTING, Options
+
+_CPU = torch.device("cpu")
 
 
 def loss(options: Options, pred: Tensor, target: Tensor, lambda_dist: object, eps_shape: object) -> Tensor | None:
@@ -35,30 +37,33 @@ def loss(options: Options, pred: Tensor, target: Tensor, lambda_dist: object, ep
         and 0.0 <= eps_shape <= MAX_SETTING
         and options.reduction != "none"
         and pred.dtype is target.dtype is float32
-        and pred.layout is target.layout is strided
         and pred.requires_grad
-        and not (target.requires_grad or pred.is_nested or target.is_nested)
+        and not target.requires_grad
         and is_grad_enabled()
         and not (_len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _is_tracing())
         and not _are_functorch_transforms_active()
         and forward_ad._current_level < 0
-        and pred.is_contiguous()
-        and target.is_contiguous()
-        and (shape := pred.shape) == target.shape
-        and shape
-        and shape[-1] == 4
-        and (device := pred.device) == target.device
     ):
         return None
+    try:
+        shape = pred.shape
+        if shape != target.shape or shape[-1] != 4 or not (pred.is_contiguous() and target.is_contiguous()):
+            return None
+    except (IndexError, RuntimeError):  # a 0-d, nested or sparse tensor, which the general route names
+        return None
+    if pred.is_cpu and target.is_cpu:  # quicker than making device objects
+        device = _CPU
+    elif (device := pred.device) != target.device:
+        return None
     run = kernels.choose(options.backend, device).run_packed
-    return None if run is None else _apply(pred, (run, options, target, lambda_dist, eps_shape))
+    return None if run is None else _apply(pred, (run, options, target, pred.numel() // 4, lambda_dist, eps_shape))
 
 
 class PackedBoxLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        pred, (run, options, target, lambda_dist, eps_shape) = arguments
-        value, grad = run(options, pred, target, lambda_dist, eps_shape)
+        pred, (run, options, target, rows, lambda_dist, eps_shape) = arguments
+        value, grad = run(options, pred, target, rows, lambda_dist, eps_shape)
         ctx.state = grad, options, lambda_dist, eps_shape
         ctx.save_for_backward(pred, target)
         return value
@@ -67,7 +72,7 @@ class PackedBoxLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, None]:
         upstream, (grad, options, lambda_dist, eps_shape) = upstreams[0], ctx.state
         if (
-            is_compiling()
+            is_dynamo_compiling()
             or is_grad_enabled()
             or type(upstream) is not Tensor
             or _len_torch_dispatch_stack()

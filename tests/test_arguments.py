@@ -23,6 +23,8 @@ BOXES = torch.ones(3, 4)
         ({"target": BOXES.bool()}, TypeError, "target must have dtype float16"),
         ({"pred": BOXES.cfloat()}, TypeError, "pred must have dtype float16"),
         ({"target": BOXES.to_sparse()}, TypeError, "target must be a dense tensor"),
+        ({"target": BOXES.to_sparse_csr()}, TypeError, "target must be a dense tensor"),
+        ({"target": torch.nested.nested_tensor([BOXES[0], BOXES[1]])}, TypeError, "target must be a dense tensor"),
         ({"target": BOXES.to("meta")}, ValueError, "target is on meta and pred on cpu"),
         ({"weight": torch.ones(3, device="meta")}, ValueError, "weight is on meta"),
         ({"weight": 2.0}, TypeError, "weight must be a tensor"),

@@ -45,7 +45,7 @@ class Kernel:
 
     name: str
     detail: str
-    # `run` for packed.py's call, with less Python: (options, pred, target, lambda_dist, eps_shape) -> loss, gradient.
+    # `run` for packed.py's call, with less Python. It gives the loss and the gradient of pred.
     run_packed: Callable[..., tuple[Tensor, Tensor]] | None = None
 
     def run(self, options: Options, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:

@@ -22,6 +22,8 @@ _OPTION_CODES = {
     for options in VALID_OPTIONS.values()
 }
 _Operand = tuple[int, int, int, int]
+_ROWS_FOR_ONE_THREAD = 16384  # up to here, not worth asking torch how many there are
+_empty_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def _input(tensor: Tensor, rows: int, columns: int, alive: list[Tensor]) -> _Operand:
@@ -72,16 +74,21 @@ class NativeKernel(Kernel):
         return outputs
 
     def run_packed(
-        self, options: Options, pred: Tensor, target: Tensor, lambda_dist: float, eps_shape: float
+        self, options: Options, pred: Tensor, target: Tensor, rows: int, lambda_dist: float, eps_shape: float
     ) -> tuple[Tensor, Tensor]:
-        rows, loss, grad = pred.numel() // 4, pred.new_empty(()), torch.empty_like(pred)
-        call = _OPTION_CODES[options] + (
-            rows, (pred.data_ptr(), 0, 4, 1), (target.data_ptr(), 0, 4, 1), None, None,
-            lambda_dist, eps_shape, rows if options.reduction == "mean" else 1.0, None,
+        loss, grad = self.empty_outputs(pred)
+        kind, box_format, diagonal, reduction = _OPTION_CODES[options]
+        call = (
+            kind, box_format, diagonal, reduction, rows,
+            (pred.data_ptr(), 0, 4, 1), (target.data_ptr(), 0, 4, 1), None, None,
+            lambda_dist, eps_shape, float(rows) if options.reduction == "mean" else 1.0, None,
             (loss.data_ptr(), 0, 1, 1), None, (grad.data_ptr(), 0, 4, 1), None,
         )  # fmt: skip
         self.launch(call, pred, rows, True)
         return loss, grad
+
+    def empty_outputs(self, pred: Tensor) -> tuple[Tensor, Tensor]:
+        return pred.new_empty(()), torch.empty_like(pred)
 
     def launch(self, call: tuple[Any, ...], pred: Tensor, rows: int, reduces: bool) -> None:
         raise NotImplementedError
@@ -92,8 +99,12 @@ class CpuKernel(NativeKernel):
         self.module, self.instruction_set = module, instruction_set
         self.detail = f"C++, {module.instruction_sets()[instruction_set]}"
 
+    def empty_outputs(self, pred: Tensor) -> tuple[Tensor, Tensor]:
+        """As Inductor's generated code allocates: without the dispatcher."""
+        return _empty_cpu((), (), torch.float32), _empty_cpu(tuple(pred.shape), pred.stride(), torch.float32)
+
     def launch(self, call: tuple[Any, ...], pred: Tensor, rows: int, reduces: bool) -> None:
-        self.module.run(*call, self.instruction_set, torch.get_num_threads())
+        self.module.run(*call, self.instruction_set, torch.get_num_threads() if rows > _ROWS_FOR_ONE_THREAD else 1)
 
 
 class CudaKernel(NativeKernel):

@@ -84,10 +84,10 @@ class TritonKernel(Kernel):
         return outputs
 
     def run_packed(
-        self, options: Options, pred: Tensor, target: Tensor, lambda_dist: float, eps_shape: float
+        self, options: Options, pred: Tensor, target: Tensor, rows: int, lambda_dist: float, eps_shape: float
     ) -> tuple[Tensor, Tensor]:
         kind, box_format, diagonal, reduction, _ = options
-        rows, tuning = pred.numel() // 4, self.tuning
+        tuning = self.tuning
         loss, grad, blocks = pred.new_empty(()), torch.empty_like(pred), tuning.blocks(rows, True)
         totals, divisor = loss if blocks == 1 else loss.new_empty(blocks), float(rows) if reduction == "mean" else 1.0
         box_loss_kernel(

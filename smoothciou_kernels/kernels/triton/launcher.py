@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .. import gpu
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+_KNOBS = triton.knobs.runtime
+INTERPRETED = bool(_KNOBS.interpret)
 # There Triton also specialises on the size of each storage, so it must pick the variant itself.
 _ON_ROCM = torch.version.hip is not None
 
@@ -56,15 +57,18 @@ class Launcher:
                 self(index, grid, warps, pointers, numbers, constants)
             return
         dtypes = [None if pointer is None else pointer.dtype for pointer in pointers]
-        misaligned = [at for at in self.aligned if (pointer := pointers[at]) is not None and pointer.data_ptr() % 16]
-        key = (index, warps, constants, *dtypes, *misaligned)
-        variant = self.variants.get(key)
-        if variant is None or _ON_ROCM:
+        addresses = [0 if pointer is None else pointer.data_ptr() for pointer in pointers]
+        key = (index, warps, constants, *dtypes, *[at for at in self.aligned if addresses[at] % 16])
+        variant, hook = self.variants.get(key), _KNOBS.launch_enter_hook
+        if variant is None or _ON_ROCM or getattr(hook, "calls", hook):  # a hook is a profiler's
             self.variants[key] = self.function[grid](
                 *pointers, *numbers, *constants, num_warps=warps, enable_fp_fusion=self.fuse_multiply_add
             )
         else:
-            variant[grid](*pointers, *numbers, *constants, stream=gpu.current_stream(index))
+            stream, unhooked = gpu.current_stream(index), (None, None, None)
+            variant.run(
+                *grid, stream, variant.function, variant.packed_metadata, *unhooked, *addresses, *numbers, *constants
+            )
 
 
 def kernel(aligned: Sequence[str] = (), fuse_multiply_add: bool = True) -> Callable[[Callable[..., None]], Launcher]:
