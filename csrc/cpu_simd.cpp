@@ -3,7 +3,7 @@
 #include <type_traits>
 
 #include "cpu.h"
-#include "lanes.h"
+#include "twin.h"
 
 namespace smoothciou {
 namespace {
@@ -37,7 +37,7 @@ void encode_all(const float* from, T* to, int count) {
   for (; i < count; ++i) encode(from[i], to[i]);
 }
 
-// `rows` rows from `first`, seen as contiguous float32 padded to whole vectors.
+// `rows` rows from `first`, seen as contiguous float32 padded to whole pairs of vectors.
 struct Tile {
   int64_t first;
   int rows, padded;
@@ -118,6 +118,37 @@ SMOOTHCIOU_INLINE void store_boxes(Lanes (&boxes)[4], float* to) {
   for (int i = 0; i < 4; ++i) boxes[i].store(to + i * kLanes);
 }
 
+SMOOTHCIOU_INLINE float add_lanes(Lanes sum) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += sum.v[lane];
+  return total;
+}
+
+SMOOTHCIOU_INLINE void load_twins(const float* from, Twin (&boxes)[4]) {
+  Lanes a[4], b[4];
+  load_boxes(from, a);
+  load_boxes(from + 4 * kLanes, b);
+  for (int i = 0; i < 4; ++i) boxes[i] = {a[i], b[i]};
+}
+
+// sum_vectors for uniform Smooth CIoU. Only that kind has a chain of operations long enough to gain from twins.
+float sum_twins(Formula formula, const TileData io, int rows) {
+  formula.kind = Kind::smooth_ciou;
+  Lanes sum(0);
+  for (int row = 0; row < rows; row += 2 * kLanes) {
+    Twin pred[4], target[4];
+    load_twins(io.pred + 4 * row, pred);
+    load_twins(io.target + 4 * row, target);
+    PairLoss<Twin> pair = pair_loss(formula, pred, target, Twin(io.lambda_dist), Twin(io.eps_shape), Twin(io.share));
+    sum = sum + (pair.loss.a + pair.loss.b);
+    Lanes a[4], b[4];
+    for (int i = 0; i < 4; ++i) a[i] = pair.d_pred[i].a, b[i] = pair.d_pred[i].b;
+    store_boxes(a, io.grad_pred + 4 * row);
+    store_boxes(b, io.grad_pred + 4 * (row + kLanes));
+  }
+  return add_lanes(sum);
+}
+
 // `uniform`: no weight, mask or per-row loss, so that a tenth of the work can be left out.
 template <Gradients gradients, bool uniform, Kind kind>
 float sum_vectors(Formula formula, const TileData io, int rows) {
@@ -151,15 +182,14 @@ float sum_vectors(Formula formula, const TileData io, int rows) {
     if (gradients != Gradients::none) store_boxes(pair.d_pred, io.grad_pred + 4 * row);
     if (gradients == Gradients::both) store_boxes(pair.d_target, io.grad_target + 4 * row);
   }
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += sum.v[lane];
-  return total;
+  return add_lanes(sum);
 }
 
 template <Gradients gradients, bool uniform = false>
 Totals sum_tiles(const Call& call, int64_t begin, int64_t end) {
   constexpr decltype(&sum_vectors<gradients, uniform, Kind::iou>) by_kind[] = {
-      sum_vectors<gradients, uniform, Kind::smooth_ciou>, sum_vectors<gradients, uniform, Kind::iou>, sum_vectors<gradients, uniform, Kind::giou>,
+      uniform ? sum_twins : sum_vectors<gradients, false, Kind::smooth_ciou>,
+      sum_vectors<gradients, uniform, Kind::iou>, sum_vectors<gradients, uniform, Kind::giou>,
       sum_vectors<gradients, uniform, Kind::diou>, sum_vectors<gradients, uniform, Kind::ciou>};
   alignas(64) float pred[4 * kTile], target[4 * kTile], grad_pred[4 * kTile], grad_target[4 * kTile];
   alignas(64) float weight[kTile], upstream[kTile], loss[kTile];
@@ -167,7 +197,7 @@ Totals sum_tiles(const Call& call, int64_t begin, int64_t end) {
   Totals totals{0, 0};
   for (int64_t first = begin; first < end; first += kTile) {
     const int rows = end - first < kTile ? int(end - first) : kTile;
-    const Tile tile{first, rows, (rows + kLanes - 1) / kLanes * kLanes};
+    const Tile tile{first, rows, (rows + 2 * kLanes - 1) & -(2 * kLanes)};
     if (!uniform) tile.column(call.weight, weight);
     totals.count += tile.apply_mask(call.mask, weight);
     if (!uniform && gradients != Gradients::none) tile.column(call.upstream, upstream);

@@ -62,6 +62,8 @@ SMOOTHCIOU_INLINE bool any(Mask condition) {
   for (int lane = 0; lane < kLanes; ++lane) found |= condition.v[lane];
   return found;
 }
+SMOOTHCIOU_INLINE Lanes maximum(Lanes a, Lanes b) { return where(a > b, a, b); }
+SMOOTHCIOU_INLINE Lanes minimum(Lanes a, Lanes b) { return where(a < b, a, b); }
 #endif
 
 // Two terms at a time, which halves the chain of dependent operations.

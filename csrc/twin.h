@@ -1,0 +1,44 @@
+// Two vectors that go through the maths side by side, so that each fills the other's waits.
+#pragma once
+
+#include "lanes.h"
+
+namespace smoothciou {
+namespace {
+
+struct TwinMask {
+  Mask a, b;
+};
+
+struct Twin {
+  Lanes a, b;
+  Twin() = default;
+  SMOOTHCIOU_INLINE Twin(Lanes first, Lanes second) : a(first), b(second) {}
+  SMOOTHCIOU_INLINE explicit Twin(double value) : a(value), b(value) {}
+};
+
+#define SMOOTHCIOU_UNARY(name) \
+  SMOOTHCIOU_INLINE Twin name(Twin x) { return {name(x.a), name(x.b)}; }
+#define SMOOTHCIOU_BINARY(Result, name) \
+  SMOOTHCIOU_INLINE Result name(Twin x, Twin y) { return {name(x.a, y.a), name(x.b, y.b)}; }
+
+SMOOTHCIOU_UNARY(operator-)
+SMOOTHCIOU_UNARY(fabs)
+SMOOTHCIOU_UNARY(exp)
+SMOOTHCIOU_UNARY(log)
+SMOOTHCIOU_BINARY(Twin, operator+)
+SMOOTHCIOU_BINARY(Twin, operator-)
+SMOOTHCIOU_BINARY(Twin, operator*)
+SMOOTHCIOU_BINARY(Twin, operator/)
+SMOOTHCIOU_BINARY(Twin, maximum)
+SMOOTHCIOU_BINARY(Twin, minimum)
+SMOOTHCIOU_BINARY(Twin, atan2)
+SMOOTHCIOU_BINARY(TwinMask, operator<)
+SMOOTHCIOU_BINARY(TwinMask, operator>)
+SMOOTHCIOU_BINARY(TwinMask, operator>=)
+
+SMOOTHCIOU_INLINE Twin where(TwinMask c, Twin x, Twin y) { return {where(c.a, x.a, y.a), where(c.b, x.b, y.b)}; }
+SMOOTHCIOU_INLINE bool any(TwinMask c) { return any(Mask{c.a.v | c.b.v}); }
+
+}  // namespace
+}  // namespace smoothciou
