@@ -12,12 +12,15 @@ def read_columns(path: Path, names: tuple[str, ...]) -> Tensor:
     """The named columns of a comma-separated file with a header, as float64 rows."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.DictReader(file, skipinitialspace=True)
-        if not set(names) <= set(reader.fieldnames or ()):
+        reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
+        if not set(names) <= set(reader.fieldnames):
             raise ValueError(
                 f"{path} must be comma-separated, with a first line that names the columns {','.join(names)}"
             )
         rows = []
         for row in reader:
+            if not any(str(cell or "").strip() for cell in row.values()):
+                continue
             try:
                 values = [float(row[name]) for name in names]
             except (TypeError, ValueError):

@@ -9,7 +9,7 @@ from bench import boxes, contenders, gpu_check, scenes, simulation
 
 
 def test_the_benchmark_writes_its_results(tmp_path, capsys):
-    (tmp_path / "boxes.csv").write_text("id,x,y,w,h\n1,10,20,30,40\n2,5.5,6,70,8\n")
+    (tmp_path / "boxes.csv").write_text("id,X ,y,w,h\n1,10,20,30,40\n \n2,5.5,6,70,8\n,,,,\n")
     op_bench.main(["--rows", "50", "--seconds", "0.01", "--boxes", str(tmp_path / "boxes.csv"), "--out", str(tmp_path)])
     (results,) = (json.loads(path.read_text()) for path in tmp_path.glob("*.json"))
     rows = {row["contender"]: row for row in results["op_quick"]["results"]}
