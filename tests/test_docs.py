@@ -1,0 +1,48 @@
+"""Runs the manual's Python examples, page by page, and follows its links."""
+
+import importlib.util
+import re
+
+import pytest
+
+from .builds import ROOT
+from .yolo.helpers import QUICK, TINY, make_data
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    # Not a test dependency: once installed, it adds unseeded augmentations to every training run.
+    can_augment = importlib.util.find_spec("albumentations")
+    code = "\n".join(block for block in examples(page) if can_augment or "albumentations" not in block)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    if "ultralytics" in code:
+        pytest.importorskip("ultralytics")
+    small = {
+        '"yolo11n.pt"': repr(TINY),
+        'data="night.yaml"': f"data={make_data(tmp_path / 'data')!r}, project={str(tmp_path)!r}",
+        "epochs=160": f"epochs=1, deterministic=False, **{QUICK}",
+    }
+    for text, stand_in in small.items():
+        code = code.replace(text, stand_in)
+    names = {}
+    exec(compile(code, page.name, "exec"), names)
+    assert any(
+        getattr(value, "__module__", "").startswith("smoothciou_kernels") for value in names.values() if callable(value)
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], anchor
