@@ -12,6 +12,9 @@ import torch
 from .kernels import backends
 from .kernels.interface import UnusableError
 
+# What a user can put right, and so gets as one line.
+_MISTAKES = (ValueError, SyntaxError, FileNotFoundError, ModuleNotFoundError, UnusableError)
+
 USAGE = """\
 usage:
   smoothciou train model=yolo11n.pt data=night.yaml epochs=160 [kind=smooth_ciou lambda_dist=3 ...]
@@ -47,6 +50,15 @@ def _take_loss_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments.pop(name) for name in NAMES if name in arguments}
 
 
+def _check_types(arguments: dict[str, Any]) -> None:
+    from ultralytics.cfg import check_cfg
+
+    try:
+        check_cfg(dict(arguments))
+    except TypeError as error:
+        raise ValueError(error) from error
+
+
 def train(words: list[str]) -> None:
     from .yolo import patch
 
@@ -67,13 +79,19 @@ def train(words: list[str]) -> None:
         model = arguments["resume"]
     if not model:
         raise ValueError("train needs model=, such as model=yolo11n.pt")
-    patch(YOLO(model, task=arguments.pop("task", None)), **options).train(**arguments)
+    patched = patch(YOLO(model, task=arguments.pop("task", None)), **options)
+    if not (arguments.get("data") or arguments.get("resume")):
+        raise ValueError("train needs data=, such as data=night.yaml")
+    _check_types(arguments)
+    patched.train(**arguments)
 
 
 def _loss_options(text: str) -> dict[str, Any]:
     """Reads "ciou" or "lambda_dist=(5,2),eps_shape=0.3"."""
     parts = [part.strip() for part in re.split(r",(?![^(\[]*[)\]])", text)]
     given = dict(_pairs([part if "=" in part else f"kind={part}" for part in parts]))
+    if len(given) < len(parts):
+        raise ValueError(f"loss={text} gives a setting twice: write one loss= for each loss")
     options = _take_loss_options(given)
     if given:
         raise ValueError(f"loss={text} has no setting {', '.join(given)}: use kind, lambda_dist, eps_shape or diagonal")
@@ -95,6 +113,7 @@ def compare(words: list[str]) -> None:
     shared = {name: arguments.pop(name) for name in ("backend", "scope") if name in arguments}
     if stray := _take_loss_options(arguments):
         raise ValueError(f"{', '.join(stray)} belongs to one loss: write loss=ciou loss=lambda_dist=5,eps_shape=0.3")
+    _check_types({name: value for name, value in arguments.items() if name != "project"})
     losses = [LossSettings(**shared | _loss_options(text)) for text in texts]
     study = Study(Path(str(arguments.pop("project", "study"))), losses, arguments.pop("seeds", 3), arguments)
     study.train()
@@ -128,5 +147,8 @@ def main(argv: list[str] | None = None) -> None:
     else:
         try:
             commands[command](words)
-        except (ValueError, SyntaxError, FileNotFoundError, ModuleNotFoundError, UnusableError) as error:
+        except (RuntimeError, *_MISTAKES) as error:
+            # Ultralytics wraps what is wrong with a data set in a RuntimeError.
+            if not (isinstance(error, _MISTAKES) or isinstance(error.__cause__, _MISTAKES)):
+                raise
             sys.exit(f"smoothciou: {error}")

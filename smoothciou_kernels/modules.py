@@ -10,8 +10,8 @@ from .options import Options, Scalar
 class SmoothCIoULoss(nn.Module):
     """Smooth CIoU on (centre x, centre y, width, height) boxes, unless `box_format` says otherwise.
 
-    `box_loss` describes the arguments. `lambda_dist` and `eps_shape` may be assigned between steps. Given as
-    an `nn.Parameter` one is learned; given as another tensor it moves with the module.
+    `box_loss` describes the arguments. `lambda_dist` and `eps_shape` may be assigned between steps, a number
+    for a number or a tensor for a tensor. An `nn.Parameter` is learned, and another tensor is a buffer.
     """
 
     lambda_dist: Scalar

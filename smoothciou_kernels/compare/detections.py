@@ -50,7 +50,9 @@ def matched(samples: list[Sample], found: list[np.ndarray]) -> Detections:
 
 def detect(run: Run, samples: list[Sample], arguments: dict[str, Any], soft: bool) -> Detections:
     model = use_soft_nms(YOLO(run.checkpoint)) if soft else YOLO(run.checkpoint)
-    options = {name: arguments[name] for name in ("iou", "max_det", "device") if name in arguments}
+    options = {
+        name: arguments[name] for name in ("iou", "max_det", "nms", "agnostic_nms", "device") if name in arguments
+    }
     if "," in str(options.get("device")):  # several GPUs trained it, and one is enough here
         options["device"] = str(options["device"]).strip("[(").split(",")[0]
     with tempfile.TemporaryDirectory() as folder:

@@ -80,4 +80,6 @@ def plot_images(
             for (x1, y1, x2, y2), category in zip(boxes, classes, strict=True):
                 outline = Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=f"C{category + 1}")
                 legend[str(names[category])] = axes.add_patch(outline)
+                if len(names) > 10:  # colours repeat
+                    axes.text(x1, y1, names[category], color=outline.get_edgecolor(), fontsize=7, parse_math=False)
     _save(figure, path, legend)

@@ -16,7 +16,7 @@ def summary(values: list[float | None], baseline: list[float | None] | None) -> 
         return result
     gaps = np.array([a - b for a, b in zip(values, baseline, strict=True) if a is not None and b is not None])
     result["difference"] = float(gaps.mean()) if len(gaps) else None
-    if len(gaps) < 2:
+    if len(gaps) < 2 or (gaps.any() and not np.ptp(gaps)):  # equal gaps show nothing of their spread
         return result | {"interval": None, "verdict": "too few seeds to tell"}
     reach = stats.t.ppf(0.975, len(gaps) - 1) * gaps.std(ddof=1) / np.sqrt(len(gaps))
     low, high = float(gaps.mean() - reach), float(gaps.mean() + reach)

@@ -1,16 +1,19 @@
 """What a study consists of, and the training of its runs."""
 
+import os
 import pickle
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import ultralytics
 from filelock import FileLock, Timeout
 from ultralytics import YOLO
 from ultralytics.cfg import get_cfg
 from ultralytics.data.utils import check_det_dataset
 from ultralytics.utils import LOGGER
+from ultralytics.utils.checks import check_version
 
 from .. import kernels
 from ..yolo import patch
@@ -18,6 +21,7 @@ from ..yolo.settings import LossSettings, read_versioned, write_versioned
 from .dataset import load_split
 
 FORMAT_VERSION = 1
+OLDEST_ULTRALYTICS = "8.4.190"
 _SET_FOR_EACH_RUN = ("seed", "name", "resume", "exist_ok", "save_dir", "mode", "cfg")
 # These change the labels or the files that the report reads.
 _UNSUPPORTED = {"single_cls": False, "classes": None, "save": True, "split": "val"}
@@ -62,10 +66,23 @@ class Run:
         return "started" if 0 <= saved["epoch"] < saved["train_args"]["epochs"] - 1 else "finished"
 
 
+def _is_held(lock: Path) -> bool:
+    try:
+        with FileLock(lock, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
 class Study:
     """Checks every setting and the data set on construction, before anything trains."""
 
     def __init__(self, project: Path, losses: list[LossSettings], seeds: int, arguments: dict[str, Any]) -> None:
+        if not check_version(ultralytics.__version__, f">={OLDEST_ULTRALYTICS}"):
+            raise ValueError(
+                f"compare needs Ultralytics {OLDEST_ULTRALYTICS} or later: releases such as 8.3.253 give every seed "
+                "the same batches, which would make the intervals too narrow"
+            )
         self.project, self.names = project.resolve(), [name_of(loss) for loss in losses]
         if len(set(self.names)) < max(len(losses), 2):
             raise ValueError(f"a study needs two or more different losses, not {self.names}")
@@ -89,7 +106,8 @@ class Study:
         training = {name: repr(value) for name, value in self.arguments.items() if name not in _MACHINERY}
         self.project.mkdir(parents=True, exist_ok=True)
         with FileLock(self.project / "study.lock"):
-            if path.exists() and any(self.project.glob("*/seed*/weights/last.pt")):
+            has_runs = any(self.project.glob("*/seed*/weights/last.pt"))
+            if path.exists() and (has_runs or any(map(_is_held, self.project.glob("*/seed*.lock")))):
                 stored = read_versioned(path, FORMAT_VERSION)["training"]
                 changed = sorted(name for name in {*stored, *training} if stored.get(name) != training.get(name))
                 if changed:
@@ -120,8 +138,11 @@ class Study:
         model = arguments.pop("model")
         if resume:
             machinery = {name: value for name, value in arguments.items() if name in _MACHINERY}
-            model, arguments = run.checkpoint, {"resume": True, "data": arguments["data"], **machinery}
+            # The checkpoint remembers its old folder, and the study may have been moved.
+            places = {"data": arguments["data"], "save_dir": str(run.folder)}
+            model, arguments = run.checkpoint, {"resume": True, **places, **machinery}
         else:
+            arguments.setdefault("patience", 0)  # stopping early would give the losses unequal training
             arguments |= {
                 "seed": run.seed,
                 "project": str(run.folder.parent),
@@ -129,6 +150,8 @@ class Study:
                 "exist_ok": True,
             }
         patch(YOLO(model), **asdict(run.loss)).train(**arguments)
+        if run.state() != "finished":
+            raise RuntimeError(f"training ended, but {run.checkpoint} is not a finished run's")
 
 
 def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +165,7 @@ def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
     model = patch(YOLO(arguments["model"]))
     if model.task != "detect":
         raise ValueError(f"compare takes a detection model, not a {model.task} one")
-    files = {name: str(Path(arguments[name]).resolve()) for name in ("model", "data") if Path(arguments[name]).exists()}
+    files = {name: os.path.abspath(arguments[name]) for name in ("model", "data") if Path(arguments[name]).exists()}
     return arguments | files
 
 

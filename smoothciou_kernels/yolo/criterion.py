@@ -20,6 +20,8 @@ _REFUSED = {
     "RTDETRDetectionModel": "RT-DETR",
     "ClassificationModel": "classification",
     "YOLOEModel": "YOLOE",
+    "DepthModel": "depth",
+    "SemanticSegmentationModel": "semantic segmentation",
 }
 # What calling a criterion the way we know it raises, once its internals have changed.
 _MISFITS = (AttributeError, TypeError, KeyError, IndexError, ValueError, RuntimeError)

@@ -12,6 +12,9 @@ from .trainer import fused_trainer
 
 def _train(model: Any, asked: dict[str, Any], trainer: type | None = None, **arguments: Any) -> Any:
     check_model(model.model)
+    # Ultralytics would start a new run instead, and that would not have the old one's loss.
+    if arguments.get("resume") is True and (model.ckpt or {}).get("epoch", -1) < 0:
+        raise ValueError(f"nothing to resume: {model.ckpt_path or 'this model'} is not from an unfinished run")
     base = trainer or model.task_map[model.task]["trainer"]
     return type(model).train(model, trainer=fused_trainer(base, asked), **arguments)
 
@@ -49,7 +52,7 @@ def patch(
     asked: dict[str, Any] = {
         name: value for name, value in {**given, "backend": backend, "scope": scope}.items() if value is not None
     }
-    LossSettings(**asked)
-    model.train = partial(_train, model, asked)
+    checked = LossSettings(**asked)
+    model.train = partial(_train, model, {name: getattr(checked, name) for name in asked})
     model.tune = _refuse_tuning
     return model

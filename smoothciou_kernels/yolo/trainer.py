@@ -85,6 +85,14 @@ class TrainerMixin:
             raise misfit("the model is not using our criterion")
         return criterion
 
+    def build_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        # Ultralytics 8.3 tests the model's truth here, which raises for a compiled one.
+        wrapped, self.model = self.model, unwrap_model(self.model)
+        try:
+            return self._stock.build_dataset(*args, **kwargs)
+        finally:
+            self.model = wrapped
+
     def preprocess_batch(self, batch: dict[str, Any]) -> Any:
         # The labels are still on the CPU, so this costs no sync.
         classes, count = batch["cls"].flatten(), self.data["nc"]

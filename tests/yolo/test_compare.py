@@ -4,10 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 
 from .helpers import QUICK, TINY, KilledError, as_words, kill_at_epoch, logged, make_data
 
-pytest.importorskip("ultralytics")
+pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")
 from ultralytics import YOLO
 
@@ -18,6 +19,7 @@ from smoothciou_kernels.compare.detections import matched
 from smoothciou_kernels.compare.scoring import Scorer
 from smoothciou_kernels.compare.statistics import summary
 from smoothciou_kernels.yolo import use_soft_nms
+from smoothciou_kernels.yolo.settings import LossSettings
 
 NAMES = ("007", r"a|b <i> $\x$ *c*")
 
@@ -42,23 +44,25 @@ def test_a_study_goes_on_after_a_kill_and_reports(words, monkeypatch, log):
     monkeypatch.setattr(study, "YOLO", killed_in_the_second_run)
     with pytest.raises(KilledError):
         main(words)
-    finished = Path("study/ciou/seed0/weights/last.pt")
+    Path("study").rename("moved")
+    words.append("project=moved")
+    finished = Path("moved/ciou/seed0/weights/last.pt")
     written = finished.stat().st_mtime_ns
     with pytest.raises(SystemExit, match="holds runs with epochs=2"):
         main([*words, "epochs=3"])
     main(words)
     assert finished.stat().st_mtime_ns == written and "seed 0: resuming" in log.text
-    assert logged(Path("study", other, "seed0"), "epoch") == [1, 2]
-    first, second = (logged(Path("study/ciou", seed), "train/box_loss") for seed in ("seed0", "seed1"))
-    assert first != second
+    assert logged(Path("moved", other, "seed0"), "epoch") == [1, 2]
+    first, second = (logged(Path("moved/ciou", seed), "train/box_loss") for seed in ("seed0", "seed1"))
+    assert first != second and not Path("study").exists()
 
-    report, text = json.loads(Path("study/report.json").read_text()), Path("study/report.md").read_text()
+    report, text = json.loads(Path("moved/report.json").read_text()), Path("moved/report.md").read_text()
     assert [part["name"] for part in report["slices"] if part["by"] == "class"] == list(NAMES)
     assert list(report["slices"][0]["losses"]) == ["ciou", other, "ciou + Soft-NMS", f"{other} + Soft-NMS"]
     assert {part["by"] for part in report["slices"]} == {"all", "class", "aspect ratio", "contrast"}
     assert "| 007 | 8 |" in text and r"a\|b \<i\> \$\\x\$ \*c\*" in text and r"\_\*.png" in text
     for plot in ("loss_curves", "shape_error", "gradients", "hard_images"):
-        assert f"({plot}.png)" in text and Path(f"study/{plot}.png").read_bytes().startswith(b"\x89PNG")
+        assert f"({plot}.png)" in text and Path(f"moved/{plot}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -68,6 +72,8 @@ def test_a_study_goes_on_after_a_kill_and_reports(words, monkeypatch, log):
         (["loss=ciou", "loss=smooth_ciou", "loss=lambda_dist=3"], "two or more different losses"),
         (["loss=ciou,eps_shape=0.3", "loss=giou"], "would not change ciou"),
         (["loss=ciou", "loss=lambda=3"], "has no setting lambda"),
+        (["loss=ciou", "loss=smooth_ciou,giou"], "gives a setting twice"),
+        (["epochs=3.5"], "epochs=3.5"),
         (["lambda_dist=5"], "belongs to one loss"),
         (["seeds=0"], "seeds must be"),
         (["seed=3"], "does not take seed"),
@@ -80,6 +86,15 @@ def test_a_bad_setting_is_refused_before_anything_trains(words, extra, message):
     with pytest.raises(SystemExit, match=message):
         main([*words, *extra])
     assert not Path("study").exists()
+
+
+def test_a_second_process_cannot_change_the_training_before_a_checkpoint_exists(tmp_path):
+    arguments = {"model": TINY, "data": make_data(tmp_path / "data"), "epochs": 2}
+    losses = [LossSettings("ciou"), LossSettings()]
+    study.Study(tmp_path, losses, 1, arguments | {"epochs": 9})
+    run = study.Study(tmp_path, losses, 1, arguments).runs[0]  # nothing has started, so this is allowed
+    with FileLock(run.folder.with_suffix(".lock")), pytest.raises(ValueError, match="holds runs with epochs=2"):
+        study.Study(tmp_path, losses, 1, arguments | {"epochs": 50})
 
 
 def test_a_data_set_without_objects_is_refused(words, tmp_path):
@@ -116,6 +131,7 @@ def test_intervals_pair_runs_by_seed():
     assert clear["interval"] == pytest.approx([0.258, 2.742], abs=1e-3) and clear["verdict"] == "higher"
     assert summary([11.0, 19.0, 31.0], [10.0, 20.0, 30.0])["verdict"] == "no clear difference"
     assert summary([11.0, None], [10.0, 20.0])["verdict"] == "too few seeds to tell"
+    assert summary([11.0, 21.0], [10.0, 20.0])["verdict"] == "too few seeds to tell"
 
 
 def test_soft_nms_when_predicting_and_validating(tmp_path):

@@ -4,6 +4,7 @@ import json
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -75,7 +76,7 @@ def test_tuning_is_refused_since_it_would_use_another_loss():
 
 
 def test_a_schedule_survives_a_kill_and_checkpoints_need_only_ultralytics(arguments, tmp_path, uses):
-    model, run = patch(YOLO(TINY), lambda_dist=(5, 2), eps_shape=0.3), tmp_path / "run"
+    model, run = patch(YOLO(TINY), lambda_dist=(np.int64(5), 2), eps_shape=0.3), tmp_path / "run"
     model.add_callback("on_train_batch_end", kill_at_epoch(2))
     with pytest.raises(KilledError):
         model.train(**arguments | {"epochs": 4})
@@ -99,6 +100,8 @@ def test_a_schedule_survives_a_kill_and_checkpoints_need_only_ultralytics(argume
     main(["train", f"model={last}", "resume", "eps_shape=0.3"])
     assert lambdas(uses) == pytest.approx([3, 2]) and {options["eps_shape"] for _, options in uses} == {0.3}
     assert len(logged(run, "epoch")) == 4
+    with pytest.raises(ValueError, match="nothing to resume"):
+        patch(YOLO(last)).train(resume=True)
 
 
 @pytest.mark.skipif(not HAS_YOLO26, reason="YOLO26 came with 8.4")
