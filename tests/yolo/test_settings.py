@@ -66,7 +66,7 @@ def test_a_schedule_is_linear_and_stays_at_its_end():
         (["train", "data=x.yaml"], "needs model="),
         (["train", f"model={TINY}"], "needs data="),
         (["train", f"model={TINY}", "data=x.yaml", "epochs=3.5"], "epochs=3.5"),
-        (["train", f"model={TINY}", "data=missing.yaml", "save_dir=run"], "missing.yaml"),
+        (["train", f"model={TINY}", "data=missing.yaml"], "missing.yaml"),
         (["train", f"model={TINY}", "epochs"], "must be key=value"),
         (["train", f"model={TINY}", "lamda_dist=3"], "lambda_dist"),
         (["train", f"model={TINY}", "lambda_dist=(1,2,3)"], "a number or a pair"),
@@ -75,9 +75,9 @@ def test_a_schedule_is_linear_and_stays_at_its_end():
         (["train", "model=yolo11n-obb.yaml"], "OBB models are not supported"),
     ],
 )
-def test_the_command_names_a_mistake(words, message):
+def test_the_command_names_a_mistake(words, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
-        main(words)
+        main([*words, f"project={tmp_path}"])
 
 
 def test_info(capsys):
