@@ -69,10 +69,10 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> list[Step]:
         return python("-m", module, "--out", out, *(("--seconds", "0.01", *small) if rehearsal else ()))
 
     return [
-        Step("build", build, 40, (("SMOOTHCIOU_STRICT_BUILD", "1"), ("SMOOTHCIOU_CUDA_ARCHS", arch)), scratch),
+        Step("build", build, 70, (("SMOOTHCIOU_STRICT_BUILD", "1"), ("SMOOTHCIOU_CUDA_ARCHS", arch)), scratch),
         Step("info", python("-m", "smoothciou_kernels", "info"), 15),
         Step("tests", [*pytest, *workers, *tests], 120),
-        Step("benchmark", [*bench("bench", "--rows", "100"), "--full", "--seconds", "0.1"], 120),
+        Step("benchmark", [*bench("bench", "--rows", "100"), "--full", "--seconds", "0.1"], 90),
         Step("criterion", bench("bench.criterion", "--batch", "2", "--imgsz", "64", "--crowd", "20"), 45, skip=no_yolo),
         Step("sweep", bench("bench.sweep", "--rows", "200"), 35, (("TRITON_INTERPRET", str(int(rehearsal))),)),
         sanitized("memcheck", "random_shapes or view or bad_label", 50),
