@@ -15,7 +15,7 @@ FACTORS = (*FLOATS, torch.int64, torch.int32, torch.bool)
 def _check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], wanted: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
+    if not _is_dense(value):
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have {wanted}, not {value.dtype}")

@@ -2,7 +2,7 @@
 
 That call reduces contiguous float32 boxes, with no weight or mask, and wants the gradient of `pred` alone.
 Forward computes the gradient with the loss, and backward only scales it: in float32 that moves the same bytes
-as running the kernel again. The module halves the host time above autograd's own.
+as running the kernel again. The host time above autograd's own is a third of the general route's.
 """
 
 from typing import Any
