@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from smoothciou_kernels import backends, box_loss_and_grad
-from smoothciou_kernels.options import KINDS
+from smoothciou_kernels.core.options import KINDS
 
 from . import boxes, contenders, measure
 from .contenders import Batch, Case

@@ -41,7 +41,7 @@ def count(work: Callable[[], object], driver: Any = None) -> Counts:
     with (
         _Ops() as ops,
         mock.patch("torch._C._len_torch_dispatch_stack", int),
-        mock.patch("smoothciou_kernels.packed._len_torch_dispatch_stack", int),
+        mock.patch("smoothciou_kernels.core.packed._len_torch_dispatch_stack", int),
     ):
         work()
     launches = ops.launches + (driver.launches - before if driver else 0)

@@ -20,10 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
 
-from smoothciou_kernels import kernels
-from smoothciou_kernels.kernels import gpu
-from smoothciou_kernels.kernels.triton import TritonKernel
-from smoothciou_kernels.kernels.triton.launcher import Launcher
+from smoothciou_kernels.core import backends as kernels
+from smoothciou_kernels.core.backends import gpu
+from smoothciou_kernels.core.backends.triton import TritonKernel
+from smoothciou_kernels.core.backends.triton.launcher import Launcher
 
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (90, 75, 80, 120)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)

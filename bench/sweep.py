@@ -8,8 +8,9 @@ from unittest import mock
 
 import torch
 
-from smoothciou_kernels import box_loss_and_grad, kernels
-from smoothciou_kernels.kernels.gpu import Tuning
+from smoothciou_kernels import box_loss_and_grad
+from smoothciou_kernels.core import backends as kernels
+from smoothciou_kernels.core.backends.gpu import Tuning
 
 from . import boxes, contenders, measure
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from smoothciou_kernels import box_loss, box_loss_and_grad
-from smoothciou_kernels.options import KINDS
+from smoothciou_kernels.core.options import KINDS
 
 from . import eager, machine_code, measure, stand_in
 

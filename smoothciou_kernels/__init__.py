@@ -1,7 +1,7 @@
 """Smooth CIoU and the other IoU box losses, forward and backward in one fused kernel."""
 
+from .core.backends import backends
 from .functional import box_loss, box_loss_and_grad
-from .kernels import backends
 from .modules import SmoothCIoULoss
 from .nms import soft_nms
 

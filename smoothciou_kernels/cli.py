@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .kernels import backends
-from .kernels.interface import UnusableError
+from .core.backends import backends
+from .core.backends.interface import UnusableError
 
 # What a user can put right, and so gets as one line.
 _MISTAKES = (ValueError, SyntaxError, FileNotFoundError, ModuleNotFoundError, UnusableError)

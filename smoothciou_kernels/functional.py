@@ -3,9 +3,9 @@
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import autograd, packed
-from .arguments import settle
-from .options import Scalar, checked_options
+from .core import autograd, packed
+from .core.arguments import settle
+from .core.options import Scalar, checked_options
 
 
 def box_loss(

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from .arguments import checked_scalar
+from .core.arguments import checked_scalar
+from .core.options import Options, Scalar
 from .functional import box_loss
-from .options import Options, Scalar
 
 
 class SmoothCIoULoss(nn.Module):

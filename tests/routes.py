@@ -10,8 +10,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from smoothciou_kernels import box_loss, kernels
-from smoothciou_kernels.kernels import gpu, native
+from smoothciou_kernels import box_loss
+from smoothciou_kernels.core import backends as kernels
+from smoothciou_kernels.core.backends import gpu, native
 
 from . import builds
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad
-from smoothciou_kernels.kernels import native
+from smoothciou_kernels.core.backends import native
 
 from .helpers import pairs
 

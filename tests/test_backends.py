@@ -8,9 +8,10 @@ from importlib.machinery import EXTENSION_SUFFIXES
 import pytest
 import torch
 
-from smoothciou_kernels import backends, box_loss, kernels
-from smoothciou_kernels.kernels import native
-from smoothciou_kernels.kernels.interface import UnusableError
+from smoothciou_kernels import backends, box_loss
+from smoothciou_kernels.core import backends as kernels
+from smoothciou_kernels.core.backends import native
+from smoothciou_kernels.core.backends.interface import UnusableError
 
 from .builds import ROOT
 from .helpers import pairs, run_python
@@ -52,7 +53,7 @@ def test_an_extension_that_will_not_load(tmp_path):
 
 
 def test_without_triton_a_gpu_takes_the_extension(untried, monkeypatch):
-    monkeypatch.setitem(sys.modules, "smoothciou_kernels.kernels.triton", None)
+    monkeypatch.setitem(sys.modules, "smoothciou_kernels.core.backends.triton", None)
     monkeypatch.setattr(native, "load", lambda device: native.CudaKernel(None, device.index))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -62,7 +63,7 @@ def test_without_triton_a_gpu_takes_the_extension(untried, monkeypatch):
 
 
 def test_a_gpu_that_neither_backend_fits_warns_once_with_both_causes(untried, monkeypatch):
-    triton = pytest.importorskip("smoothciou_kernels.kernels.triton")
+    triton = pytest.importorskip("smoothciou_kernels.core.backends.triton")
 
     def too_old(*_):
         raise RuntimeError("PTX feature requires sm_70")

@@ -10,8 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
-from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad, kernels
-from smoothciou_kernels.kernels import reference
+from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad
+from smoothciou_kernels.core import backends as kernels
+from smoothciou_kernels.core.backends import reference
 
 from .helpers import differentiate, pairs
 from .routes import BACKENDS, CPU, FUSED, GPU, only_routes

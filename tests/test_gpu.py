@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from smoothciou_kernels import box_loss_and_grad, kernels
+from smoothciou_kernels import box_loss_and_grad
+from smoothciou_kernels.core import backends as kernels
 
 from .helpers import VALUE_TOLERANCE, assert_matches, differentiate, oracle, pairs, shortest_side
 from .routes import GPU, only_routes

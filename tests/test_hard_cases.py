@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.measure import memory
 from smoothciou_kernels import box_loss_and_grad
-from smoothciou_kernels.options import BOX_FORMATS
+from smoothciou_kernels.core.options import BOX_FORMATS
 
 from .helpers import assert_within, differentiate, every_formula, pairs
 from .routes import GPU, only_routes

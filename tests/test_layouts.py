@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from smoothciou_kernels import box_loss_and_grad
-from smoothciou_kernels.options import BOX_FORMATS, REDUCTIONS
+from smoothciou_kernels.core.options import BOX_FORMATS, REDUCTIONS
 
 from .helpers import (
     FORMULAS,

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bench.boxes import as_format
-from smoothciou_kernels.options import BOX_FORMATS
+from smoothciou_kernels.core.options import BOX_FORMATS
 
 from .helpers import FORMULAS, VALUE_TOLERANCE, assert_matches, assert_within, differentiate, shortest_side
 

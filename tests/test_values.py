@@ -7,7 +7,7 @@ import torch
 
 from bench import eager
 from smoothciou_kernels import SmoothCIoULoss, box_loss_and_grad
-from smoothciou_kernels.options import BOX_FORMATS, KINDS, REDUCTIONS
+from smoothciou_kernels.core.options import BOX_FORMATS, KINDS, REDUCTIONS
 
 from .helpers import (
     VALUE_TOLERANCE,

@@ -15,7 +15,7 @@ from ultralytics.data.utils import check_det_dataset
 from ultralytics.utils import LOGGER
 from ultralytics.utils.checks import check_version
 
-from .. import kernels
+from ..core import backends
 from ..yolo import patch
 from ..yolo.settings import LossSettings, read_versioned, write_versioned
 from .dataset import load_split
@@ -91,8 +91,8 @@ class Study:
         self.seeds, self.arguments = seeds, _checked(arguments)
         self.data = _checked_data(self.arguments["data"])
         for backend in {loss.backend for loss in losses} - {"auto"}:
-            if not kernels.backends()[backend].usable:
-                raise ValueError(f"backend={backend} cannot run: {kernels.backends()[backend].reasons}")
+            if not backends.backends()[backend].usable:
+                raise ValueError(f"backend={backend} cannot run: {backends.backends()[backend].reasons}")
         # Seed by seed, so that an unfinished study is still balanced.
         self.runs = [
             Run(loss, seed, self.project / name / f"seed{seed}")

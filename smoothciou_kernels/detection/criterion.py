@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .. import kernels
-from ..arguments import FLOATS, checked_scalar
-from ..options import Options
-from . import sparse
+from ..core import backends
+from ..core.arguments import FLOATS, checked_scalar
+from ..core.options import Options
+from . import pytorch
 from .types import Assigner, Assignment, Head, Labels, Terms
 
 _DEFAULT_ASSIGNER, _DEFAULT_TERMS = Assigner(), Terms()
@@ -19,17 +19,17 @@ _DEFAULT_ASSIGNER, _DEFAULT_TERMS = Assigner(), Terms()
 
 def _uses_triton(backend: str, device: torch.device) -> bool:
     Options("iou", "xyxy", "max", "sum", backend).checked()
-    return kernels.choose(backend, device).name == "triton"
+    return backends.choose(backend, device).name == "triton"
 
 
 def describe_backend(backend: str, device: torch.device) -> str:
-    detail = kernels.choose(backend, device).detail
+    detail = backends.choose(backend, device).detail
     return detail if _uses_triton(backend, device) else f"sparse PyTorch, with the box loss in {detail}"
 
 
 def _form(backend: str, head: Head) -> ModuleType:
     if not _uses_triton(backend, head.box_logits.device):
-        return sparse
+        return pytorch
     if (
         torch.jit.is_tracing()
         or get_proxy_mode() is not None

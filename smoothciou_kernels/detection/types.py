@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..options import Scalar
+from ..core.options import Scalar
 
 METRIC_EPS = 1e-9
 DFL_MARGIN = 0.01  # a distance stays this far below the last bin, so that it has a bin on either side

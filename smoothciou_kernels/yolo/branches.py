@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..detection import Assigner, Head, Labels, Terms, detection_loss
-from ..detection.sparse.terms import side_loss
+from ..detection.pytorch.terms import side_loss
 from ..functional import box_loss
 from .settings import LossSettings
 

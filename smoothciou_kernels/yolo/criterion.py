@@ -8,9 +8,9 @@ from ultralytics.utils import LOGGER
 from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.torch_utils import unwrap_model
 
-from .. import kernels
+from ..core import backends
+from ..core.backends.interface import UnusableError
 from ..detection import describe_backend
-from ..kernels.interface import UnusableError
 from .branches import BoxTerm, FusedBranch, LiveLoss
 from .probe import box_term_fits, matching_branch
 from .settings import LossSettings
@@ -52,7 +52,7 @@ class Criterion:
 
     def __init__(self, stock: Any, settings: LossSettings, device: torch.device) -> None:
         self.live = LiveLoss(settings, settings.lambda_at(0, 1))
-        kernel = kernels.choose(settings.backend, device)
+        kernel = backends.choose(settings.backend, device)
         self.stock = stock
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
             if hasattr(stock, "one2many"):  # its own schedule between the two branches stays in charge

@@ -11,7 +11,7 @@ from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.tal import TaskAlignedAssigner
 
 from ..detection import Assigner, Head
-from ..detection.sparse.geometry import anchor_points
+from ..detection.pytorch.geometry import anchor_points
 from .branches import BoxTerm, FusedBranch, LiveLoss
 
 _TOLERANCE = 1e-4

@@ -6,7 +6,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from ..options import Options, checked_number
+from ..core.options import Options, checked_number
 
 FILE_NAME = "smoothciou.json"
 FORMAT_VERSION = 1

@@ -11,10 +11,10 @@ from bench import scenes
 from bench.counting import count
 from bench.stand_in import STREAM
 from smoothciou_kernels import box_loss, box_loss_and_grad
+from smoothciou_kernels.core.backends import triton as triton_backend
+from smoothciou_kernels.core.backends.triton.kernel import box_loss_kernel
 from smoothciou_kernels.detection import detection_loss
 from smoothciou_kernels.detection.triton import assignment, terms
-from smoothciou_kernels.kernels import triton as triton_backend
-from smoothciou_kernels.kernels.triton.kernel import box_loss_kernel
 
 loss = partial(box_loss, box_format="xyxy", backend="triton")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from bench import scenes
+from smoothciou_kernels.core.options import KINDS
 from smoothciou_kernels.detection import Assigner, Head, Labels, Terms, assign, detection_loss
-from smoothciou_kernels.options import KINDS
 
 from ..routes import only_routes
 from .helpers import (

@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...kernels.triton import maths
-from ...kernels.triton.launcher import kernel
+from ...core.backends.triton import maths
+from ...core.backends.triton.launcher import kernel
 from .. import types
 from ..types import Assigner, Assignment, Head, Labels
 from .geometry import anchor_points, decode, label_corners, load_four

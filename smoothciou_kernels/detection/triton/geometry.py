@@ -1,4 +1,4 @@
-"""Device functions from the head's outputs and the labels to boxes, as in ../sparse/geometry.py."""
+"""Device functions from the head's outputs and the labels to boxes, as in ../pytorch/geometry.py."""
 
 import triton
 import triton.language as tl

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...kernels.triton.launcher import INTERPRETED
+from ...core.backends.triton.launcher import INTERPRETED
 from ..types import Head
 
 # On a GPU each thread has one anchor. The interpreter pays by the program, not by the element.

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...kernels.triton import split_scalar, writable, write_back
-from ...kernels.triton.kernel import setting
-from ...kernels.triton.launcher import kernel
-from ...kernels.triton.maths import pair_loss
+from ...core.backends.triton import split_scalar, writable, write_back
+from ...core.backends.triton.kernel import setting
+from ...core.backends.triton.launcher import kernel
+from ...core.backends.triton.maths import pair_loss
 from .. import types
 from ..types import Assignment, Head, Labels, Terms
 from .geometry import anchor_points, decode, decode_side, label_corners

@@ -130,7 +130,7 @@ def _import(name: str, needs: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        record = Path(__file__).parents[1] / "_build_failures.json"
+        record = Path(__file__).parents[2] / "_build_failures.json"
         failure = json.loads(record.read_text()).get(name) if record.exists() else None
         cause = f"was not built ({failure})" if failure else f"does not load ({error})"
         raise UnusableError(

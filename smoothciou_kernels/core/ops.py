@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import kernels
+from . import backends
 from .arguments import settle
-from .kernels.interface import LOSS, Inputs, Outputs, allocate, compute_dtype
+from .backends.interface import LOSS, Inputs, Outputs, allocate, compute_dtype
 from .options import Options, Scalar
 
 _ARGUMENTS = (
@@ -57,7 +57,7 @@ def _run(*arguments: Any) -> tuple[Tensor, ...]:
         shape = inputs.pred.shape[:-1] if options.reduction == "none" else ()
         if upstream.shape != shape or upstream.device != inputs.pred.device:
             raise ValueError(f"upstream must have shape {tuple(shape)} and be on {inputs.pred.device}, as the loss is")
-    kernel = kernels.choose(options.backend, inputs.pred.device)
+    kernel = backends.choose(options.backend, inputs.pred.device)
     return _filled(kernel.run(options, inputs, upstream, tuple(wanted)), inputs)
 
 

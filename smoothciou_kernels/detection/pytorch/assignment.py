@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...kernels import reference
+from ...core.backends import reference
 from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels
 from .geometry import anchor_points, corners_around, distances, in_parts, label_corners
 

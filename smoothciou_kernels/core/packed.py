@@ -20,8 +20,8 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from . import autograd, kernels
-from .kernels.interface import Inputs
+from . import autograd, backends
+from .backends.interface import Inputs
 from .options import MAX_SETTING, Options
 
 _CPU = torch.device("cpu")
@@ -55,7 +55,7 @@ def loss(options: Options, pred: Tensor, target: Tensor, lambda_dist: object, ep
         device = _CPU
     elif (device := pred.device) != target.device:
         return None
-    run = kernels.choose(options.backend, device).run_packed
+    run = backends.choose(options.backend, device).run_packed
     return None if run is None else _apply(pred, (run, options, target, pred.numel() // 4, lambda_dist, eps_shape))
 
 

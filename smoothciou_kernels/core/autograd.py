@@ -17,9 +17,9 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
-from . import kernels, ops
-from .kernels import reference
-from .kernels.interface import LOSS, LOSS_AND_GRAD, Inputs, Kernel
+from . import backends, ops
+from .backends import reference
+from .backends.interface import LOSS, LOSS_AND_GRAD, Inputs, Kernel
 from .options import Options
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, float, type(None)))
@@ -48,7 +48,7 @@ def _needs_reference(options: Options, pred: Tensor) -> bool:
     if not is_transformed():
         return False
     if options.backend != "auto" and not torch.compiler.is_compiling():
-        kernels.choose(options.backend, pred.device)  # a named backend that cannot run still raises
+        backends.choose(options.backend, pred.device)  # a named backend that cannot run still raises
     return True
 
 
@@ -58,7 +58,7 @@ def loss(options: Options, inputs: Inputs) -> Tensor:
         return reference.loss(options, inputs)
     if is_observed(inputs):
         return ops.box_loss(*ops.flatten(options, inputs))[0]
-    kernel = kernels.choose(options.backend, pred.device)
+    kernel = backends.choose(options.backend, pred.device)
     if kernel is reference.KERNEL:
         return reference.loss(options, inputs)
     return BoxLoss.apply(*inputs, options, kernel)
@@ -70,7 +70,7 @@ def loss_and_grad(options: Options, inputs: Inputs) -> tuple[Tensor, Tensor]:
     elif is_observed(inputs):
         value, _, grad, _ = ops.run(*ops.flatten(options, inputs.detached()), None, list(LOSS_AND_GRAD))
     else:
-        value, _, grad, _ = kernels.choose(options.backend, inputs.pred.device).run(
+        value, _, grad, _ = backends.choose(options.backend, inputs.pred.device).run(
             options, inputs, None, LOSS_AND_GRAD
         )
     assert value is not None and grad is not None

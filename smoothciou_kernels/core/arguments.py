@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .kernels.interface import Inputs, compute_dtype
+from .backends.interface import Inputs, compute_dtype
 from .options import MAX_SETTING, Options, Scalar, checked_number
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
