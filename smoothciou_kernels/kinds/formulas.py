@@ -1,0 +1,225 @@
+"""Every loss, once. After an edit, `python -m smoothciou_kernels.kinds` writes csrc/kinds.h again."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from .pair import AboveLow, NonNegative, Pair, Positive, Scalar
+
+ALPHA_EPS = 1e-7
+MIN_DIAGONAL_RATIO = 1e-12
+MIN_SQUARE = 1e-32  # a squared distance under this counts as 0, since float32 could not divide by it
+
+KINDS: dict[str, Callable[..., Tensor]] = {}
+# These change with the boxes' unit, so an adapter gives them pixels.
+WITH_UNIT: set[str] = set()
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+
+def kind(function: Function) -> Function:
+    """Identical boxes must score 0: the kernels make that exact."""
+    KINDS[function.__name__] = function
+    return function
+
+
+def kind_with_unit(function: Function) -> Function:
+    WITH_UNIT.add(function.__name__)
+    return kind(function)
+
+
+# Terms that several kinds share.
+
+
+def saturate(x: Tensor) -> Tensor:
+    return 1 - torch.exp(-x)
+
+
+def held_if_widened(pair: Pair, shape: Tensor) -> Tensor:
+    """A shape term would pull a collapsed box's other side down to match."""
+    return torch.where(pair.widened, shape.detach(), shape)
+
+
+def distance(pair: Pair) -> Tensor:
+    """The squared distance between the centres, over the hull's squared diagonal."""
+    rho2 = pair.dx**2 + pair.dy**2
+    c2 = pair.hull_w**2 + pair.hull_h**2
+    return rho2 / c2
+
+
+def _distance_over_larger_sides(pair: Pair) -> Tensor:
+    rho2 = pair.dx**2 + pair.dy**2
+    c2 = torch.maximum(pair.w, pair.target_w) ** 2 + torch.maximum(pair.h, pair.target_h) ** 2
+    min_c2 = MIN_DIAGONAL_RATIO * rho2.detach()  # against overflow
+    return rho2 / torch.where(c2 < min_c2, min_c2, c2)
+
+
+def _log_aspect(pair: Pair) -> Tensor:
+    return torch.log(pair.w * pair.target_h / (pair.h * pair.target_w))
+
+
+def _smooth_shape(pair: Pair, r2: Tensor, eps_shape: Scalar) -> Tensor:
+    k = 1 - pair.iou
+    v = r2 / (1 + eps_shape * r2)
+    alpha = v / (k + v + ALPHA_EPS)
+    return held_if_widened(pair, alpha * v)
+
+
+def _angled_distance(pair: Pair, steepness: Scalar) -> Tensor:
+    rho2 = pair.dx**2 + pair.dy**2
+    gamma = 2 - 2 * (pair.dx * pair.dy).abs() / torch.where(rho2 > MIN_SQUARE, rho2, 1.0)
+    rate = steepness * gamma
+    return (saturate(rate * (pair.dx / pair.hull_w) ** 2) + saturate(rate * (pair.dy / pair.hull_h) ** 2)) / 2
+
+
+def _side_gaps(pair: Pair, w_factor: Scalar, h_factor: Scalar) -> Tensor:
+    gap_w = (pair.w - pair.target_w).abs() / torch.maximum(pair.w, pair.target_w)
+    gap_h = (pair.h - pair.target_h).abs() / torch.maximum(pair.h, pair.target_h)
+    return held_if_widened(pair, (saturate(w_factor * gap_w) ** 4 + saturate(h_factor * gap_h) ** 4) / 2)
+
+
+def _edge_gaps(pair: Pair) -> Tensor:
+    return ((pair.dx1.abs() + pair.dx2.abs()) / pair.target_w + (pair.dy1.abs() + pair.dy2.abs()) / pair.target_h) / 4
+
+
+def _corner_distances(pair: Pair) -> Tensor:
+    return (pair.dx1**2 + pair.dy1**2) + (pair.dx2**2 + pair.dy2**2)
+
+
+def _scaled_overlap(shift: Tensor, growth: Tensor, target_side: Tensor, ratio: Scalar) -> Tensor:
+    half = 0.5 * ratio * growth
+    low, high, zero = shift - half, shift + half, torch.zeros_like(shift)
+    return torch.relu(ratio * target_side + torch.minimum(high, zero) - torch.maximum(low, zero))
+
+
+def inner(pair: Pair, ratio: Scalar = 0.7) -> Tensor:
+    """Added to a kind, it swaps that kind's IoU for the IoU of both boxes scaled about their centres."""
+    overlap_w = _scaled_overlap(pair.dx, pair.dx2 - pair.dx1, pair.target_w, ratio)
+    overlap_h = _scaled_overlap(pair.dy, pair.dy2 - pair.dy1, pair.target_h, ratio)
+    shared = overlap_w * overlap_h
+    return pair.iou - shared / (ratio * ratio * (pair.w * pair.h + pair.target_w * pair.target_h) - shared)
+
+
+def focaler(pair: Pair, low: Scalar = 0.0, high: Scalar = 0.95) -> Tensor:
+    """Added to a kind, it stretches that kind's IoU from [low, high] to [0, 1]."""
+    stretched = (pair.iou - low) / (high - low)
+    return pair.iou - torch.where(pair.iou < low, 0.0, torch.where(pair.iou > high, 1.0, stretched))
+
+
+# The kinds.
+
+
+@kind
+def smooth_ciou(
+    pair: Pair,
+    lambda_dist: NonNegative = 3.0,
+    eps_shape: NonNegative = 0.1,
+    diagonal: Literal["max", "enclosing"] = "max",
+) -> Tensor:
+    far = distance(pair) if diagonal == "enclosing" else _distance_over_larger_sides(pair)
+    r = _log_aspect(pair)
+    return iou(pair) + saturate(lambda_dist * far) + _smooth_shape(pair, r**2, eps_shape)
+
+
+@kind
+def iou(pair: Pair) -> Tensor:
+    return 1 - pair.iou
+
+
+@kind
+def giou(pair: Pair) -> Tensor:
+    filled = pair.union / (pair.hull_w * pair.hull_h)
+    return iou(pair) + (1 - filled)
+
+
+@kind
+def diou(pair: Pair) -> Tensor:
+    return iou(pair) + distance(pair)
+
+
+@kind
+def ciou(pair: Pair) -> Tensor:
+    w, h, W, H = pair.w, pair.h, pair.target_w, pair.target_h
+    angle = torch.atan((w * H - h * W) / (w * W + h * H))  # atan(w / h) - atan(W / H)
+    v = 4 / math.pi**2 * angle**2
+    alpha = (v / (iou(pair) + v + ALPHA_EPS)).detach()
+    return diou(pair) + held_if_widened(pair, alpha * v)
+
+
+@kind
+def eiou(pair: Pair) -> Tensor:
+    sides = ((pair.w - pair.target_w) / pair.hull_w) ** 2 + ((pair.h - pair.target_h) / pair.hull_h) ** 2
+    return diou(pair) + held_if_widened(pair, sides)
+
+
+@kind
+def siou(pair: Pair) -> Tensor:
+    return iou(pair) + _angled_distance(pair, 1.0) + _side_gaps(pair, 1.0, 1.0)
+
+
+@kind
+def smooth_eiou(pair: Pair, lambda_dist: NonNegative = 3.0, eps_shape: NonNegative = 0.1) -> Tensor:
+    r2 = torch.log(pair.w / pair.target_w) ** 2 + torch.log(pair.h / pair.target_h) ** 2
+    return iou(pair) + saturate(lambda_dist * distance(pair)) + _smooth_shape(pair, r2, eps_shape)
+
+
+@kind
+def smooth_siou(pair: Pair, lambda_dist: NonNegative = 3.0, eps_shape: NonNegative = 0.1) -> Tensor:
+    r = _log_aspect(pair)
+    return iou(pair) + _angled_distance(pair, lambda_dist) + _smooth_shape(pair, r**2, eps_shape)
+
+
+@kind
+def wiou(pair: Pair) -> Tensor:
+    held_hull = pair._replace(hull_w=pair.hull_w.detach(), hull_h=pair.hull_h.detach())
+    return iou(pair) * torch.exp(distance(held_hull))
+
+
+@kind
+def wiou_v3(pair: Pair, running_mean: Positive, alpha: Positive = 1.9, delta: Positive = 3.0) -> Tensor:
+    beta = iou(pair).detach() / running_mean
+    return wiou(pair) * (beta / delta * alpha ** (delta - beta))
+
+
+@kind
+def inner_ciou(pair: Pair, ratio: Positive = 0.7) -> Tensor:
+    return ciou(pair) + inner(pair, ratio)
+
+
+@kind
+def focaler_ciou(pair: Pair, low: NonNegative = 0.0, high: AboveLow = 0.95) -> Tensor:
+    return ciou(pair) + focaler(pair, low, high)
+
+
+@kind
+def shape_iou(pair: Pair, scale: NonNegative = 0.0) -> Tensor:
+    a = 2 * torch.sigmoid(scale * torch.log(pair.target_w / pair.target_h))  # 2 W**scale / (W**scale + H**scale)
+    b = 2 - a
+    c2 = pair.hull_w**2 + pair.hull_h**2
+    return iou(pair) + (b * pair.dx**2 + a * pair.dy**2) / c2 + _side_gaps(pair, b, a)
+
+
+@kind
+def piou(pair: Pair) -> Tensor:
+    p = _edge_gaps(pair)
+    return iou(pair) + saturate(p**2)
+
+
+@kind
+def piou_v2(pair: Pair, focus: Positive = 1.3) -> Tensor:
+    q = focus * torch.exp(-_edge_gaps(pair))
+    return 3 * q * torch.exp(-(q**2)) * piou(pair)
+
+
+@kind_with_unit
+def mpdiou(pair: Pair, image_diagonal: Positive) -> Tensor:
+    return iou(pair) + _corner_distances(pair) / (image_diagonal * image_diagonal)
+
+
+@kind_with_unit
+def nwd(pair: Pair, constant: Positive = 12.8) -> Tensor:
+    square = _corner_distances(pair) / 2  # rho ** 2 + ((w - W) ** 2 + (h - H) ** 2) / 4
+    root = torch.where(square > MIN_SQUARE, square, MIN_SQUARE).sqrt()  # at 0 it has no slope
+    return saturate(root / constant)

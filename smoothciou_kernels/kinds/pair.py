@@ -1,0 +1,50 @@
+"""What a kind is given: a pair of boxes, and its settings."""
+
+from typing import Annotated, Any, NamedTuple
+
+from torch import Tensor
+
+Scalar = float | Tensor
+MAX_SETTING = 3.4e38  # the kernels hold a setting in float32
+MIN_POSITIVE = 1.2e-38
+
+
+class Pair(NamedTuple):
+    """A prediction and its target, after collapsed sides have been widened. A difference is prediction minus target."""
+
+    iou: Tensor
+    union: Tensor
+    dx: Tensor  # between the centres
+    dy: Tensor
+    w: Tensor
+    h: Tensor
+    target_w: Tensor
+    target_h: Tensor
+    hull_w: Tensor  # of the smallest box that encloses both
+    hull_h: Tensor
+    dx1: Tensor  # between the left edges
+    dy1: Tensor  # top
+    dx2: Tensor  # right
+    dy2: Tensor  # bottom
+    widened: Tensor  # bool: whether a predicted side was
+
+
+class Range(NamedTuple):
+    """The values that a setting may have."""
+
+    text: str
+    lowest: float = -MAX_SETTING
+    highest: float = MAX_SETTING
+    above: str | None = None  # another setting
+
+    def holds(self, value: Any, settings: dict[str, Any]) -> Any:
+        """For numbers, tensors and traced values alike."""
+        inside = (value >= self.lowest) & (value <= self.highest)
+        return inside if self.above is None else inside & (value > settings[self.above])
+
+
+FINITE = Range("finite")
+AT_LEAST_0 = Range("finite and at least 0", 0.0)
+NonNegative = Annotated[Scalar, AT_LEAST_0]
+Positive = Annotated[Scalar, Range("finite and above 0", MIN_POSITIVE)]
+AboveLow = Annotated[Scalar, Range("above low and at most 1", 0.0, 1.0, "low")]

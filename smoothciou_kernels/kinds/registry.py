@@ -1,0 +1,166 @@
+"""Finds a kind, reads its settings from its signature, and checks their values."""
+
+import inspect
+import itertools
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+import torch
+from torch import Tensor
+
+from .formulas import KINDS, WITH_UNIT
+from .pair import FINITE, Pair, Range, Scalar
+
+REQUIRED = inspect.Parameter.empty
+# A setting of this name could never reach its kind.
+_CALL_ARGUMENTS = ("pred", "target", "box_format", "kind", "reduction", "weight", "mask", "avg_factor", "backend")
+
+
+def checked_scalar(name: str, value: object) -> Scalar:
+    if isinstance(value, Tensor):
+        if value.dim() != 0:
+            raise ValueError(f"{name} must be a number or a 0-d tensor, not of shape {tuple(value.shape)}")
+        if value.is_complex() or value.dtype is torch.bool or value.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense tensor of floats or integers, not of {value.dtype}")
+        return value
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number or a 0-d tensor, not {type(value).__name__}")
+    return float(value)
+
+
+def check_ranges(ranges: Mapping[str, Range], values: Mapping[str, Any], read_tensors: bool = False) -> None:
+    """A tensor that is not read, or that holds NaN as in a diverged step, is left to make the loss NaN."""
+    known = {name: value for name, value in values.items() if name in ranges and not isinstance(value, Tensor)}
+    if read_tensors:
+        read = {name: value.item() for name, value in values.items() if isinstance(value, Tensor) and value.is_cpu}
+        known |= {name: value for name, value in read.items() if name in ranges and value == value}
+    for name, value in known.items():
+        allowed = ranges[name]
+        if not (allowed if allowed.above in known else allowed._replace(above=None)).holds(value, known):
+            raise ValueError(f"{name} must be {allowed.text}, not {value}")
+
+
+class Kind:
+    """A loss of a pair of boxes. A setting is a number, or else a choice, which selects among its formulas."""
+
+    def __init__(self, function: Callable[..., Tensor], built_in: bool = False) -> None:
+        self.function, self.built_in = function, built_in
+        named = function if hasattr(function, "__qualname__") else type(function)
+        self.name = named.__name__ if built_in else f"{named.__module__}:{named.__qualname__}"
+        self.has_unit = not built_in or self.name in WITH_UNIT
+        self.defaults: dict[str, Any] = {}
+        self.ranges: dict[str, Range] = {}
+        self.choices: dict[str, tuple[Any, ...]] = {}  # empty where any value will do
+        parameters = list(inspect.signature(function).parameters.values())
+        if not parameters:
+            raise ValueError(f"kind {self.name} must take a pair, and then its settings")
+        for parameter in parameters[1:]:
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                self._add_setting(parameter.name, parameter.default, parameter.annotation)
+        self.numbers = tuple(self.ranges)
+
+    def _add_setting(self, name: str, default: Any, annotation: Any) -> None:
+        if name in _CALL_ARGUMENTS:
+            raise ValueError(f"kind {self.name} has a setting {name}, which is an argument of the loss: rename it")
+        self.defaults[name] = default
+        if annotation is not REQUIRED and get_origin(annotation) is Literal:
+            self.choices[name] = get_args(annotation)
+        elif default is REQUIRED or (isinstance(default, Real | Tensor) and not isinstance(default, bool)):
+            ranges = [note for note in getattr(annotation, "__metadata__", ()) if isinstance(note, Range)]
+            self.ranges[name] = ranges[0] if ranges else FINITE
+        else:
+            self.choices[name] = ()
+
+    def __repr__(self) -> str:
+        return f"Kind({self.name})"
+
+    @property
+    def importable(self) -> bool:
+        """Whether `resolve(name)` finds this function again, in another process too."""
+        if self.built_in or self.name.startswith("__main__:"):
+            return self.built_in
+        try:
+            return pkgutil.resolve_name(self.name) is self.function
+        except (ImportError, AttributeError, ValueError):
+            return False
+
+    def checked(self, settings: Mapping[str, Any], filled: Collection[str] = ()) -> dict[str, Any]:
+        """Every setting, given or by default. Those in `filled` may be missing: the caller adds them later."""
+        for name in settings:
+            if name not in self.defaults:
+                its_own = f"its settings are {', '.join(self.defaults)}" if self.defaults else "it has none"
+                raise ValueError(f"kind {self.name} has no setting {name}: {its_own}")
+        values = {}
+        for name, default in self.defaults.items():
+            value = settings.get(name, default)
+            if value is REQUIRED:
+                if name not in filled:
+                    raise ValueError(f"kind {self.name} needs the setting {name}")
+            elif name in self.ranges:
+                values[name] = checked_scalar(name, value)
+            elif self.choices[name] and value not in self.choices[name]:
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, self.choices[name]))}, not {value!r}")
+            else:
+                values[name] = value
+        check_ranges(self.ranges, values)
+        return values
+
+    def bind(self, settings: Mapping[str, Any]) -> tuple["Formula", tuple[Scalar, ...]]:
+        """The formula that these settings choose, and its numbers in the order in which every layer passes them."""
+        values = self.checked(settings)
+        formula = Formula(self, tuple(values[name] for name in self.choices))
+        return formula, tuple(values[name] for name in self.numbers)
+
+
+class Formula(NamedTuple):
+    """A kind with its choices made. It is what gets compiled."""
+
+    kind: Kind
+    choices: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        return "_".join([self.kind.name, *[str(choice) for choice in self.choices]])
+
+    def named(self, numbers: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.kind.numbers, numbers, strict=True))
+
+    def evaluate(self, pair: Pair, numbers: Sequence[Any]) -> Any:
+        choices = dict(zip(self.kind.choices, self.choices, strict=True))
+        return self.kind.function(pair, **self.named(numbers), **choices)
+
+
+BUILT_IN = {name: Kind(function, built_in=True) for name, function in KINDS.items()}
+FORMULAS = {
+    formula.name: formula
+    for kind in BUILT_IN.values()
+    for formula in (Formula(kind, choices) for choices in itertools.product(*kind.choices.values()))
+}
+
+
+def _imported(name: str) -> Any:
+    """An installed command does not look in the current folder by itself."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"kind {name} cannot be imported: {error}") from error
+
+
+def resolve(kind: Any) -> Kind:
+    """From a name in any letter case, a function, or "my_module:my_function"."""
+    if isinstance(kind, Kind):
+        return kind
+    if isinstance(kind, str) and kind.lower() in BUILT_IN:
+        return BUILT_IN[kind.lower()]
+    function = _imported(kind) if isinstance(kind, str) and ":" in kind else kind
+    if not callable(function):
+        names = ", ".join(map(repr, BUILT_IN))
+        raise ValueError(f"kind must be one of {names}, a function, or 'my_module:my_function', not {kind!r}")
+    name = getattr(function, "__name__", "")
+    return BUILT_IN[name] if KINDS.get(name) is function else Kind(function)
