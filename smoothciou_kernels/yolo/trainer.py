@@ -1,59 +1,126 @@
 """A trainer that installs our criterion. The model's class stays Ultralytics' own, and so do its checkpoints."""
 
-import json
 import os
-import pkgutil
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from ultralytics.utils import LOGGER, RANK
+from ultralytics.cfg import get_cfg, get_save_dir
+from ultralytics.utils import DEFAULT_CFG_DICT, LOGGER, RANK
 from ultralytics.utils.torch_utils import unwrap_model
 
+from .checkpoints import guard, saving_aside, stripping_aside
 from .criterion import Criterion, UnsupportedError, check_model, misfit
-from .settings import LossSettings, settings_to_resume
+from .files import check_folder, replacing
+from .records import KEY
+from .resuming import Job
 
 _PREFIX = "Fused"
 _RECIPE = "SMOOTHCIOU_TRAINER"
 
 
-class TrainerMixin:
-    """Goes in front of an Ultralytics trainer."""
+class SafeRunMixin:
+    """Goes in front of an Ultralytics trainer, so that neither a save nor a resume can destroy a checkpoint."""
 
-    asked: dict[str, Any]
+    job: Job
     stock_trainer: type
     # The trainer's own attributes.
     args: Any
-    data: dict[str, Any]
-    device: Any
-    ema: Any
-    epoch: int
-    epochs: int
-    model: Any
+    csv: Path
+    ddp: bool
+    last: Path
     resume: bool
     save_dir: Path
-
-    fused_criterion: Criterion | None = None
-    _has_objects = False
+    start_epoch: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if getattr(self.args, "distill_model", None):
-            raise UnsupportedError("distill_model is not supported: distillation builds a criterion of its own")
-        self.loss_settings = (
-            settings_to_resume(Path(self.args.resume), self.asked) if self.resume else LossSettings(**self.asked)
-        )
+        self._found_last = None if self.resume else self._last_written()
 
     @property
     def _stock(self) -> Any:
         return super()
 
+    def _last_written(self) -> int | None:
+        return self.last.stat().st_mtime_ns if self.last.exists() else None
+
+    def own_checkpoint(self) -> Path | None:
+        """Where this run can go on from. A last.pt that an earlier run left in the folder is not ours."""
+        if self._last_written() != self._found_last:
+            return self.last
+        return Path(self.args.resume) if self.resume else None
+
+    def check_resume(self, overrides: dict[str, Any]) -> None:
+        """Ultralytics' own would meet the guard, and go back to the folder that the run was once in."""
+        arguments = self.job.resumed_arguments
+        self.resume = arguments is not None
+        if arguments and _RECIPE not in os.environ:  # a rank is handed its arguments by the launching trainer
+            self.args = get_cfg(DEFAULT_CFG_DICT | arguments)
+        if RANK in (-1, 0):
+            folder = get_save_dir(self.args)
+            check_folder(folder)
+            check_folder(folder / "weights")
+
     def train(self) -> Any:
-        base = self.stock_trainer
-        os.environ[_RECIPE] = json.dumps({"base": f"{base.__module__}:{base.__qualname__}", "asked": self.asked})
-        try:
+        with _recipe_for_ranks(self.stock_trainer, self.job) if self.ddp else nullcontext():
             return self._stock.train()
+
+    def run_callbacks(self, event: str) -> None:
+        if event == "on_train_start" and self.resume and RANK in (-1, 0) and self.csv.exists():
+            self._forget_unsaved_epochs()
+        self._stock.run_callbacks(event)
+
+    def _forget_unsaved_epochs(self) -> None:
+        """An epoch is logged before it is saved, so it may be trained, and logged, again."""
+        rows = self.csv.read_bytes().splitlines(keepends=True)
+        unsaved = [row for row in rows if (epoch := row.split(b",")[0]).isdigit() and int(epoch) > self.start_epoch]
+        with replacing(self.csv) as draft:
+            draft.write_bytes(b"".join(row for row in rows if row not in unsaved and row.endswith(b"\n")))
+
+    def _amend(self, checkpoint: dict[str, Any]) -> None:
+        """Adds to each checkpoint before it is written."""
+
+    def save_model(self) -> Any:
+        with saving_aside(self, self._amend):
+            return self._stock.save_model()
+
+    def final_eval(self) -> Any:
+        with stripping_aside():
+            return self._stock.final_eval()
+
+
+class LossMixin(SafeRunMixin):
+    """Also trains with the job's loss, and records it."""
+
+    data: dict[str, Any]
+    ema: Any
+    epoch: int
+    epochs: int
+    model: Any
+
+    fused_criterion: Criterion | None = None
+    _has_objects = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        assert self.job.loss and self.job.record
+        self.loss_settings, self._record = self.job.loss, self.job.record
+        super().__init__(*args, **kwargs)
+
+    def check_resume(self, overrides: dict[str, Any]) -> None:
+        super().check_resume(overrides)
+        if getattr(self.args, "distill_model", None):
+            raise UnsupportedError("distill_model is not supported: distillation builds a criterion of its own")
+
+    def train(self) -> Any:
+        try:
+            return super().train()
         finally:
-            os.environ.pop(_RECIPE, None)
             if self.fused_criterion is not None:
                 unwrap_model(self.model).criterion = self.ema.ema.criterion = None
 
@@ -64,26 +131,36 @@ class TrainerMixin:
             self._installed().set_epoch(self.epoch, self.epochs)  # `time=` changes the epochs as it goes
         elif event == "on_train_batch_end" and self._has_objects and not self._installed().live.calls:
             raise misfit("a training step did not call our loss")
-        self._stock.run_callbacks(event)
+        super().run_callbacks(event)
 
     def _install(self) -> None:
         network = unwrap_model(self.model)
         check_model(network)
         # A resumed model may already have a criterion, with its schedule restored.
         stock = getattr(network, "criterion", None) or network.init_criterion()
-        network.criterion = self.fused_criterion = Criterion(
-            stock, self.loss_settings, next(network.parameters()).device
-        )
+        criterion = Criterion(stock, self.loss_settings, next(network.parameters()).device)
+        network.criterion = self.fused_criterion = criterion
+        if self._record.state:
+            criterion.load_state_dict(self._record.state)
         if RANK in (-1, 0):
-            # No sooner: a multi-GPU launch empties the run's folder.
-            self.loss_settings.save(self.save_dir)
-            LOGGER.info(f"smoothciou: {self.fused_criterion.description}")
+            # No sooner: a multi-GPU launch empties the run's folder. And not over the file of weights that are there.
+            if not self.last.exists():
+                self._record.write_beside(self.save_dir)
+            LOGGER.info(f"smoothciou: {criterion.description}")
 
     def _installed(self) -> Criterion:
         criterion = getattr(unwrap_model(self.model), "criterion", None)
         if not isinstance(criterion, Criterion):
-            raise misfit("the model is not using our criterion")
+            raise UnsupportedError(
+                "the model is not using our criterion: a callback or the trainer has replaced `model.criterion`. "
+                "Edit the criterion's attributes instead, or train without patch."
+            )
         return criterion
+
+    def _load_checkpoint_state(self, checkpoint: dict[str, Any]) -> None:
+        self._stock._load_checkpoint_state(checkpoint)
+        if self.fused_criterion and KEY in checkpoint:  # Ultralytics goes back to last.pt after a NaN
+            self.fused_criterion.load_state_dict(checkpoint[KEY]["state"])
 
     def build_dataset(self, *args: Any, **kwargs: Any) -> Any:
         # Ultralytics 8.3 tests the model's truth here, which raises for a compiled one.
@@ -108,20 +185,47 @@ class TrainerMixin:
         self.ema.ema.criterion = self._installed()
         return self._stock.validate()
 
+    def _amend(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint |= self._record.as_entry()
+        if not self.loss_settings.is_stock:
+            guard(checkpoint, str(self.loss_settings))
+
     def save_model(self) -> Any:
         self.ema.ema.criterion = None  # or the checkpoint would need this package to load
-        return self._stock.save_model()
+        self._record = replace(self._record, state=self._installed().state_dict())
+        saved = super().save_model()
+        self._record.write_beside(self.save_dir)
+        return saved
 
 
-def fused_trainer(base: type, asked: dict[str, Any]) -> type:
-    """`base` with our loss. `asked` holds the settings that were given, as a resumed run must know."""
-    members = {"asked": asked, "stock_trainer": base, "__module__": __name__}
-    return type(f"{_PREFIX}{base.__name__}", (TrainerMixin, base), members)
+def fused_trainer(base: type, job: Job) -> type:
+    """`base`, made to carry out `job`."""
+    members = {"job": job, "stock_trainer": base, "__module__": __name__}
+    return type(f"{_PREFIX}{base.__name__}", (LossMixin if job.loss else SafeRunMixin, base), members)
+
+
+@contextmanager
+def _recipe_for_ranks(base: type, job: Job) -> Iterator[None]:
+    """The ranks of a multi-GPU run start from a generated script, with neither our functions nor our import path."""
+    import cloudpickle
+
+    try:
+        recipe = cloudpickle.dumps((base, job))
+    except (pickle.PicklingError, TypeError) as error:
+        raise UnsupportedError(
+            f"the trainer or {job.loss} cannot be sent to several GPUs ({error}). Define it at the top level of a "
+            "module that can be imported, as in kind=my_module:my_iou."
+        ) from error
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "recipe")
+        file.write_bytes(recipe)
+        path = os.pathsep.join(os.path.abspath(place) for place in (*sys.path, "."))
+        with mock.patch.dict(os.environ, {_RECIPE: str(file), "PYTHONPATH": path}):
+            yield
 
 
 def __getattr__(name: str) -> type:
     """Rebuilds the trainer in a multi-GPU rank, whose generated script may only import it by name."""
     if not name.startswith(_PREFIX) or _RECIPE not in os.environ:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    recipe = json.loads(os.environ[_RECIPE])
-    return fused_trainer(pkgutil.resolve_name(recipe["base"]), recipe["asked"])
+    return fused_trainer(*pickle.loads(Path(os.environ[_RECIPE]).read_bytes()))

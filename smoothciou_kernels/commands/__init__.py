@@ -1,0 +1,1 @@
+"""The commands `train`, `bench` and `info`. Each has a `main(words)`."""

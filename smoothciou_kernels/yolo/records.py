@@ -1,0 +1,127 @@
+"""The record, inside each checkpoint, of the loss that trained it."""
+
+import io
+import pickle
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .files import replacing, split_version, version_and_content, write_versioned
+from .settings import MACHINERY, LossSettings
+
+KEY = "smoothciou"
+RECORD_VERSION = 1
+FILE_NAME = "smoothciou.json"
+FILE_VERSION = 2
+_SMOOTH_SETTINGS = ("lambda_dist", "eps_shape", "diagonal")
+_VERSION_1_NAMES = ("kind", *_SMOOTH_SETTINGS, "backend", "scope")
+# More than lies between two small files when a folder is copied, and less than any run takes.
+_COPYING_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Record:
+    """Plain data, so that it loads without this package and without the user's own kind."""
+
+    loss: dict[str, Any]  # LossSettings' options
+    fingerprint: list[float] = field(default_factory=list)
+    state: dict[str, Any] | None = None  # the criterion's
+    resumed: bool = False
+    resumed_at: list[int] = field(default_factory=list)  # the epochs done at each resume that is on record
+    unrecorded_epochs: int = 0  # trained before the loss was named on a resume, with whichever loss
+    given: dict[str, str] | None = None  # the first training arguments, some of which Ultralytics rewrites
+
+    def settings(self) -> LossSettings:
+        return LossSettings(**self.loss)
+
+    def conflicts(self, settings: LossSettings) -> list[str]:
+        """How `settings` differs from this loss."""
+        wanted = settings.options(named=True)
+        different = [name for name in wanted if name not in MACHINERY and wanted[name] != self.loss.get(name)]
+        different += [name for name in self.loss if name not in wanted]
+        return [
+            f"{name}={_shown(wanted.get(name))} (the run has {_shown(self.loss.get(name))})"
+            for name in (["kind"] if "kind" in different else different)
+        ]
+
+    def has_fingerprint_of(self, settings: LossSettings) -> bool:
+        found = settings.fingerprint()
+        return len(found) == len(self.fingerprint) and np.allclose(found, self.fingerprint, 1e-6, 0, equal_nan=True)
+
+    def matches(self, settings: LossSettings) -> bool:
+        return not self.conflicts(settings) and self.has_fingerprint_of(settings)
+
+    def as_entry(self) -> dict[str, Any]:
+        return {KEY: {"format_version": RECORD_VERSION, **asdict(self)}}
+
+    def write_beside(self, run: Path) -> None:
+        """For people and their scripts. It is never read back: another trainer may use the folder next."""
+        write_versioned(run / FILE_NAME, FILE_VERSION, self.loss)
+
+
+def _shown(value: object) -> str:
+    return repr(tuple(value) if isinstance(value, list) else value)
+
+
+def run_folder(checkpoint: Path) -> Path:
+    folder = checkpoint.resolve().parent
+    return folder.parent if folder.name == "weights" else folder
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    content = path.read_bytes()
+    try:
+        checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
+    except (EOFError, LookupError, OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+        raise ValueError(f"{path} is damaged, or is not a checkpoint") from error
+    if not isinstance(checkpoint, dict) or "train_args" not in checkpoint:
+        raise ValueError(f"{path} is not a checkpoint of an Ultralytics run")
+    return checkpoint
+
+
+def save_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    content = io.BytesIO()  # torch's own writer reports a full disk as a failed assertion
+    torch.save(checkpoint, content)
+    with replacing(path) as draft:
+        draft.write_bytes(content.getbuffer())
+
+
+def is_finished(checkpoint: dict[str, Any]) -> bool:
+    return not 0 <= checkpoint.get("epoch", -1) < checkpoint["train_args"].get("epochs", 0) - 1
+
+
+def read_record(path: Path, checkpoint: dict[str, Any] | None = None) -> Record | None:
+    """None if nothing says which loss trained this checkpoint, as when plain Ultralytics did."""
+    checkpoint = load_checkpoint(path) if checkpoint is None else checkpoint
+    if KEY in checkpoint:
+        return Record(**split_version(checkpoint[KEY], f"the loss's record in {path}", RECORD_VERSION)[1])
+    file = run_folder(path) / FILE_NAME
+    if path.resolve().parent.name != "weights" or not file.exists():
+        return None
+    version, stored = version_and_content(file, 1, FILE_VERSION)
+    # Whatever writes version 2 also puts the record into its checkpoints, so this one is another trainer's.
+    if version != 1 or _trained_over(file, path):
+        return None
+    return Record(_from_version_1(stored, file).options(), resumed=bool(checkpoint["train_args"].get("resume")))
+
+
+def _trained_over(file: Path, checkpoint: Path) -> bool:
+    """Whether another trainer started in the folder after `file` was written, and then saved the checkpoint."""
+    arguments = file.with_name("args.yaml")
+    if not arguments.exists():
+        return False
+    return file.stat().st_mtime + _COPYING_SECONDS < arguments.stat().st_mtime < checkpoint.stat().st_mtime
+
+
+def _from_version_1(stored: dict[str, Any], file: Path) -> LossSettings:
+    if set(stored) != set(_VERSION_1_NAMES):
+        raise ValueError(f"{file} must hold exactly {', '.join(_VERSION_1_NAMES)}, not {', '.join(stored)}")
+    # It held Smooth CIoU's settings beside every kind, and the others paid them no heed.
+    unused = () if stored["kind"] == "smooth_ciou" else _SMOOTH_SETTINGS
+    try:
+        return LossSettings(**{name: value for name, value in stored.items() if name not in unused})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{file}: {error}") from error

@@ -1,0 +1,133 @@
+"""Settles where and how a run goes on, or refuses, before anything is written."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .checkpoints import training_arguments
+from .records import FILE_NAME, Record, is_finished, load_checkpoint, read_record, run_folder
+from .settings import LossSettings
+
+# What Ultralytics lets a resume change, and `data` and `verbose`.
+_CHANGEABLE = (
+    *("data", "device", "workers", "cache", "batch", "imgsz", "channels_last", "freeze", "close_mosaic"),
+    *("augmentations", "patience", "time", "val", "plots", "verbose", "save_period", "distill_model"),
+)
+# These say how a run starts, and so are spent.
+_SPENT = ("resume", "model", "mode", "cfg", "pretrained", "exist_ok", "save_dir")
+_REWRITTEN_BY_ULTRALYTICS = ("name", "optimizer", "lr0", "warmup_bias_lr")
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a trainer needs from us. Without `loss` and `record` it keeps Ultralytics' own criterion."""
+
+    loss: LossSettings | None
+    record: Record | None
+    resumed_arguments: dict[str, Any] | None = None
+
+
+def _record_of(loss: LossSettings, **rest: Any) -> Record:
+    return Record(loss.options(named=True), loss.fingerprint(), **rest)
+
+
+def new_job(asked: dict[str, Any] | None, arguments: dict[str, Any]) -> Job:
+    if asked is None:
+        return Job(None, None)
+    loss = LossSettings(**asked)
+    return Job(loss, _record_of(loss, given={name: str(value) for name, value in arguments.items()}))
+
+
+def resumed_job(path: Path, asked: dict[str, Any] | None, arguments: dict[str, Any]) -> Job:
+    """`asked` and `arguments` may repeat the run's loss and training arguments, but not contradict them."""
+    if not path.is_file():
+        raise FileNotFoundError(f"nothing to resume: {path} is not a file. Name the run's weights/last.pt.")
+    checkpoint = load_checkpoint(path)
+    if is_finished(checkpoint):
+        raise ValueError(f"nothing to resume: {path} is from a finished run. To train it further, leave out resume.")
+    folder = Path(arguments["save_dir"]).resolve() if arguments.get("save_dir") else run_folder(path)
+    _check_nothing_is_lost(path, checkpoint, folder)
+    record, done = read_record(path, checkpoint), checkpoint["epoch"] + 1
+    merged = _merged_arguments(path, training_arguments(checkpoint), arguments, folder, record)
+    if asked is None:
+        if record and not record.matches(LossSettings("ciou")):
+            raise ValueError(f"cannot resume {path} with Ultralytics' own loss: it has {record.loss['kind']}")
+        return Job(None, None, merged)
+    if record is None:
+        if "kind" not in asked:
+            raise ValueError(
+                f"{path} does not say which loss trained it, and has no {FILE_NAME} of its own: name the loss with "
+                "kind= and its settings. A plain Ultralytics run has kind='ciou'."
+            )
+        record = _record_of(LossSettings(**asked), unrecorded_epochs=done)
+    loss = settings_to_resume(record, asked, path)
+    record = replace(record, loss=loss.options(named=True), resumed=True, resumed_at=[*record.resumed_at, done])
+    return Job(loss, record, merged)
+
+
+def settings_to_resume(record: Record, asked: dict[str, Any], path: Path) -> LossSettings:
+    """The run's own settings, on the backend and scope that `asked` has."""
+    try:
+        stored = record.settings()
+    except ValueError as error:  # a user's function that its name does not lead to
+        again = {name: asked[name] for name in ("kind", "otherwise") if name in asked}
+        if not again:
+            raise ValueError(f"cannot resume {path}: {error}. Give the function again, as kind=.") from error
+        stored = LossSettings(**record.loss | again)
+    loss = stored.replace(**asked)
+    # A user's function is known by its results, so it may have been moved or renamed.
+    if record.fingerprint:
+        now = loss.options(named=True)
+        own = [name for name in ("kind", "otherwise") if ":" in now.get(name, "") and ":" in record.loss.get(name, "")]
+        record = replace(record, loss=record.loss | {name: now[name] for name in own})
+    if conflicts := record.conflicts(loss):
+        raise ValueError(f"cannot resume {path} with {', '.join(conflicts)}. Leave that out, or start a new run.")
+    if not record.has_fingerprint_of(loss):
+        raise ValueError(
+            f"cannot resume {path}: {loss} does not give the losses or gradients that the run's function gave. "
+            "Undo the edit, or start a new run from these weights."
+        )
+    return loss
+
+
+def _check_nothing_is_lost(path: Path, checkpoint: dict[str, Any], folder: Path) -> None:
+    weights = folder / "weights"
+    if path.resolve() == (weights / "last.pt").resolve():
+        return
+    for other in (weights / "last.pt", weights / "best.pt"):
+        try:
+            there = load_checkpoint(other)
+        except (FileNotFoundError, ValueError):
+            continue
+        same_run = all(there["train_args"].get(name) == checkpoint["train_args"].get(name) for name in ("name", "data"))
+        if not (same_run and 0 <= there.get("epoch", -1) <= checkpoint["epoch"]):
+            raise FileExistsError(
+                f"resuming {path} would overwrite {other}, which is later work or another run's. Resume that run's "
+                f"last.pt, or copy {path.name} into an empty folder and resume it there."
+            )
+
+
+def _merged_arguments(
+    path: Path, stored: dict[str, Any], arguments: dict[str, Any], folder: Path, record: Record | None
+) -> dict[str, Any]:
+    place = {"save_dir": str(folder), "project": str(folder.parent), "name": folder.name}
+    given = record.given if record else None
+
+    def is_the_runs(name: str, value: object) -> bool:
+        if name == "project" and Path(str(value)).resolve() == folder.parent:
+            return True
+        if given is None and name in _REWRITTEN_BY_ULTRALYTICS:
+            return True
+        known = (source[name] for source in (stored, place, given or {}) if name in source)
+        return any(value == other or str(value) == str(other) for other in known)
+
+    conflicts = [
+        f"{name}={value} (the run has {stored.get(name)})"
+        for name, value in arguments.items()
+        if name not in (*_CHANGEABLE, *_SPENT) and not is_the_runs(name, value)
+    ]
+    if conflicts:
+        raise ValueError(f"cannot resume {path} with {', '.join(conflicts)}. Leave that out, or start a new run.")
+    changes = {name: value for name, value in arguments.items() if name in _CHANGEABLE}
+    changes["data"] = changes.get("data") or stored["data"]
+    return stored | changes | place | dict.fromkeys(("model", "resume"), str(path.resolve()))

@@ -1,0 +1,123 @@
+"""Reads a command's key=value words, and names what is wrong with them."""
+
+import pickle
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+from ultralytics import YOLO
+from ultralytics.cfg import DEFAULT_CFG_DICT, TASKS, get_cfg, merge_equals_args, parse_key_value_pair
+from ultralytics.nn.tasks import guess_model_task
+from ultralytics.utils import YAML
+from ultralytics.utils.checks import check_yaml
+
+from .. import kinds
+from .settings import COMMON, OTHERWISE
+
+# For a name that both a kind and Ultralytics have, such as `scale`.
+_OURS, _THEIRS = "kind_", "yolo_"
+_BUILT_IN_SETTINGS = {name for kind in kinds.KINDS for name in kinds.resolve(kind).defaults}
+
+
+def pairs(words: list[str]) -> list[tuple[str, Any]]:
+    """Reads key=value as `yolo` does. A bare switch, such as `resume`, is true."""
+    found: list[tuple[str, Any]] = []
+    for word in merge_equals_args(words):
+        word = word.removeprefix("--").removesuffix(",")
+        if word in TASKS:
+            found.append(("task", word))
+        elif isinstance(DEFAULT_CFG_DICT.get(word), bool):
+            found.append((word, True))
+        elif all(part.strip() for part in word.partition("=")):
+            found.append(parse_key_value_pair(word))
+        else:
+            raise ValueError(f"{word!r} must be key=value")
+    return found
+
+
+def read_cfg(file: object) -> dict[str, Any]:
+    try:
+        content = YAML.load(check_yaml(str(file)))
+    except (AssertionError, yaml.YAMLError) as error:
+        raise ValueError(f"cfg={file} is not a YAML file of arguments: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"cfg={file} must hold lines such as `epochs: 30`")
+    return {str(name): value for name, value in content.items() if name != "cfg"}
+
+
+def read_arguments(words: list[str]) -> dict[str, Any]:
+    """The words, over those of the file that `cfg=` names."""
+    arguments: dict[str, Any] = {}
+    for name, value in pairs(words):
+        if arguments.setdefault(name, value) != value:
+            raise ValueError(f"{name} is given twice, as {arguments[name]} and {value}")
+    if file := arguments.pop("cfg", None):
+        # In a file, which is often a run's args.yaml, Ultralytics' names are its own.
+        shared = _settings_of_named_kinds(read_cfg(file) | arguments) & set(DEFAULT_CFG_DICT)
+        arguments = {_THEIRS * (name in shared) + name: value for name, value in read_cfg(file).items()} | arguments
+    return arguments
+
+
+def _settings_of_named_kinds(arguments: dict[str, Any]) -> set[str]:
+    named = [arguments[name] for name in ("kind", "otherwise") if arguments.get(name) is not None]
+    return {name for kind in named for name in kinds.resolve(kind).defaults}
+
+
+def take_loss_options(arguments: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
+    """Takes the loss's options out of `arguments`. `also` names further settings, such as a resumed run's."""
+    own = _settings_of_named_kinds(arguments) | set(also)
+    options = {}
+    for name in list(arguments):
+        if name in own and name in DEFAULT_CFG_DICT:
+            raise ValueError(
+                f"{name} is a setting of the kind and of Ultralytics too: write {_OURS}{name}= or {_THEIRS}{name}="
+            )
+        if name.startswith(_THEIRS):
+            arguments[name.removeprefix(_THEIRS)] = arguments.pop(name)
+        elif name not in DEFAULT_CFG_DICT and (
+            name in (*COMMON, *own, *_BUILT_IN_SETTINGS) or name.startswith((_OURS, OTHERWISE))
+        ):
+            value = options[name.removeprefix(_OURS)] = arguments.pop(name)
+            if value is None and name != "contrast_below":
+                cure = "kind=ciou is Ultralytics' own loss" if name == "kind" else "leave it out for its default"
+                raise ValueError(f"{name}=none means nothing: {cure}")
+    return options
+
+
+def check_training(arguments: dict[str, Any]) -> None:
+    """Raises a ValueError for what Ultralytics' trainer would refuse, or would take and ignore."""
+    if arguments.get("mode", "train") != "train":
+        raise ValueError(f"mode={arguments['mode']} does not train: use `yolo {arguments['mode']}`, or leave mode out")
+    for name in arguments:
+        if name in (*COMMON, *_BUILT_IN_SETTINGS) and name not in DEFAULT_CFG_DICT:
+            raise ValueError(f"{name} is a setting of the loss, not of training: give it to patch")
+    # With the names as its base, Ultralytics renames those that it once had, and checks only the values.
+    try:
+        renamed = vars(get_cfg(DEFAULT_CFG_DICT | arguments))
+    except TypeError as error:
+        raise ValueError(error) from error
+    for name in renamed:
+        if name not in (*DEFAULT_CFG_DICT, "augmentations", "save_dir"):
+            similar = get_close_matches(name, [*DEFAULT_CFG_DICT, *COMMON, *_BUILT_IN_SETTINGS])
+            raise ValueError(f"there is no argument {name}" + f": did you mean {' or '.join(similar)}?" * bool(similar))
+
+
+def load_model(name: object, task: str | None = None) -> Any:
+    """`ultralytics.YOLO(name)`, with a ValueError for a file that holds no model."""
+    path = Path(str(name))
+    try:
+        model = YOLO(str(name))
+    except KeyError as error:
+        if path.suffix not in (".yaml", ".yml"):
+            raise ValueError(f"model={name} is not an Ultralytics checkpoint") from error
+        if error.args[0] in ("backbone", "head"):
+            hint = ". It looks like a data set, which goes in data=" * (path.is_file() and "train" in read_cfg(path))
+            raise ValueError(f"model={name} describes no model: it has no {error.args[0]}{hint}") from error
+        raise ValueError(f"model={name} needs {error}, which is not in the file or in Ultralytics") from error
+    except (AssertionError, EOFError, RuntimeError, TypeError, pickle.UnpicklingError, yaml.YAMLError) as error:
+        raise ValueError(f"model={name} cannot be loaded: {error}") from error
+    if task and task != guess_model_task(model.model):
+        raise ValueError(f"task={task} does not fit {name}, which is a {model.task} model")
+    return model
