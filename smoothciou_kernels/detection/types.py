@@ -1,10 +1,10 @@
 """What the detection criterion takes and gives."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
-
-from ..core.options import Scalar
 
 METRIC_EPS = 1e-9
 DFL_MARGIN = 0.01  # a distance stays this far below the last bin, so that it has a bin on either side
@@ -45,17 +45,50 @@ class Assigner(NamedTuple):
     one_to_one: bool = False  # after conflicts are settled, an object keeps only its best anchor
     # (limit, side): in the search for anchors, a side under `limit` pixels counts as `side`.
     small_sides: tuple[float, float] | None = (16.0, 16.0)
+    # (least, most): an object keeps to the levels where the root of its area is that many strides, if it can.
+    level_range: tuple[float, float] | None = None
+    # In CIoU's place. Given each pair's row in Labels, image and anchor, and all (images, anchors, 4) boxes in pixels.
+    overlap: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
 
 
-class Terms(NamedTuple):
-    """The box loss as `box_loss` takes it, and the factors of the three terms."""
+@dataclass(init=False)
+class Terms:
+    """The box loss, with its kind's settings as further keywords; the class loss; and the three terms' factors."""
 
-    kind: str = "smooth_ciou"
-    lambda_dist: Scalar = 3.0
-    eps_shape: Scalar = 0.1
-    diagonal: str = "max"
-    gains: tuple[float, float, float] = (1.0, 1.0, 1.0)  # box, class, DFL
-    class_weights: Tensor | None = None  # (classes,)
+    kind: Any
+    settings: Mapping[str, Any]
+    gains: tuple[float, float, float]  # box, class, DFL
+    class_weights: Tensor | None  # (classes,)
+    class_loss: str
+    class_gamma: float | None
+    class_alpha: float | None
+    contrast: Tensor | None  # (images,): one that is not under `contrast_below` gets the kind `otherwise`
+    contrast_below: float | None
+    otherwise: Any
+    otherwise_settings: Mapping[str, Any]
+    update_mean: bool  # whether the batch first moves the tensor `running_mean`, in place
+
+    def __init__(
+        self,
+        kind: Any = "smooth_ciou",
+        *,
+        gains: tuple[float, float, float] = (1.0, 1.0, 1.0),
+        class_weights: Tensor | None = None,
+        class_loss: str = "bce",
+        class_gamma: float | None = None,
+        class_alpha: float | None = None,
+        contrast: Tensor | None = None,
+        contrast_below: float | None = None,
+        otherwise: Any = None,
+        otherwise_settings: Mapping[str, Any] | None = None,
+        update_mean: bool = False,
+        **settings: Any,
+    ) -> None:
+        self.kind, self.settings, self.update_mean = kind, settings, update_mean
+        self.gains, self.class_weights = gains, class_weights
+        self.class_loss, self.class_gamma, self.class_alpha = class_loss, class_gamma, class_alpha
+        self.contrast, self.contrast_below = contrast, contrast_below
+        self.otherwise, self.otherwise_settings = otherwise, otherwise_settings or {}
 
 
 class Assignment(NamedTuple):

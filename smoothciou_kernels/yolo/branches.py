@@ -1,98 +1,175 @@
-"""Our stand-ins for one branch of an Ultralytics criterion: for all of it, or for its box term alone."""
+"""One branch of an Ultralytics criterion with our loss: fused as a whole, or term by term where it has been edited."""
 
-from dataclasses import dataclass
+import copy
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from ultralytics.utils import LOGGER
 
-from ..detection import Assigner, Head, Labels, Terms, detection_loss
-from ..detection.pytorch.terms import side_loss
-from ..functional import box_loss
+from . import edits, probe
+from .fused import Fusion
+from .live import LiveLoss
+from .misfit import UnsupportedError, blame, misfit, two_box_losses
 from .settings import LossSettings
+from .terms import BoxTerm, ClassTerm
+
+# What calling a criterion the way we know it raises, once its internals have changed.
+_MISFITS = (AttributeError, TypeError, KeyError, IndexError, ValueError, RuntimeError)
 
 
-@dataclass
-class LiveLoss:
-    """What a criterion's branches share while it trains."""
+class Branch:
+    """Called like `stock`, a v8DetectionLoss. It looks at `stock` anew at every call, so that no edit is missed."""
 
-    settings: LossSettings
-    lambda_dist: float
-    calls: int = 0
-
-    def use(self) -> dict[str, Any]:
-        self.calls += 1
-        settings = self.settings
-        return {
-            "kind": settings.kind,
-            "lambda_dist": self.lambda_dist,
-            "eps_shape": settings.eps_shape,
-            "diagonal": settings.diagonal,
-        }
-
-
-class BoxTerm(nn.Module):
-    """Called like Ultralytics' BboxLoss. Boxes and points are in cells."""
-
-    def __init__(self, live: LiveLoss) -> None:
-        super().__init__()
-        self.live = live
-
-    def forward(
-        self,
-        box_logits: Tensor,
-        pred: Tensor,
-        points: Tensor,
-        target: Tensor,
-        class_targets: Tensor,
-        divisor: Tensor | int,
-        foreground: Tensor,
-        image_size: Tensor | None = None,
-        strides: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        rows = foreground.nonzero(as_tuple=True)
-        weight, target, points = class_targets[rows].sum(1), target[rows].float(), points[rows[1]]
-        options = {"backend": self.live.settings.backend, **self.live.use()}
-        box = box_loss(pred[rows], target, box_format="xyxy", weight=weight, avg_factor=divisor, **options)
-        logits = box_logits[rows].float().unflatten(1, (4, -1))
-        reach = torch.cat((points - target[:, :2], target[:, 2:] - points), 1)
-        if strides is None or image_size is None:  # releases that pass neither have no L1 term
-            cell_size = torch.zeros_like(points)
-        else:
-            cell_size = strides[rows[1]].float() / image_size.flip(0)
-        return box, (side_loss(logits, reach, cell_size) * weight).sum() / divisor
-
-
-class FusedBranch:
-    """Called like Ultralytics' v8DetectionLoss, whose settings it reads."""
-
-    def __init__(self, stock: Any, live: LiveLoss, assigner: Assigner, item_names: tuple[str, ...] | None) -> None:
-        self.live, self.assigner, self.item_names = live, assigner, item_names
-        self.hyp, self.box_channels = stock.hyp, 4 * stock.reg_max
-        self.class_weights = getattr(stock, "class_weights", None)
+    @torch.inference_mode(False)
+    def __init__(self, stock: Any, live: LiveLoss) -> None:
+        try:
+            self.stock_box_loss, self.box_term = stock.bbox_loss, BoxTerm(live, stock)
+            self.fixed = {name: getattr(stock, name) for name in edits.FIXED_ATTRIBUTES}
+        except AttributeError as error:
+            if not edits.is_stock(getattr(stock, "bbox_loss", stock)):
+                raise two_box_losses(f"The criterion's box loss is {_box_loss_name(stock)}") from error
+            raise misfit(f"its box loss cannot be replaced ({error})") from error
+        if not (edits.is_stock(stock.bbox_loss) and edits.is_plain(stock.bbox_loss)):
+            raise two_box_losses(f"The criterion's box loss is a modified one, {_box_loss_name(stock)}")
+        if live.settings.class_loss != "bce" and not edits.is_plain_bce(stock.bce):
+            raise UnsupportedError(
+                f"The criterion's bce has been modified, and class_loss={live.settings.class_loss!r} would take its "
+                "place. Keep one of the two."
+            )
+        self.stock, self.live, self.class_term = stock, live, ClassTerm(live)
         self.strides = tuple(int(stride) for stride in stock.stride.tolist())
+        self.code: list[int] = []
+        self.replaced_code: list[str] = []
+        self.box_term_fits = False
+        self.small_box_rule: str | None = None
+        self.mismatch: str | None = None
+        self.told: set[str] = set()
+        stock.bbox_loss = self.box_term
+        if live.settings.class_loss != "bce":
+            stock.bce = self.class_term
+        self.is_fused()
 
-    def parse_output(self, outputs: Any) -> Any:
-        """In evaluation a head puts its decoded boxes first."""
-        return outputs[1] if isinstance(outputs, tuple) else outputs
+    def follow_settings(self, earlier: LossSettings) -> None:
+        """Of a setting and a module of the user's for the same term, the one that was assigned last is used."""
+        now, stock = self.live.settings, self.stock
+        if any(getattr(now, name) != getattr(earlier, name) for name in ("class_loss", "class_gamma", "class_alpha")):
+            stock.bce = nn.BCEWithLogitsLoss(reduction="none") if now.class_loss == "bce" else self.class_term
+        if now.kind != earlier.kind:
+            stock.bbox_loss = self.box_term
+        elif stock.bbox_loss is not self.box_term:
+            self._tell(
+                f"the kind's settings count only if {_box_loss_name(stock)} calls the bbox_loss that it replaced."
+            )
 
-    def head(self, outputs: Any) -> Head:
-        if isinstance(outputs, dict):
-            finest, box_logits, class_logits = outputs["feats"][0], outputs["boxes"], outputs["scores"]
-        else:  # Ultralytics 8.3 gives one tensor a level
-            finest, joined = outputs[0], torch.cat([level.flatten(2) for level in outputs], 2)
-            box_logits, class_logits = joined.split([self.box_channels, joined.shape[1] - self.box_channels], 1)
-        rows, columns = finest.shape[2:]
-        return Head(box_logits, class_logits, (rows * self.strides[0], columns * self.strides[0]), self.strides)
+    def edits(self) -> list[str]:
+        """What a user has changed beyond the numbers that the fused criterion reads."""
+        stock, found = self.stock, [*self.replaced_code, *edits.edits(self.stock, self.fixed)]
+        if stock.bbox_loss is not self.box_term:
+            found.append(f"bbox_loss is {_box_loss_name(stock)}, in place of our kind")
+        elif not (edits.is_plain(self.box_term) and self._has_stock_dfl()):
+            found.append("bbox_loss has the user's hooks or dfl_loss")
+        if self.live.settings.class_loss == "bce":
+            found += [] if edits.is_plain_bce(stock.bce) else ["bce is the user's"]
+        elif stock.bce is not self.class_term or not edits.is_plain(self.class_term):
+            found.append(f"bce is the user's, in place of class_loss={self.live.settings.class_loss!r}")
+        return found
 
-    def __call__(self, outputs: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor | dict[str, Tensor]]:
-        head = self.head(self.parse_output(outputs))
-        labels = Labels(batch["batch_idx"], batch["cls"], batch["bboxes"])
-        gains = (self.hyp.box, self.hyp.cls, self.hyp.dfl)
-        terms = Terms(gains=gains, class_weights=self.class_weights, **self.live.use())
-        losses = detection_loss(head, labels, self.assigner, terms, backend=self.live.settings.backend)
-        items = losses.detach()
-        logged = items if self.item_names is None else dict(zip(self.item_names, items, strict=True))
-        return losses * len(head.box_logits), logged
+    def _has_stock_dfl(self) -> bool:
+        dfl, bins = self.box_term.dfl_loss, self.fixed["reg_max"]
+        return bins == 1 if dfl is None else edits.is_stock(dfl) and edits.is_plain(dfl) and dfl.reg_max == bins
 
-    loss = __call__
+    def _unedited(self) -> Any:
+        twin = copy.copy(self.stock)
+        vars(twin).update(self.fixed, bbox_loss=self.stock_box_loss, bce=nn.BCEWithLogitsLoss(reduction="none"))
+        return twin
+
+    def _find_small_box_rule(self) -> None:
+        try:
+            self.small_box_rule = probe.small_box_rule(self._unedited(), self.strides, self.live.settings.backend)
+            cause = "their results differ"
+        except _MISFITS as error:
+            cause = f"{type(error).__name__}: {error}"
+        if self.small_box_rule is None:
+            self.mismatch = f"the fused criterion does not match the installed one ({cause}). {blame()}"
+
+    def _check_box_term(self) -> None:
+        try:
+            self.box_term_fits = probe.box_term_fits(self._unedited(), self.strides, self.live.settings.backend)
+            cause = "its box loss is not the CIoU and DFL that ours replaces"
+        except _MISFITS as error:
+            cause = f"its box loss cannot be replaced ({type(error).__name__}: {error})"
+        if not self.box_term_fits:
+            raise two_box_losses("; ".join(self.replaced_code)) if self.replaced_code else misfit(cause)
+
+    def _tell(self, message: str) -> None:
+        if message not in self.told:
+            self.told.add(message)
+            LOGGER.warning(f"smoothciou: {message}")
+
+    def is_fused(self) -> bool:
+        code = [id(function) for _, _, function in edits.detection_code(self.stock)]
+        if code != self.code:
+            self.code, self.replaced_code = code, edits.replaced_code(self.stock)
+            self.box_term_fits, self.small_box_rule, self.mismatch = False, None, None
+        changes = self.edits()
+        if not changes and self.live.settings.scope == "criterion":
+            if self.small_box_rule is None and self.mismatch is None:
+                self._find_small_box_rule()
+            if self.small_box_rule is not None:
+                return True
+        if not self.box_term_fits:
+            self._check_box_term()
+        if changes:
+            self._tell(f"{'; '.join(changes)}. That is used, in Ultralytics' own criterion, whose step is slower.")
+        elif self.mismatch:
+            self._tell(f"{self.mismatch} The loss is the one asked for, in Ultralytics' own slower criterion.")
+        return False
+
+    def __call__(self, method: str, outputs: Any, batch: dict[str, Any]) -> Any:
+        with self.live.step(outputs, batch):
+            if self.is_fused():
+                terms, rule = self.live.terms(self.box_term.running_mean), str(self.small_box_rule)
+                return Fusion(self.stock, self.strides, rule, terms, self.live.settings.backend)(outputs, batch)
+            self.live.calls += self.stock.bbox_loss is not self.box_term  # the user's choice, not a missed call
+            return getattr(type(self.stock), method)(self.stock, outputs, batch)
+
+
+def _box_loss_name(stock: Any) -> str:
+    return edits.name_of(getattr(stock, "bbox_loss", stock))
+
+
+class BranchView:
+    """What a user and Ultralytics see of a branch: the attributes of its stock criterion, and our call."""
+
+    _branch: Branch
+
+    def __init__(self, branch: Branch) -> None:
+        vars(self)["_branch"] = branch
+
+    def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:
+        return self._branch("__call__", outputs, batch)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_branch":  # copy and pickle ask before there is one
+            raise AttributeError(name)
+        if name == "running_mean":
+            return self._branch.box_term.running_mean
+        value = getattr(self._branch.stock, name)
+        ours = name == "loss" and name not in vars(self._branch.stock)
+        return functools.partial(self._branch, "loss") if ours else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        stock = self._branch.stock
+        if self._branch.live.is_setting(name):
+            raise AttributeError(f"{name} is a setting of the whole loss: assign it on the criterion itself")
+        if not hasattr(stock, name):
+            if name == "class_weights":
+                raise AttributeError("this release of Ultralytics has no class_weights: give bce a weight instead")
+            warn_of_unknown(name)
+        setattr(stock, name, value)
+
+
+def warn_of_unknown(name: str) -> None:
+    LOGGER.warning(f"smoothciou: criterion.{name} is new, and no setting of ours or of Ultralytics' criterion.")

@@ -3,17 +3,16 @@
 from typing import Any
 
 import torch
-import ultralytics
 from ultralytics.utils import LOGGER
-from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.torch_utils import unwrap_model
 
-from ..core import backends
-from ..core.backends.interface import UnusableError
 from ..detection import describe_backend
-from .branches import BoxTerm, FusedBranch, LiveLoss
-from .probe import box_term_fits, matching_branch
-from .settings import LossSettings
+from .branches import Branch, BranchView, warn_of_unknown
+from .live import LiveLoss
+from .misfit import UnsupportedError, misfit
+from .settings import COMMON, MACHINERY, LossSettings
+
+__all__ = ["Criterion", "UnsupportedError", "check_model", "make_criterion", "misfit"]
 
 _REFUSED = {
     "OBBModel": "OBB",
@@ -23,19 +22,7 @@ _REFUSED = {
     "DepthModel": "depth",
     "SemanticSegmentationModel": "semantic segmentation",
 }
-# What calling a criterion the way we know it raises, once its internals have changed.
-_MISFITS = (AttributeError, TypeError, KeyError, IndexError, ValueError, RuntimeError)
-
-
-class UnsupportedError(UnusableError):
-    """The model, or this release of Ultralytics, cannot be trained with the loss that was asked for."""
-
-
-def misfit(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"smoothciou_kernels does not fit Ultralytics {ultralytics.__version__} with this model: {what}. "
-        "Releases 8.3.253 and 8.4.190 are known to work."
-    )
+_TWO_BRANCHES = ("one2many", "one2one")
 
 
 def check_model(network: Any) -> None:
@@ -48,56 +35,120 @@ def check_model(network: Any) -> None:
 
 
 class Criterion:
-    """An Ultralytics criterion with our loss in each of its branches, and called like one."""
+    """An Ultralytics criterion with our loss in each of its branches. It is called, read and edited like one."""
+
+    live: LiveLoss
+    stock: Any  # the one branch's view, or Ultralytics' object that weighs two
+    _device: torch.device
+    _first_settings: LossSettings
 
     def __init__(self, stock: Any, settings: LossSettings, device: torch.device) -> None:
-        self.live = LiveLoss(settings, settings.lambda_at(0, 1))
-        kernel = backends.choose(settings.backend, device)
-        self.stock = stock
-        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            if hasattr(stock, "one2many"):  # its own schedule between the two branches stays in charge
-                branches = stock.one2many, stock.one2one = self._fit(stock.one2many), self._fit(stock.one2one)
-            else:
-                self.stock = self._fit(stock)
-                branches = (self.stock, self.stock)
-        self.fused = all(isinstance(branch, FusedBranch) for branch in branches)
-        how = describe_backend(settings.backend, device) if self.fused else kernel.detail
-        self.description = (
-            f"{settings}; {'whole criterion' if self.fused else 'box term'} on backend {kernel.name} ({how})"
-        )
+        describe_backend(settings.backend, device)  # a backend that cannot run raises here, and not as a misfit
+        live = LiveLoss(settings)
+        stock = stock if hasattr(stock, "one2many") else BranchView(Branch(stock, live))
+        vars(self).update(live=live, stock=stock, _device=device, _first_settings=settings)
+        self._branches()
 
-    def _fit(self, stock: Any) -> Any:
-        if self.live.settings.scope == "criterion" and type(stock) is v8DetectionLoss:
-            try:
-                if branch := matching_branch(stock, self.live):
-                    return branch
-                cause = "their results differ"
-            except _MISFITS as error:
-                cause = f"{type(error).__name__}: {error}"
-            LOGGER.warning(
-                f"smoothciou: the fused criterion does not match Ultralytics {ultralytics.__version__} ({cause}). "
-                "Only the box term is replaced: the loss is the one asked for, but the step is slower."
-            )
-        try:
-            fits = box_term_fits(stock, self.live)
-        except _MISFITS as error:
-            raise misfit(f"its box loss cannot be replaced ({type(error).__name__}: {error})") from error
-        if not fits:
-            raise misfit("its box loss is not the CIoU and DFL that ours replaces")
-        stock.bbox_loss = BoxTerm(self.live)
-        return stock
+    def _branches(self) -> list[Branch]:
+        """Takes in any that a user has put in place of ours."""
+        if isinstance(self.stock, BranchView):
+            return [self.stock._branch]
+        for name in _TWO_BRANCHES:
+            if not isinstance(getattr(self.stock, name), BranchView):
+                setattr(self.stock, name, BranchView(Branch(getattr(self.stock, name), self.live)))
+        return [getattr(self.stock, name)._branch for name in _TWO_BRANCHES]
 
+    @torch.compiler.disable
     def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:
-        return self.stock(outputs, batch)
+        self._branches()
+        with self.live.step(outputs, batch):
+            return self.stock(outputs, batch)
+
+    @property
+    def settings(self) -> LossSettings:
+        return self.live.settings
+
+    @property
+    def fused(self) -> bool:
+        return all(branch.is_fused() for branch in self._branches())
+
+    @property
+    def description(self) -> str:
+        part = "whole criterion" if self.fused else "box term"
+        return f"{self.settings}; {part} on {describe_backend(self.settings.backend, self._device, self.fused)}"
 
     def set_epoch(self, epoch: int, epochs: int) -> None:
-        """Moves a `lambda_dist` schedule to this epoch, counted from 0."""
-        self.live.lambda_dist = self.live.settings.lambda_at(epoch, epochs)
+        """Moves each scheduled setting to this epoch, counted from 0."""
+        self.live.epoch, self.live.epochs = epoch, epochs
 
     def update(self) -> None:
         """Ends an epoch of the model's own schedule, which YOLOv10 and YOLO26 have."""
         if hasattr(self.stock, "update"):
             self.stock.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data: each branch's running mean, the settings if any was assigned, and the user's other edits."""
+        branches = self._branches()
+        return {
+            "running_means": [branch.box_term.running_mean.item() for branch in branches],
+            "assigned": None if self.settings == self._first_settings else self.settings.options(named=True),
+            "edits": sorted({edit for branch in branches for edit in branch.edits()}),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        branches, means = self._branches(), state["running_means"]
+        if len(means) != len(branches):
+            raise ValueError(f"the state is of a criterion with {len(means)} branches, and this has {len(branches)}")
+        if state["assigned"]:
+            # A kind that its name does not lead to, such as a closure, is known only from this run's own settings.
+            names, own = self.settings.options(named=True), self.settings.options()
+            kept = [name for name in own if name in MACHINERY or names[name] == state["assigned"].get(name)]
+            self._use(LossSettings(**state["assigned"] | {name: own[name] for name in kept}))
+        for branch, mean in zip(branches, means, strict=True):
+            branch.box_term.running_mean.fill_(mean)
+
+    def _use(self, settings: LossSettings) -> None:
+        describe_backend(settings.backend, self._device)
+        earlier, self.live.settings = self.settings, settings
+        for branch in self._branches():
+            branch.follow_settings(earlier)
+
+    def _is_of_a_branch(self, name: str) -> bool:
+        two = not isinstance(self.stock, BranchView)
+        return two and not hasattr(self.stock, name) and hasattr(self.stock.one2many, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "stock" not in vars(self):  # copy and pickle ask before there is one
+            raise AttributeError(name)
+        if name in COMMON:
+            return getattr(self.settings, name)
+        if name in (now := self.live.current_settings()):
+            return now[name]
+        if not self._is_of_a_branch(name):
+            return getattr(self.stock, name)
+        first, second = (getattr(getattr(self.stock, branch), name) for branch in _TWO_BRANCHES)
+        if first is not second:
+            raise _one_in_each_branch(name)
+        return first
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.live.is_setting(name):
+            self._use(self.settings.replace(**{name: value}))
+        elif name in vars(self) or hasattr(Criterion, name):
+            raise AttributeError(f"criterion.{name} cannot be assigned")
+        elif self._is_of_a_branch(name):
+            if name == "assigner":  # the branches differ in nothing else
+                raise _one_in_each_branch(name)
+            for branch in _TWO_BRANCHES:
+                setattr(getattr(self.stock, branch), name, value)
+        else:
+            if not isinstance(self.stock, BranchView) and not hasattr(self.stock, name):
+                warn_of_unknown(name)
+            setattr(self.stock, name, value)
+
+
+def _one_in_each_branch(name: str) -> AttributeError:
+    return AttributeError(f"this model has two branches: use criterion.one2many.{name} and criterion.one2one.{name}")
 
 
 @torch.inference_mode(False)

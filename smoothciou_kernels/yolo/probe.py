@@ -1,19 +1,24 @@
 """Holds our stand-ins against the installed Ultralytics, whose assigner changes between releases."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from ultralytics.utils import DEFAULT_CFG
 from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.tal import TaskAlignedAssigner
 
-from ..detection import Assigner, Head
-from ..detection.pytorch.geometry import anchor_points
-from .branches import BoxTerm, FusedBranch, LiveLoss
+from ..detection import Head, Terms
+from ..detection.pytorch.geometry import grid_of
+from .fused import SMALL_BOX_RULES, Fusion
+from .live import LiveLoss
+from .settings import LossSettings
+from .terms import BoxTerm
 
+_PROTOTYPES, _MASK_STRIDE = 4, 4
 _TOLERANCE = 1e-4
 _IMAGE_SIZE = (192, 256)
 # (image, x1, y1, x2, y2). A box with few anchors meets no more than one other box, so the order of its
@@ -36,76 +41,118 @@ _OBJECTS = (
 )
 
 
-class Probe:
-    """A batch whose predictions are scattered round the nearest objects, and what `stock` makes of it."""
+class _Scene:
+    """A batch whose predictions are scattered round the nearest objects."""
 
-    def __init__(self, stock: Any) -> None:
-        self.stock = stock
-        # In float32 on the CPU whatever the defaults, and without touching the run's random numbers.
-        generator = torch.Generator().manual_seed(0)
-        objects = torch.tensor(_OBJECTS, dtype=torch.float32, device="cpu")
-        image, low, high = objects.split((1, 2, 2), 1)
-        head = Head(objects, objects, _IMAGE_SIZE, tuple(int(stride) for stride in stock.stride.tolist()))
-        points, strides = anchor_points(head)
-        remoteness = torch.cdist(points * strides, (low + high) / 2) + 1e4 * (
-            image.new_tensor([[[0]], [[1]]]) != image.T
-        )
-        nearest = remoteness.argmin(2)
-        reach = torch.cat((points - low[nearest] / strides, high[nearest] / strides - points), 2)
-        reach = (reach * objects.new_empty(reach.shape).uniform_(0.6, 1.4, generator=generator)).clamp(0.2, 12)
+    def __init__(self, stock: Any, strides: tuple[int, ...]) -> None:
+        self.generator = torch.Generator().manual_seed(0)  # the run's random numbers are left alone
+        objects = torch.tensor(_OBJECTS, dtype=torch.float32)
+        self.image, self.low, self.high = image, low, high = objects.split((1, 2, 2), 1)
+        head = Head(objects, objects, _IMAGE_SIZE, strides)
+        self.grid, self.level_shapes = grid_of(head), head.level_shapes
+        points, cell = self.grid[:2]
+        elsewhere = image.new_tensor([[[0]], [[1]]]) != image.T
+        self.nearest = nearest = (torch.cdist(points * cell, (low + high) / 2) + 1e4 * elsewhere).argmin(2)
+        reach = torch.cat((points - low[nearest] / cell, high[nearest] / cell - points), 2)
+        reach = (reach * objects.new_empty(reach.shape).uniform_(0.6, 1.4, generator=self.generator)).clamp(0.2, 12)
         if stock.reg_max > 1:
-            reach = -3 * (torch.arange(stock.reg_max, device="cpu") - reach[..., None]).square().clamp(max=9).flatten(2)
-        scores = objects.new_empty(2, stock.nc, len(points)).normal_(-1, 1, generator=generator)
-        self.logits = torch.cat((reach.transpose(1, 2), scores), 1).to(stock.device)
-        self.level_shapes = head.level_shapes
-        boxes = torch.cat(((low + high) / 2, high - low), 1) / objects.new_tensor(_IMAGE_SIZE[::-1] * 2)
-        category = torch.arange(len(objects), device="cpu")[:, None].float() % stock.nc
-        batch = {"batch_idx": image[:, 0], "cls": category, "bboxes": boxes}
-        self.batch = {name: values.to(stock.device) for name, values in batch.items()}
-        self.expected, items = self.measure(stock)
-        self.item_names = tuple(items) if isinstance(items, dict) else None
+            reach = -3 * (torch.arange(stock.reg_max) - reach[..., None]).square().clamp(max=9).flatten(2)
+        self.outputs = {"boxes": reach.mT.contiguous(), "scores": self.noise(2, stock.nc, len(points)) - 1}
+        self.batch = {
+            "batch_idx": image[:, 0],
+            "cls": torch.arange(len(objects))[:, None].float() % stock.nc,
+            "bboxes": torch.cat(((low + high) / 2, high - low), 1) / self.grid.extent,
+        }
+        if hasattr(stock, "calculate_segmentation_loss"):
+            self.add_masks(stock.overlap)
+        if hasattr(stock, "calculate_keypoints_loss"):
+            self.add_keypoints(*stock.kpt_shape, with_sigma=getattr(stock, "rle_loss", None) is not None)
 
-    def measure(self, criterion: Callable[..., Any]) -> tuple[list[Tensor], Any]:
-        logits, boxes = self.logits.clone().requires_grad_(), 4 * self.stock.reg_max
-        parts = logits.split([rows * columns for rows, columns in self.level_shapes], 2)
-        levels = [part.contiguous().unflatten(2, shape) for part, shape in zip(parts, self.level_shapes, strict=True)]
-        as_dict = {"boxes": logits[:, :boxes], "scores": logits[:, boxes:], "feats": levels}
-        losses, items = criterion(as_dict if hasattr(self.stock, "parse_output") else levels, self.batch)
-        (grad,) = torch.autograd.grad(losses.sum(), logits)
-        logged = torch.stack(list(items.values())) if isinstance(items, dict) else items
-        return [*losses.detach(), *logged, grad[:, :boxes], grad[:, boxes:]], items
+    def noise(self, *shape: int) -> Tensor:
+        return self.low.new_empty(shape).normal_(generator=self.generator)
+
+    def add_masks(self, in_one_picture: bool) -> None:
+        y, x = (torch.arange(0, side, _MASK_STRIDE) for side in _IMAGE_SIZE)
+        (x1, y1), (x2, y2) = self.low.T[..., None, None], self.high.T[..., None, None]
+        masks = ((x >= x1) & (x < x2) & (y[:, None] >= y1) & (y[:, None] < y2)).float()
+        if in_one_picture:
+            by_image = [masks[self.image[:, 0] == image] for image in range(2)]
+            masks = torch.stack([(own * torch.arange(1, len(own) + 1)[:, None, None]).amax(0) for own in by_image])
+        self.batch["masks"] = masks
+        self.outputs["mask_coefficient"] = self.noise(2, _PROTOTYPES, len(self.grid.points))
+        self.outputs["proto"] = self.noise(2, _PROTOTYPES, len(y), len(x))
+
+    def add_keypoints(self, count: int, numbers: int, with_sigma: bool) -> None:
+        centre, size, (points, cell) = (self.low + self.high) / 2, self.high - self.low, self.grid[:2]
+        keypoints = torch.cat((centre / self.grid.extent[:2], torch.ones_like(self.image)), 1)
+        self.batch["keypoints"] = keypoints[:, None, :numbers].repeat(1, count, 1)
+        guesses = self.noise(2, len(points), count, numbers)
+        guesses[..., :2] *= (0.03 * size[self.nearest] / cell)[:, :, None]
+        guesses[..., :2] += (centre[self.nearest] / cell - points)[:, :, None]
+        self.outputs["kpts"] = guesses.flatten(2).mT.contiguous()
+        if with_sigma:
+            self.outputs["kpts_sigma"] = self.noise(2, 2 * count, len(points))
+
+
+class _Probe:
+    """What `stock` makes of the scene, to hold other criteria against."""
+
+    def __init__(self, stock: Any, strides: tuple[int, ...]) -> None:
+        self.stock = stock
+        with torch.device("cpu"):
+            self.scene = _Scene(stock, strides)
+        self.expected = self.measure(stock)
+
+    def measure(self, criterion: Callable[..., Any]) -> list[Tensor]:
+        device, shapes = self.stock.device, self.scene.level_shapes
+        leaves = {name: values.to(device, copy=True).requires_grad_() for name, values in self.scene.outputs.items()}
+        boxes, scores, *others = leaves.values()
+        parts = torch.cat((boxes, scores), 1).split([rows * columns for rows, columns in shapes], 2)
+        levels = [part.contiguous().unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
+        as_in_8_3 = (levels, *others) if others else levels
+        outputs = {**leaves, "feats": levels} if hasattr(self.stock, "parse_output") else as_in_8_3
+        losses, items = criterion(outputs, {name: values.to(device) for name, values in self.scene.batch.items()})
+        logged = items.values() if isinstance(items, dict) else items
+        return [*losses.detach(), *logged, *torch.autograd.grad(losses.sum(), list(leaves.values()))]
 
     def agrees_with(self, criterion: Callable[..., Any]) -> bool:
-        found, _ = self.measure(criterion)
+        found = self.measure(criterion)
         return len(found) == len(self.expected) and all(
             (ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max()
             for ours, theirs in zip(found, self.expected, strict=True)
         )
 
 
-def _as_stock(live: LiveLoss) -> LiveLoss:
-    return LiveLoss(replace(live.settings, kind="ciou"), live.lambda_dist)
+@contextmanager
+def _as_in_training(device: torch.device) -> Iterator[None]:
+    """An edit may first be noticed in validation, or under autocast."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
-def matching_branch(stock: Any, live: LiveLoss) -> FusedBranch | None:
-    """The fused criterion under whichever known rule for small boxes makes it agree with `stock`."""
-    probe, theirs = Probe(stock), stock.assigner
-    strides = stock.stride.tolist()
-    second = strides[min(1, len(strides) - 1)]
-    one_to_one = getattr(theirs, "topk2", theirs.topk) != theirs.topk
-    for small_sides in ((second, second), (strides[0], second), None):
-        assigner = Assigner(theirs.topk, theirs.alpha, theirs.beta, one_to_one, small_sides)
-        if probe.agrees_with(FusedBranch(stock, _as_stock(live), assigner, probe.item_names)):
-            return FusedBranch(stock, live, assigner, probe.item_names)
+def small_box_rule(stock: Any, strides: tuple[int, ...], backend: str) -> str | None:
+    """Whichever known rule for small boxes makes the fused criterion agree with `stock`."""
+    stock = copy.copy(stock)
+    stock.hyp, stock.assigner = DEFAULT_CFG, copy.copy(stock.assigner)  # a gain of 0 would hide its term
+    without_box_loss = copy.copy(stock)
+    without_box_loss.bbox_loss = None  # so that a release which never calls our part cannot pass
+    with _as_in_training(stock.device):
+        probe = _Probe(stock, strides)
+        for rule in SMALL_BOX_RULES:
+            if probe.agrees_with(Fusion(without_box_loss, strides, rule, Terms("ciou"), backend)):
+                return rule
     return None
 
 
-def box_term_fits(stock: Any, live: LiveLoss) -> bool:
-    """Whether BoxTerm can stand in for this branch's own. Masks and keypoints play no part in that."""
+def box_term_fits(stock: Any, strides: tuple[int, ...], backend: str) -> bool:
+    """Whether BoxTerm can stand in for this branch's own. The assigner, masks and keypoints play no part in that."""
     detection = object.__new__(v8DetectionLoss)
-    vars(detection).update(vars(stock), assigner=TaskAlignedAssigner(num_classes=stock.nc))
+    vars(detection).update({name: value for name, value in vars(stock).items() if not hasattr(v8DetectionLoss, name)})
+    detection.hyp, detection.class_weights = DEFAULT_CFG, None
+    detection.assigner = TaskAlignedAssigner(num_classes=stock.nc)
     if hasattr(stock, "loss_names"):
         detection.loss_names = ("box", "class", "sides")
-    swapped = copy.copy(detection)
-    swapped.bbox_loss = BoxTerm(_as_stock(live))
-    return Probe(detection).agrees_with(swapped)
+    with _as_in_training(stock.device):
+        swapped = copy.copy(detection)
+        swapped.bbox_loss = BoxTerm(LiveLoss(LossSettings("ciou", backend=backend)), stock)
+        return _Probe(detection, strides).agrees_with(swapped)

@@ -1,38 +1,27 @@
 """Both forms of the criterion against the installed Ultralytics."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from bench import scenes
-from smoothciou_kernels.detection import Head, Labels, assign
+from smoothciou_kernels.detection import Assigner, Head, Labels, assign
 
 from .helpers import SCENES, assert_close_to_largest, assert_same_results, both_forms, every_scene, with_gradients
+from .stock import AS_DICT, from_8_4, ours_for, stand_in_model
 
 pytest.importorskip("ultralytics")
 from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
-from ultralytics.utils.loss import v8DetectionLoss
-
-from smoothciou_kernels.yolo.branches import LiveLoss
-from smoothciou_kernels.yolo.probe import matching_branch
-from smoothciou_kernels.yolo.settings import LossSettings
-
-AS_DICT = hasattr(v8DetectionLoss, "parse_output")
+from ultralytics.utils.loss import FocalLoss, VarifocalLoss, v8DetectionLoss
 
 
-def twins(head, backend, class_weights=None, **options):
+def twins(head, backend, class_weights=None, settings=None, **options):
     """Ultralytics' criterion for this head, and ours."""
-    layer = SimpleNamespace(stride=torch.tensor(head.strides).float(), nc=head.class_logits.shape[1], reg_max=head.bins)
-    model = SimpleNamespace(args=get_cfg(), model=[layer], parameters=lambda: iter(head), class_weights=class_weights)
-    stock = v8DetectionLoss(model, **options)
-    ours = matching_branch(stock, LiveLoss(LossSettings(kind="ciou", backend="reference"), 3.0))
-    ours.live.settings = LossSettings(kind="ciou", backend=backend)
+    stock, other = (v8DetectionLoss(stand_in_model(head, class_weights), **options) for _ in range(2))
     # In float32, torch's BCE cancels on background logits, and its sum is itself off by more than 1e-5.
     bce = stock.bce
     stock.bce = lambda logits, targets: bce(logits.double(), targets.double())
-    return stock, ours
+    return stock, ours_for(other, backend=backend, **settings or {})
 
 
 def stock_assignment(stock, head, labels):
@@ -57,7 +46,10 @@ def stock_assignment(stock, head, labels):
 def compare(stock, ours, head, labels):
     label, weight, tied = stock_assignment(stock, head, labels)
     assert not tied.any()
-    found = assign(head, labels, ours.assigner, backend=ours.live.settings.backend)
+    assert ours.fused
+    theirs = stock.assigner
+    assigner = Assigner(theirs.topk, one_to_one=getattr(theirs, "topk2", 0) == 1)
+    found = assign(head, labels, assigner if AS_DICT else assigner._replace(small_sides=None), backend=ours.backend)
     assert torch.equal(found.label.cpu().long().where(found.weight.cpu() > 0, -1), label.where(weight > 0, -1))
     assert_close_to_largest(found.weight, weight)
     batch = scenes.as_batch(labels, stock.device)
@@ -73,12 +65,49 @@ def test_assignment_losses_and_gradients_are_stocks(route, name):
     compare(*twins(head, route.backend), head, labels)
 
 
-@pytest.mark.skipif(not AS_DICT, reason="Ultralytics 8.3 has no L1 term, second top-k or class weights")
+@from_8_4
 @pytest.mark.parametrize("options", [{"tal_topk": 10}, {"tal_topk": 7, "tal_topk2": 1}])
 @both_forms
 def test_yolo26s_branches_with_class_weights(route, options):
     head = scenes.untrained_head(2, 3, (96, 160), bins=1, device=route.device)
     compare(*twins(head, route.backend, torch.tensor([0.5, 1.0, 2.0]), **options), head, scenes.random_labels(2, 5, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("focal", {}),
+        ("focal", {"gamma": 0.5, "alpha": 0.0}),
+        ("focal", {"gamma": 0.0, "alpha": 1.0}),
+        ("varifocal", {}),
+        ("varifocal", {"gamma": 0.7, "alpha": 0.4}),
+    ],
+)
+@both_forms
+def test_class_losses_are_ultralytics_own(route, name, given):
+    head, labels = scenes.untrained_head(2, 3, (64, 96), device=route.device), SCENES["not square"]["labels"]
+    head.class_logits.data += 3
+    settings = {"class_loss": name} | {f"class_{key}": value for key, value in given.items()}
+    stock, ours = twins(head, route.backend, settings=settings)
+
+    def theirs(logits, targets):  # their mean over the anchors, as the sum that takes BCE's place
+        if name == "focal":
+            return FocalLoss(**given)(logits.double(), targets.double()) * logits.shape[1]
+        return VarifocalLoss(**given)(logits, targets, (targets > 0).float()) * logits.shape[1]
+
+    stock.bce = theirs
+    compare(stock, ours, head, labels)
+    if route.backend != "triton":
+        ours.scope, batch = "box", scenes.as_batch(labels, stock.device)
+        results = (with_gradients(c(scenes.as_outputs(head, AS_DICT), batch)[0], head) for c in (ours, stock))
+        assert_same_results(*results)
+
+
+@both_forms
+def test_minus_infinity_in_an_unused_bin_is_harmless(route):
+    head = scenes.untrained_head(2, 3, (96, 96), device=route.device)
+    head.box_logits.data[:, 15::16] = -torch.inf
+    compare(*twins(head, route.backend), head, SCENES["duplicate and nested"]["labels"])
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,14 @@
 """make_criterion on real models, and the probe that guards it."""
 
 import copy
+import json
+import pickle
 
 import pytest
 import torch
 
 from bench import scenes
+from smoothciou_kernels.detection import Labels
 
 from ..detection.helpers import assert_close_to_largest
 from ..routes import GPU, only_routes
@@ -13,18 +16,23 @@ from .helpers import TINY
 
 pytest.importorskip("ultralytics")
 from ultralytics.cfg import get_cfg
-from ultralytics.nn.tasks import DetectionModel
+from ultralytics.nn.tasks import DetectionModel, PoseModel, SegmentationModel, yaml_model_load
 from ultralytics.utils import loss, tal
 
-from smoothciou_kernels.yolo import make_criterion
+from smoothciou_kernels.yolo import edits, make_criterion
 from smoothciou_kernels.yolo.criterion import UnsupportedError
 
 HAS_YOLO26 = hasattr(loss, "E2ELoss")
-yolo26 = pytest.param("yolo26n.yaml", marks=pytest.mark.skipif(not HAS_YOLO26, reason="YOLO26 came with 8.4"))
 
 
-def network(name=TINY):
-    model = DetectionModel(name, nc=3, verbose=False)
+def tiny(head, *arguments, **options):
+    config = yaml_model_load(TINY) | options
+    config["head"][0][2:] = head, ["nc", *arguments]
+    return config
+
+
+def network(name=TINY, model_class=DetectionModel):
+    model = model_class(name, nc=3, verbose=False)
     model.args = get_cfg()
     return model
 
@@ -41,9 +49,25 @@ def losses_and_gradient(model, batch):
     return losses, items, grads
 
 
-@pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo11n.yaml", "yolov10n.yaml", yolo26])
+YOLO26 = {"end2end": True, "reg_max": 1}
+MODELS = {
+    "v8": lambda: network("yolov8n.yaml"),
+    "11": lambda: network("yolo11n.yaml"),
+    "v10": lambda: network("yolov10n.yaml"),
+    "26": lambda: network("yolo26n.yaml"),
+    "segment": lambda: network(tiny("Segment", 4, 16), SegmentationModel),
+    "pose": lambda: network(tiny("Pose", "kpt_shape", kpt_shape=[17, 3]), PoseModel),
+    "26 segment": lambda: network(tiny("Segment26", 4, 16, **YOLO26), SegmentationModel),
+    "26 pose": lambda: network(tiny("Pose26", "kpt_shape", kpt_shape=[17, 3], **YOLO26), PoseModel),
+}
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if HAS_YOLO26 or "26" not in name])
 def test_ciou_twins_agree_in_loss_and_gradients(name):
-    model, batch = network(name), batch_of()
+    model, batch = MODELS[name](), batch_of()
+    head, labels = scenes.untrained_head(2, 3, (128, 128)), Labels(batch["batch_idx"], batch["cls"], batch["bboxes"])
+    batch |= scenes.with_masks(head, labels)[1] | scenes.with_keypoints(head, labels)[1]
+    batch["sem_masks"] = batch["masks"].clamp(max=2)
     expected, expected_items, expected_grads = losses_and_gradient(model, batch)
     for scope in ("criterion", "box"):
         model.criterion = make_criterion(model, kind="ciou", scope=scope)
@@ -54,14 +78,67 @@ def test_ciou_twins_agree_in_loss_and_gradients(name):
         assert_close_to_largest(*(torch.cat([grad.flatten() for grad in found]) for found in (grads, expected_grads)))
 
 
-def test_both_scopes_give_the_same_smooth_ciou():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lambda_dist": 5},
+        {"kind": "NWD", "constant": 30},
+        {"kind": "mpdiou"},
+        {"kind": "wiou_v3"},
+        {"kind": "giou", "contrast_below": 0.15, "otherwise": "wiou_v3"},
+        {"kind": lambda pair, image_diagonal, gain=2.0: gain * (pair.dx**2 + pair.w) / image_diagonal},
+    ],
+)
+def test_both_scopes_give_the_same_loss(options):
     model, batch = network(), batch_of()
+    batch["img"] = batch["img"][..., :96] * torch.tensor([0.3, 3.0]).view(2, 1, 1, 1)
     outputs = model(batch["img"])
-    fused, swapped = (
-        make_criterion(model, lambda_dist=5, scope=scope)(outputs, batch)[0] for scope in ("criterion", "box")
-    )
+    criteria = [make_criterion(model, scope=scope, **options) for scope in ("criterion", "box")]
+    fused, swapped = (criterion(outputs, batch)[0] for criterion in criteria)
+    assert_close_to_largest(fused[0], swapped[0])
     assert_close_to_largest(fused, swapped)
-    assert fused[0] > 1.01 * model.init_criterion()(outputs, batch)[0][0]
+    assert criteria[0].running_mean == pytest.approx(criteria[1].running_mean)
+    assert fused[0].item() != pytest.approx(model.init_criterion()(outputs, batch)[0][0].item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("scope", ["criterion", "box"])
+def test_each_branch_has_a_running_mean_that_only_training_moves(scope):
+    model, batch = network(tiny("v10Detect")), batch_of()
+    model.criterion = criterion = make_criterion(model, kind="wiou_v3", scope=scope)
+    assert criterion.state_dict()["running_means"] == [1, 1]
+    model(batch)[0].sum().add(model(batch)[0].sum()).backward()  # the second step must not spoil the first's graph
+    state = criterion.state_dict()
+    first, second = state["running_means"]
+    assert 0.98 < first < 1 and 0.98 < second < 1 and first != second
+
+    model(batch_of(objects=0))
+    with torch.no_grad():
+        model(batch)
+    model.eval()(batch)
+    assert criterion.state_dict() == state == json.loads(json.dumps(state))
+
+    resumed, outputs = make_criterion(model, kind="wiou_v3", scope=scope), model.train()(batch["img"])
+    resumed.load_state_dict(state)
+    assert torch.equal(resumed(outputs, batch)[0], criterion(outputs, batch)[0])
+
+
+def test_any_setting_follows_a_schedule():
+    model, batch = network(), batch_of()
+    outputs, criterion = model(batch["img"]), make_criterion(model, kind="inner_ciou", ratio=(0.5, 1.5))
+    criterion.set_epoch(1, 5)
+    assert criterion.ratio == 0.75
+    expected = make_criterion(model, kind="inner_ciou", ratio=0.75)(outputs, batch)[0]
+    assert torch.equal(criterion(outputs, batch)[0], expected)
+
+
+def test_the_contrast_rule_asks_for_images():
+    model, batch = network(), batch_of()
+    outputs, criterion = model(batch["img"]), make_criterion(model, contrast_below=0.15)
+    with pytest.raises(ValueError, match="floats from 0 to 1"):
+        criterion(outputs, batch | {"img": (255 * batch["img"]).byte()})
+    del batch["img"]
+    with pytest.raises(ValueError, match="needs the images"):
+        criterion(outputs, batch)
 
 
 @pytest.mark.parametrize("scope", ["criterion", "box"])
@@ -101,7 +178,8 @@ def test_making_a_criterion_leaves_the_random_numbers_alone_and_it_can_be_copied
     with torch.inference_mode(), torch.autocast("cpu"):
         model.criterion = make_criterion(model)
     assert model.criterion.fused and torch.equal(torch.get_rng_state(), state)
-    assert torch.equal(copy.deepcopy(model)(batch)[0], model(batch)[0])
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin.criterion.fused and torch.equal(twin(batch)[0], model(batch)[0])
 
 
 def moved_anchors(original):
@@ -138,17 +216,29 @@ def small_boxes_dropped(original):
     ],
 )
 def test_a_changed_assigner_trips_the_probe(method, change, monkeypatch, log):
+    monkeypatch.setattr(edits, "replaced_code", lambda _: [])  # as if it had been changed in its file
     monkeypatch.setattr(tal.TaskAlignedAssigner, method, change(getattr(tal.TaskAlignedAssigner, method)))
     model, batch = network(), batch_of()
     criterion, outputs = make_criterion(model, kind="ciou"), model(batch["img"])
-    assert not criterion.fused and "does not match Ultralytics" in log.text and "box term on backend" in log.text
+    assert not criterion.fused and "does not match the installed" in log.text and "box term on backend" in log.text
     assert_close_to_largest(criterion(outputs, batch)[0], model.init_criterion()(outputs, batch)[0])
 
 
-def test_a_release_with_another_box_loss_is_refused(monkeypatch):
-    forward = loss.BboxLoss.forward
-    monkeypatch.setattr(loss.BboxLoss, "forward", lambda *arguments: [2 * term for term in forward(*arguments)])
-    with pytest.raises(UnsupportedError, match=r"does not fit Ultralytics 8\..*not the CIoU and DFL"):
+@pytest.mark.parametrize(
+    ("release", "in_its_file", "blamed"),
+    [
+        ("8.4.190", False, r"^ultralytics.utils.loss.bbox_iou is replaced by tests\..*kind=my_function"),
+        ("8.4.190", True, "not the CIoU and DFL.*fits as it was released, so .* modified.*bbox_iou"),
+        ("9.0.0", True, "not the CIoU and DFL.*Either Ultralytics 9.0.0 differs"),
+    ],
+)
+def test_another_box_loss_is_refused_with_the_right_blame(release, in_its_file, blamed, monkeypatch):
+    iou = loss.bbox_iou
+    monkeypatch.setattr(loss, "bbox_iou", lambda *boxes, **_: iou(*boxes, xywh=False, GIoU=True))
+    monkeypatch.setattr("ultralytics.__version__", release)
+    if in_its_file:
+        monkeypatch.setattr(edits, "replaced_code", lambda _: [])
+    with pytest.raises(UnsupportedError, match=blamed):
         make_criterion(network())
 
 

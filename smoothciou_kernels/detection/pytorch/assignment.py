@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from ...core.backends import reference
+from ...kinds.formulas import ALPHA_EPS
 from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels
-from .geometry import anchor_points, corners_around, distances, in_parts, label_corners
+from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners
 
-_PAIRS_AT_ONCE = 1 << 17
+_PAIRS_IN_CACHE = 1 << 17
 
 
 def _search_area(corners: Tensor, small_sides: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
@@ -17,46 +17,61 @@ def _search_area(corners: Tensor, small_sides: tuple[float, float] | None) -> tu
     if small_sides is None:
         return low, high
     centre, size = (low + high) / 2, high - low
-    size = torch.where(size < small_sides[0], small_sides[1], size)
-    return centre - size / 2, centre + size / 2
+    half = size.masked_fill_(size < small_sides[0], small_sides[1]) / 2
+    return centre - half, centre + half
 
 
-def _pairs_inside(head: Head, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The area and the anchor of every anchor strictly inside an area, sorted by area and then by anchor."""
-    strides = low.new_tensor(head.strides)[:, None]
-    cells = torch.tensor(head.level_shapes, device=low.device).flip(1)
-    level_start = cells.prod(1).cumsum(0) - cells.prod(1)
-    # One rectangle of cells for each area and level.
-    first = ((low[:, None] / strides - 0.5).floor() + 1).clamp(min=0).minimum(cells).long()
-    end = (high[:, None] / strides - 0.5).ceil().clamp(min=0).minimum(cells).long()
-    columns, rows = (end - first).clamp(min=0).flatten(0, 1).unbind(1)
-    corner = (level_start + first[..., 1] * cells[:, 0] + first[..., 0]).flatten()
-    sizes = columns * rows
+def _suitable_levels(grid: Grid, corners: Tensor, sizes: Tensor, level_range: tuple[float, float]) -> Tensor:
+    """(objects, levels). The finest level also takes what is smaller, and the coarsest what is larger."""
+    side = (corners[:, 2:] - corners[:, :2]).prod(1, keepdim=True).clamp(min=0).sqrt()
+    strides = grid.level_strides[:, 0]
+    large_enough = (side >= level_range[0] * strides) | (strides == strides.min())
+    small_enough = (side <= level_range[1] * strides) | (strides == strides.max())
+    suitable = large_enough & small_enough & (sizes > 0)
+    return suitable | ~suitable.any(1, keepdim=True)
+
+
+def _pairs_inside(grid: Grid, corners: Tensor, live: Tensor, assigner: Assigner) -> tuple[Tensor, Tensor]:
+    """The label and the anchor of every anchor strictly inside a live label's area, sorted by label and then anchor."""
+    low, high = _search_area(corners, assigner.small_sides)
+    # One rectangle of cells for each label and level.
+    first = ((low[:, None] / grid.level_strides - 0.5).floor() + 1).clamp(min=0).minimum(grid.level_cells)
+    end = (high[:, None] / grid.level_strides - 0.5).ceil().minimum(grid.level_cells)
+    columns, rows = (end - first).clamp(min=0).long().unbind(2)
+    sizes = columns * rows * live[:, None]
+    if assigner.level_range is not None:
+        sizes *= _suitable_levels(grid, corners, sizes, assigner.level_range)
+    corner = (grid.level_starts + first[..., 1] * grid.level_cells[:, 0] + first[..., 0]).long().flatten()
+    row_step, sizes = (grid.level_cells[:, 0].long() - columns).flatten(), sizes.flatten()
     rectangle = torch.repeat_interleave(sizes)
     place = torch.arange(len(rectangle), device=low.device) - (sizes.cumsum(0) - sizes)[rectangle]
-    levels, columns = len(head.strides), columns[rectangle]
-    anchor = corner[rectangle] + place // columns * cells[rectangle % levels, 0] + place % columns
-    return rectangle // levels, anchor
+    anchor = corner[rectangle] + place + place // columns.flatten()[rectangle] * row_step[rectangle]
+    return rectangle // len(grid.level_strides), anchor
 
 
-def _predicted_corners(head: Head) -> Tensor:
-    """(images * anchors, 4), in pixels."""
-    points, strides = anchor_points(head)
-    reach = torch.cat([distances(part.float().unflatten(1, (4, -1))) for part in in_parts(head.box_logits)])
-    return (corners_around(points, reach.transpose(1, 2)) * strides).flatten(0, 1)
+def _predicted_corners(head: Head, grid: Grid) -> Tensor:
+    """(images, anchors, 4), in pixels."""
+    reach = joined([distances(part.float().unflatten(1, (4, -1))) for part in in_parts(head.box_logits)])
+    return corners_around(grid.points, reach.transpose(1, 2)) * grid.strides
 
 
 def _ciou(pred: Tensor, target: Tensor) -> Tensor:
-    """Not 1 minus the loss, which would cost a small CIoU its relative accuracy."""
-    # With x and y each contiguous, PyTorch's CPU kernels vectorise.
-    pair = reference.pair_of(pred.T.contiguous().T, target.T.contiguous().T, "xyxy")
-    ciou = pair.iou - (reference.distance(pair, "enclosing") + reference.angle_shape(pair))
-    return torch.where(pair.narrow.any(-1), 0, ciou)
+    """Of (n, 4) boxes. For a collapsed or inverted one it is not above 0, which is all that matters of it here."""
+    # With each coordinate contiguous, PyTorch's CPU kernels vectorise.
+    pred, target = pred.T.contiguous(), target.T.contiguous()
+    (w, h), (W, H) = pred[2:] - pred[:2], target[2:] - target[:2]
+    lower, higher, apart = torch.minimum(pred, target), torch.maximum(pred, target), pred - target
+    overlap_w, overlap_h = (lower[2:] - higher[:2]).clamp(min=0)
+    intersection = overlap_w * overlap_h
+    iou = intersection / (w * h + W * H - intersection)
+    far = (apart[:2] + apart[2:]).square().sum(0) / (higher[2:] - lower[:2]).square().sum(0) / 4
+    v = 4 / math.pi**2 * (torch.atan2(w, h) - torch.atan2(W, H)).square()
+    return iou - (far + v * v / ((1 - iou).clamp(min=0) + v + ALPHA_EPS))
 
 
 def _largest(values: Tensor, group: Tensor, groups: int) -> Tensor:
     """For each value, the largest in its group."""
-    return values.new_zeros(groups).scatter_reduce(0, group, values, "amax")[group]
+    return values.new_zeros(groups).scatter_reduce_(0, group, values, "amax")[group]
 
 
 def _among_best(values: Tensor, group: Tensor, count: int) -> Tensor:
@@ -71,19 +86,28 @@ def _among_best(values: Tensor, group: Tensor, count: int) -> Tensor:
 
 def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
     images, classes, anchors = head.class_logits.shape
-    corners = label_corners(head, labels)
-    sound = (labels.image < images) & (labels.category >= 0) & (labels.category < classes) & corners.isfinite().all(1)
-    padding = (labels.image < 0) | (corners.sum(1) <= 0)
-    objects = (sound & ~padding).nonzero().squeeze(1)
+    anchor_label, anchor_weight = (
+        labels.box.new_full((images, anchors), -1, dtype=torch.int32),
+        labels.box.new_zeros(images, anchors),
+    )
+    if not len(labels.box):
+        return Assignment(anchor_label, anchor_weight)
+    grid, corners = grid_of(head), label_corners(head, labels)
+    total = corners.sum(1)
+    sound = (labels.image < images) & (labels.category >= 0) & (labels.category < classes) & (total.abs() < math.inf)
+    present = ~((labels.image < 0) | (total <= 0))
 
-    area, anchor = _pairs_inside(head, *_search_area(corners[objects], assigner.small_sides))
-    label = objects[area]
+    label, anchor = _pairs_inside(grid, corners, sound & present, assigner)
     image = labels.image.long()[label]
     slot = image * anchors + anchor
-    predicted = _predicted_corners(head)
-    faulty = (~sound & ~padding).any() | ~predicted.isfinite().all(1)[slot].all()
-    parts = zip(slot.split(_PAIRS_AT_ONCE), label.split(_PAIRS_AT_ONCE), strict=True)
-    overlap = torch.cat([_ciou(predicted[slots], corners[rows]) for slots, rows in parts])
+    predicted = _predicted_corners(head, grid)
+    faulty = (present & ~sound).any() | ~(predicted.sum(2).abs() < math.inf).flatten()[slot].all()
+    if assigner.overlap is None:
+        parts = zip(in_parts(slot, _PAIRS_IN_CACHE), in_parts(label, _PAIRS_IN_CACHE), strict=True)
+        overlap = joined([_ciou(predicted.flatten(0, 1)[slots], corners[rows]) for slots, rows in parts])
+    else:
+        overlap = assigner.overlap(label, image, anchor, predicted).float()
+        faulty |= overlap.isnan().any()
 
     near = (overlap > 0).nonzero().squeeze(1)
     label, image, anchor, slot, overlap = (values[near] for values in (label, image, anchor, slot, overlap))
@@ -92,7 +116,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
     picked = _among_best(metric, label, assigner.top_k) & (metric > 0)
 
     # An anchor that several objects pick goes to the one that it fits best, of all that contain it.
-    votes = torch.zeros(images * anchors, dtype=torch.long, device=slot.device).index_add(0, slot, picked.long())[slot]
+    votes = slot.new_zeros(images * anchors).index_add_(0, slot, picked.long())[slot]
     contested = (votes > 1).nonzero().squeeze(1)
     picked[contested] = _among_best(overlap[contested], slot[contested], 1)
     kept = picked.nonzero().squeeze(1)
@@ -101,8 +125,5 @@ def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
 
     label, slot, overlap, metric = (values[kept] for values in (label, slot, overlap, metric))
     weight = metric * _largest(overlap, label, len(corners)) / (_largest(metric, label, len(corners)) + METRIC_EPS)
-    anchor_label = torch.full((images * anchors,), -1, dtype=torch.int32, device=slot.device)
-    anchor_weight = corners.new_zeros(images * anchors)
-    anchor_label[slot], anchor_weight[slot] = label.int(), weight
-    anchor_weight.masked_fill_(faulty, math.nan)
-    return Assignment(anchor_label.view(images, anchors), anchor_weight.view(images, anchors))
+    anchor_label.view(-1)[slot], anchor_weight.view(-1)[slot] = label.int(), weight
+    return Assignment(anchor_label, anchor_weight.masked_fill_(faulty, math.nan))

@@ -1,26 +1,56 @@
 """From the head's outputs and the labels to boxes."""
 
+import functools
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..types import Head, Labels
 
 
-def anchor_points(head: Head) -> tuple[Tensor, Tensor]:
-    """Each anchor's (x, y) in cells, and its stride: (anchors, 2) and (anchors, 1)."""
-    device = head.box_logits.device
-    points, strides = [], []
-    for (rows, columns), stride in zip(head.level_shapes, head.strides, strict=True):
-        cell = torch.arange(rows * columns, device=device)
-        points.append(torch.stack((cell % columns, cell // columns), 1).float() + 0.5)
-        strides.append(torch.full((rows * columns, 1), stride, dtype=torch.float32, device=device))
-    return torch.cat(points), torch.cat(strides)
+class Grid(NamedTuple):
+    """What depends only on the image's size and the strides, in float32. Callers share it, so none may change it."""
+
+    points: Tensor  # (anchors, 2): x and y in cells
+    strides: Tensor  # (anchors, 1)
+    extent: Tensor  # (4,): width, height, width, height
+    level_strides: Tensor  # (levels, 1)
+    level_cells: Tensor  # (levels, 2): columns and rows
+    level_starts: Tensor  # (levels,): the first anchor
+
+
+@functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _grid(
+    image_size: tuple[int, int], strides: tuple[int, ...], shapes: tuple[tuple[int, int], ...], device: torch.device
+) -> Grid:
+    with torch.device("cpu"):
+        sizes = torch.tensor([rows * columns for rows, columns in shapes])
+        cells = [torch.cartesian_prod(torch.arange(rows), torch.arange(columns)) for rows, columns in shapes]
+        level_strides = torch.tensor(strides)[:, None]
+        parts = (
+            torch.cat(cells).flip(1).float() + 0.5,
+            level_strides.repeat_interleave(sizes, 0),
+            torch.tensor(image_size[::-1] * 2),
+            level_strides,
+            torch.tensor(shapes).flip(1),
+            sizes.cumsum(0) - sizes,
+        )
+    # In one piece, since each upload waits for the device.
+    uploaded = torch.cat([part.flatten().float() for part in parts]).to(device).split([part.numel() for part in parts])
+    return Grid(*(values.view(part.shape) for values, part in zip(uploaded, parts, strict=True)))
+
+
+def grid_of(head: Head) -> Grid:
+    return _grid(head.image_size, head.strides, tuple(head.level_shapes), head.box_logits.device)
 
 
 def label_corners(head: Head, labels: Labels) -> Tensor:
     """xyxy in pixels, rounded at the same steps as Ultralytics': edges often fall exactly on anchors."""
-    centre, size = (labels.box * labels.box.new_tensor(head.image_size[::-1] * 2)).chunk(2, 1)
-    return torch.cat((centre - size / 2, centre + size / 2), 1)
+    centre, size = (labels.box * grid_of(head).extent).chunk(2, 1)
+    half = size / 2
+    return torch.cat((centre - half, centre + half), 1)
 
 
 def distances(logits: Tensor) -> Tensor:
@@ -28,14 +58,23 @@ def distances(logits: Tensor) -> Tensor:
     bins = logits.shape[2]
     if bins == 1:
         return logits[:, :, 0]
-    steps = torch.arange(bins, device=logits.device).float().view(bins, *[1] * (logits.dim() - 3))
+    steps = torch.arange(bins, dtype=logits.dtype, device=logits.device).view(bins, *[1] * (logits.dim() - 3))
     return (logits.softmax(2) * steps).sum(2)
 
 
 def corners_around(points: Tensor, reach: Tensor) -> Tensor:
-    return torch.cat((points - reach[..., :2], points + reach[..., 2:]), -1)
+    before, after = reach.chunk(2, -1)
+    return torch.cat((points - before, points + after), -1)
 
 
-def in_parts(logits: Tensor) -> tuple[Tensor, ...]:
-    """On a CPU one image at a time, so that temporaries stay in the cache; a GPU prefers fewer launches."""
-    return logits.split(1 if logits.is_cpu else len(logits))
+def works_in_cache(device: torch.device) -> bool:
+    """A CPU is fastest on pieces whose temporaries stay in its cache. A GPU prefers fewer launches."""
+    return device.type == "cpu"
+
+
+def in_parts(values: Tensor, rows_in_cache: int = 1) -> tuple[Tensor, ...]:
+    return values.split(rows_in_cache * (1 if works_in_cache(values.device) else 64))
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

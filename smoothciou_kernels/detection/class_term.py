@@ -1,0 +1,61 @@
+"""The class term: BCE, focal or varifocal, for each logit."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+# Ultralytics' gamma and alpha.
+DEFAULTS = {"bce": (0.0, 0.0), "focal": (1.5, 0.25), "varifocal": (2.0, 0.75)}
+
+
+class ClassLoss(NamedTuple):
+    """Where the target is 0, each is background_factor * sigmoid(logit) ** gamma * softplus(logit)."""
+
+    name: str
+    gamma: float
+    alpha: float
+
+    @property
+    def background_factor(self) -> float:
+        return self.alpha if self.name == "varifocal" else 1 - self.alpha
+
+    @property
+    def object_factor(self) -> float:
+        """In the focal loss, an alpha of 0 turns the balancing off."""
+        return self.alpha or 1.0
+
+    def background(self, logits: Tensor) -> Tensor:
+        """Without its factor."""
+        return softplus(logits) if self.name == "bce" else softplus(logits).mul_(logits.sigmoid().pow_(self.gamma))
+
+    def background_slope(self, logits: Tensor) -> Tensor:
+        p = logits.sigmoid()
+        return p if self.name == "bce" else torch.addcmul(p, 1 - p, softplus(logits), value=self.gamma) * p**self.gamma
+
+    def __call__(self, logits: Tensor, target: Tensor) -> Tensor:
+        bce = softplus(logits) - target * logits
+        if self.name == "bce":
+            return bce
+        miss = torch.lerp(logits.sigmoid(), (-logits).sigmoid(), target)
+        focus = miss.clamp(min=torch.finfo(miss.dtype).tiny) ** self.gamma  # a root has no slope at 0
+        if self.name == "varifocal":
+            return bce * torch.where(target > 0, target, self.alpha * focus)
+        return bce * focus * (self.background_factor + (self.object_factor - self.background_factor) * target)
+
+
+def checked_class_loss(name: str, gamma: float | None, alpha: float | None) -> ClassLoss:
+    if not isinstance(name, str) or name.lower() not in DEFAULTS:
+        raise ValueError(f"class_loss must be one of {', '.join(map(repr, DEFAULTS))}, not {name!r}")
+    name = name.lower()
+    if name == "bce" and (gamma is not None or alpha is not None):
+        raise ValueError("class_gamma and class_alpha need class_loss='focal' or 'varifocal'")
+    gamma, alpha = DEFAULTS[name][0] if gamma is None else gamma, DEFAULTS[name][1] if alpha is None else alpha
+    if not isinstance(gamma, Real) or not 0 <= float(gamma) < math.inf:
+        raise ValueError(f"class_gamma must be a finite number of at least 0, not {gamma!r}")
+    if not isinstance(alpha, Real) or not 0 <= float(alpha) <= 1:
+        raise ValueError(f"class_alpha must be a number from 0 to 1, not {alpha!r}")
+    return ClassLoss(name, float(gamma), float(alpha))

@@ -1,0 +1,95 @@
+"""Notices what a user has changed in an Ultralytics criterion that the fused one would pass over."""
+
+import os
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import torch
+import ultralytics
+from torch import Tensor, nn
+from ultralytics.utils import loss, tal
+
+from ..detection.types import METRIC_EPS
+
+_LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (ultralytics, torch))
+_HELPERS = ("bbox_iou", "bbox2dist", "dist2bbox", "make_anchors", "xywh2xyxy")
+# The fused criterion reads these once, or has their meaning built in.
+FIXED_ATTRIBUTES = ("stride", "proj", "reg_max", "use_dfl", "nc")
+
+
+def name_of(thing: Any) -> str:
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def is_stock(thing: Any) -> bool:
+    """Whether a function, or an object's class, comes from Ultralytics or torch."""
+    code = getattr(getattr(thing, "__func__", thing), "__code__", None)  # functools.wraps cannot disguise this
+    if code is not None:
+        return code.co_filename.startswith(_LIBRARIES)
+    return type(thing).__module__.startswith(("ultralytics.", "torch."))
+
+
+def detection_code(stock: Any) -> Iterator[tuple[Any, str, Any]]:
+    """The owner, name and value of each function that the fused criterion stands in for."""
+    assigners = [cls for cls in type(stock.assigner).__mro__ if cls.__module__ == tal.__name__]
+    for cls in (loss.v8DetectionLoss, loss.BboxLoss, loss.DFLoss, *assigners):
+        yield from ((cls, name, value) for name, value in vars(cls).items() if callable(value) and name != "__init__")
+    for module in (loss, tal):
+        yield from ((module, name, vars(module)[name]) for name in _HELPERS if name in vars(module))
+
+
+def replaced_code(stock: Any) -> list[str]:
+    return [
+        f"{owner.__name__}.{name} is replaced by {name_of(value)}"
+        for owner, name, value in detection_code(stock)
+        if not is_stock(value)
+    ]
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether it has no hooks and no methods of its own."""
+    return not any(value if "hook" in name else callable(value) for name, value in vars(module).items())
+
+
+def is_plain_bce(bce: Any) -> bool:
+    return (
+        type(bce) is nn.BCEWithLogitsLoss
+        and bce.reduction == "none"
+        and bce.weight is None
+        and bce.pos_weight is None
+        and is_plain(bce)
+    )
+
+
+def _assigner_edit(assigner: Any) -> str | None:
+    if not (is_stock(assigner) and is_plain(assigner)):
+        return "assigner is the user's"
+    numbers = all(isinstance(value, Real) for value in (assigner.alpha, assigner.beta))
+    if not (numbers and isinstance(assigner.topk, int) and assigner.alpha >= 0 < assigner.beta and assigner.topk > 0):
+        return "assigner has an unusual topk, alpha or beta"
+    if getattr(assigner, "topk2", 1) not in (1, assigner.topk):
+        return f"assigner.topk2 is {assigner.topk2}, which is neither 1 nor its topk of {assigner.topk}"
+    return None if assigner.eps == METRIC_EPS else "assigner.eps is the user's"
+
+
+def _same(value: Any, earlier: Any) -> bool:
+    return value is earlier or (isinstance(value, int) and value == earlier)
+
+
+def edits(stock: Any, fixed: dict[str, Any]) -> Iterator[str]:
+    """Those that only Ultralytics' own code can honour. `bce` and `bbox_loss` are for the caller to judge."""
+    if not is_stock(stock):
+        yield f"the criterion is {name_of(stock)}"
+    if edit := _assigner_edit(stock.assigner):
+        yield edit
+    for name, value in vars(stock).items():
+        if name in vars(loss.v8DetectionLoss) or not _same(value, fixed.get(name, value)):
+            yield f"{name} is the user's"
+    weights = getattr(stock, "class_weights", None)
+    one_a_class = isinstance(weights, Tensor) and weights.shape[-1:] == (weights.numel(),) == (stock.nc,)
+    if weights is not None and (not one_a_class or weights.requires_grad):
+        yield "class_weights is not one constant for each class"
+    if not all(isinstance(gain, Real) for gain in (stock.hyp.box, stock.hyp.cls, stock.hyp.dfl)):
+        yield "a gain in hyp is not a number"

@@ -1,0 +1,138 @@
+"""Runs an Ultralytics criterion with ours as its detection part. Masks and keypoints stay its own business."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from ultralytics.utils.loss import v8DetectionLoss
+
+from ..detection import Assigner, Assignment, Head, Labels, Terms, loss_and_assignment
+from ..detection.arguments import checked_labels
+from ..detection.pytorch.geometry import grid_of, label_corners
+from .live import is_evaluation
+
+# How releases enlarge a small box in the search for anchors, the newest first.
+SMALL_BOX_RULES = ("under the second stride", "under the first stride", "none")
+_HAS_DETECTION_PART = hasattr(v8DetectionLoss, "get_assigned_targets_and_loss")
+
+
+def _places(head: Head, labels: Labels) -> Tensor:
+    """(images, labels): how many of each image's labels come before each row."""
+    mine = torch.arange(len(head.box_logits), device=labels.image.device)[:, None] == labels.image
+    return mine.cumsum(1) - mine.long()
+
+
+class _Targets(Sequence[Tensor]):
+    """The assignment as Ultralytics' mask and keypoint losses take it. A detection model never asks for it."""
+
+    def __init__(self, head: Head, labels: Labels, assignment: Assignment) -> None:
+        self.head, self.labels, self.assignment = head, labels, assignment
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Tensor, ...]:
+        """The foreground, each anchor's object by its place in the image, that object's box, points and strides."""
+        head, label, grid = self.head, self.assignment.label, grid_of(self.head)
+        labels, row = checked_labels(self.labels, label.device), label.clamp(min=0).long()
+        if len(labels.box):
+            place, boxes = _places(head, labels).gather(1, row), label_corners(head, labels)[row]
+        else:
+            place, boxes = row, labels.box.new_zeros(*row.shape, 4)
+        return label >= 0, place, boxes, grid.points, grid.strides
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._parts[index]
+
+    def __len__(self) -> int:
+        return 5
+
+
+def _their_overlap(theirs: Any, head: Head, labels: Labels, extra: dict[str, Tensor], *pairs: Tensor) -> Tensor:
+    """YOLO26 ranks anchors by its masks or keypoints too. Its assigner scores our list of pairs."""
+    row, image, anchor, predicted = pairs
+    if not len(row):
+        return predicted.new_zeros(0)
+    labels, theirs = checked_labels(labels, row.device), copy.copy(theirs)
+    theirs.bs, theirs.n_max_boxes = next(value for name, value in extra.items() if name.startswith("gt_")).shape[:2]
+    owner = labels.image.long()
+    place = _places(head, labels).gather(0, owner[None])[0]
+    padded = predicted.new_zeros(theirs.bs, theirs.n_max_boxes, 5)
+    padded[owner, place] = torch.cat((labels.category[:, None], label_corners(head, labels)), 1)
+    extra = {name: value for name, value in extra.items() if name != "anc_strides"}
+    if "proto" in extra:
+        extra |= {"scores": head.class_logits.sigmoid().mT, "labels": padded[..., :1]}
+    return theirs.pair_overlaps((image, place[row], anchor), padded[..., 1:], predicted, **extra)
+
+
+class Fusion(NamedTuple):
+    """One call's worth of what `stock` does not hold itself."""
+
+    stock: Any
+    strides: tuple[int, ...]
+    small_box_rule: str
+    terms: Terms
+    backend: str
+
+    def assigner(self) -> Assigner:
+        theirs, first = self.stock.assigner, self.strides[0]
+        side = getattr(theirs, "stride_val", self.strides[min(1, len(self.strides) - 1)])
+        small_sides = ((side, side), (first, side), None)[SMALL_BOX_RULES.index(self.small_box_rule)]
+        one_to_one = getattr(theirs, "topk2", theirs.topk) != theirs.topk
+        level_range = getattr(theirs, "level_range", None)
+        return Assigner(theirs.topk, theirs.alpha, theirs.beta, one_to_one, small_sides, level_range)
+
+    def detect(
+        self, outputs: Any, batch: dict[str, Any], gains: Any, extra: dict[str, Tensor]
+    ) -> tuple[Tensor, _Targets]:
+        if isinstance(outputs, dict):
+            finest, box_logits, class_logits = outputs["feats"][0], outputs["boxes"], outputs["scores"]
+        else:  # Ultralytics 8.3 gives one tensor a level
+            finest, joined = outputs[0], torch.cat([level.flatten(2) for level in outputs], 2)
+            box_logits, class_logits = joined.split([4 * self.stock.reg_max, self.stock.nc], 1)
+        rows, columns = finest.shape[2:]
+        head = Head(box_logits, class_logits, (rows * self.strides[0], columns * self.strides[0]), self.strides)
+        labels, assigner = Labels(batch["batch_idx"], batch["cls"], batch["bboxes"]), self.assigner()
+        if extra:
+            overlap = functools.partial(_their_overlap, self.stock.assigner, head, labels, extra)
+            assigner = assigner._replace(overlap=overlap)
+        self.terms.gains, self.terms.class_weights = gains, getattr(self.stock, "class_weights", None)
+        losses, assignment = loss_and_assignment(head, labels, assigner, self.terms, backend=self.backend)
+        return losses, _Targets(head, labels, assignment)
+
+    def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:
+        if not _HAS_DETECTION_PART:
+            return self._as_one_method(outputs, batch)
+        twin = object.__new__(_with_our_detection_part(type(self.stock)))
+        vars(twin).update(vars(self.stock), fusion=self)
+        return twin(outputs, batch)
+
+    def _as_one_method(self, outputs: Any, batch: dict[str, Any]) -> Any:
+        """Ultralytics 8.3 has no detection part to override, so each step of it is handed our finished result."""
+        levels, hyp = outputs[1] if is_evaluation(outputs) else outputs, self.stock.hyp
+        if type(self.stock) is v8DetectionLoss:
+            losses, _ = self.detect(levels, batch, (hyp.box, hyp.cls, hyp.dfl), {})
+            return losses * len(levels[0]), losses.detach()
+        losses, (foreground, place, boxes, _, _) = self.detect(levels[0], batch, (1, 1, 1), {})
+        twin, one = copy.copy(self.stock), losses.new_ones(())
+        twin.preprocess = lambda _, images, **__: one.new_zeros(images, 0, 5)
+        twin.bbox_decode = lambda *_: one
+        twin.assigner = lambda *_: (None, boxes, one, foreground, place)
+        twin.bce, twin.bbox_loss = lambda *_: losses[1], lambda *_: (losses[0], losses[2])
+        return twin(outputs, batch)
+
+
+class _DetectionPart(v8DetectionLoss):
+    fusion: Fusion
+
+    def get_assigned_targets_and_loss(self, preds: Any, batch: dict[str, Any], **extra: Tensor) -> tuple[Any, ...]:
+        losses, targets = self.fusion.detect(preds, batch, (self.hyp.box, self.hyp.cls, self.hyp.dfl), extra)
+        names = getattr(self, "loss_names", None)
+        return targets, losses, losses.detach() if names is None else dict(zip(names, losses.detach(), strict=False))
+
+
+@functools.cache
+def _with_our_detection_part(stock: type) -> type:
+    """Ours goes between v8DetectionLoss and its subclass, whose own overrides still come first."""
+    return _DetectionPart if stock is v8DetectionLoss else type(stock.__name__, (stock, _DetectionPart), {})

@@ -1,0 +1,85 @@
+"""What the branches of a criterion share while it trains."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import kinds
+from ..detection import Terms, image_contrast
+from .settings import COMMON, OTHERWISE, LossSettings
+
+_BUILT_IN_SETTINGS = {name for kind in kinds.KINDS for name in kinds.resolve(kind).defaults}
+
+
+def is_evaluation(outputs: Any) -> bool:
+    """In evaluation a head puts its decoded boxes first. In training nothing comes before the list of levels."""
+    return isinstance(outputs, tuple) and not isinstance(outputs[0], list)
+
+
+class LiveLoss:
+    def __init__(self, settings: LossSettings) -> None:
+        self.settings = settings
+        self.epoch, self.epochs = 0, 1
+        self.calls = 0
+        self._training: bool | None = None  # None between steps
+        self._contrast: Tensor | None = None
+
+    @contextmanager
+    def step(self, outputs: Any, batch: dict[str, Any]) -> Iterator[None]:
+        """The outermost one looks at the batch, once for all branches."""
+        if self._training is not None:
+            yield
+            return
+        if self.settings.contrast_below is not None:
+            if "img" not in batch:
+                raise ValueError('contrast_below needs the images, from 0 to 1, as batch["img"]')
+            self._contrast = image_contrast(batch["img"])
+        self._training = torch.is_grad_enabled() and not is_evaluation(outputs)
+        try:
+            yield
+        finally:
+            self._training = self._contrast = None
+
+    @property
+    def kinds_used(self) -> list[kinds.Kind]:
+        settings = self.settings
+        named = [settings.kind] if settings.contrast_below is None else [settings.kind, settings.otherwise]
+        return [kinds.resolve(kind) for kind in named]
+
+    def is_setting(self, name: str) -> bool:
+        """Another kind's counts too, so that it is refused."""
+        known = name in COMMON or name in _BUILT_IN_SETTINGS or name.startswith(OTHERWISE)
+        return known or any(name in kind.defaults for kind in self.kinds_used)
+
+    def current_settings(self) -> dict[str, Any]:
+        """Both kinds', in this epoch, by the names that `patch` takes."""
+        other = self.settings.otherwise_at(self.epoch, self.epochs)
+        prefixed = {OTHERWISE + name: value for name, value in other.items()}
+        return other | prefixed | self.settings.at(self.epoch, self.epochs)
+
+    def use(self) -> dict[str, Any]:
+        """The kind and its settings in this epoch."""
+        self.calls += 1
+        return {"kind": self.settings.kind, **self.settings.at(self.epoch, self.epochs)}
+
+    def terms(self, running_mean: Tensor) -> Terms:
+        settings, own = self.settings, self.use()
+        terms = Terms(
+            own.pop("kind"),
+            class_loss=settings.class_loss,
+            class_gamma=settings.class_gamma,
+            class_alpha=settings.class_alpha,
+        )
+        means = [{"running_mean": running_mean} if "running_mean" in kind.defaults else {} for kind in self.kinds_used]
+        terms.settings = own | means[0]  # not as keywords, which a user's setting could share with Terms
+        terms.update_mean = any(means) and (torch.is_grad_enabled() if self._training is None else self._training)
+        if settings.contrast_below is not None:
+            if self._contrast is None:
+                raise ValueError("contrast_below needs the batch's images: call the criterion, not a part of it")
+            terms.contrast, terms.contrast_below = self._contrast, settings.contrast_below
+            terms.otherwise = settings.otherwise
+            terms.otherwise_settings = settings.otherwise_at(self.epoch, self.epochs) | means[1]
+        return terms

@@ -1,0 +1,78 @@
+"""Our losses as the modules that Ultralytics' criterion calls `bbox_loss` and `bce`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..detection.box_term import box_rule
+from ..detection.class_term import checked_class_loss
+from ..detection.pytorch.terms import side_loss
+from ..detection.types import DFL_MARGIN
+from .live import LiveLoss
+
+
+class _Term(nn.Module):
+    """Its settings are the criterion's, so a new attribute here would never be read."""
+
+    live: LiveLoss
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "live" in vars(self) and not hasattr(self, name):
+            raise AttributeError(f"{type(self).__name__} has no {name}: assign a setting on the criterion itself")
+        super().__setattr__(name, value)
+
+
+class ClassTerm(_Term):
+    """Called like BCEWithLogitsLoss(reduction="none")."""
+
+    def __init__(self, live: LiveLoss) -> None:
+        super().__init__()
+        self.live = live
+
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        settings = self.live.settings
+        class_loss = checked_class_loss(settings.class_loss, settings.class_gamma, settings.class_alpha)
+        return class_loss(logits.float(), targets.float())
+
+
+class BoxTerm(_Term):
+    """Called like Ultralytics' BboxLoss. Boxes and points are in cells."""
+
+    def __init__(self, live: LiveLoss, stock: Any) -> None:
+        super().__init__()
+        self.dfl_loss, self.level_strides = stock.bbox_loss.dfl_loss, stock.stride
+        self.running_mean = torch.ones((), dtype=torch.float32, device=stock.device)
+        self.live = live
+
+    def forward(
+        self,
+        box_logits: Tensor,
+        pred: Tensor,
+        points: Tensor,
+        target: Tensor,
+        class_targets: Tensor,
+        divisor: Tensor | int,
+        foreground: Tensor,
+        image_size: Tensor | None = None,
+        strides: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if strides is None or image_size is None:  # Ultralytics 8.3 passes neither
+            level = (points == 0.5).all(1).cumsum(0) - 1
+            strides = self.level_strides.to(points.device)[level, None]
+            image_size = ((points.float() + 0.5) * strides).amax(0).flip(0)
+        image, anchor = rows = foreground.nonzero(as_tuple=True)
+        weight, target = class_targets[rows].sum(1), target[rows].float()
+        points, strides, image_size = points[anchor], strides[anchor].float(), image_size.float()
+        rule = box_rule(self.live.terms(self.running_mean), len(pred), image_size.norm(), pred.device)
+        box = rule.total(pred[rows] * strides, target * strides, weight, image, self.live.settings.backend)
+
+        logits = box_logits[rows].float().unflatten(1, (4, -1))
+        reach, bins = torch.cat((points - target[:, :2], target[:, 2:] - points), 1), logits.shape[2]
+        if self.dfl_loss is not None:
+            sides = self.dfl_loss(logits.flatten(0, 1), reach.clamp(0, bins - 1 - DFL_MARGIN)).flatten()
+        elif bins == 1:
+            sides = side_loss(logits, reach, strides / image_size.flip(0).repeat(2))
+        else:
+            sides = torch.zeros_like(weight)
+        return box / divisor, (sides * weight).sum() / divisor
