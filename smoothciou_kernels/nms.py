@@ -1,57 +1,116 @@
 """Soft-NMS (Bodla et al., ICCV 2017), batched, in plain PyTorch."""
 
 import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 METHODS = ("gaussian", "linear")
 _STEPS_BETWEEN_SYNCS = 16
+_FIRST_CANDIDATES = 2048
 
 
-def check_decay(method: str, sigma: float, iou_threshold: float) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method must be 'gaussian' or 'linear', not {method!r}")
-    if not (sigma > 0 and 0 <= iou_threshold <= 1):
-        raise ValueError(f"sigma must be above 0 and iou_threshold from 0 to 1, not {sigma} and {iou_threshold}")
+class Decay(NamedTuple):
+    """How a kept box lowers the score of one that overlaps it by more than `iou_threshold`."""
+
+    method: str
+    sigma: float
+    iou_threshold: float
+
+    @classmethod
+    def checked(cls, method: str, sigma: float | None, iou_threshold: float | None) -> "Decay":
+        if method not in METHODS:
+            raise ValueError(f"method must be 'gaussian' or 'linear', not {method!r}")
+        if sigma is not None and not sigma > 0:
+            raise ValueError(f"sigma must be above 0, not {sigma}")
+        if iou_threshold is not None and not 0 <= iou_threshold <= 1:
+            raise ValueError(f"iou_threshold must be from 0 to 1, not {iou_threshold}")
+        if sigma is not None and method == "linear":
+            warnings.warn("sigma has no effect under method='linear'", stacklevel=3)
+        usual_threshold = 0.3 if method == "linear" else 0.0
+        return cls(method, float(sigma or 0.5), usual_threshold if iou_threshold is None else float(iou_threshold))
+
+    def under(self, arguments: Mapping[str, Any]) -> "Decay":
+        """With the threshold that these arguments give as `iou`, if they do."""
+        return self._replace(iou_threshold=arguments.get("iou", self.iou_threshold))
+
+    def factor(self, iou: Tensor) -> Tensor:
+        lowered = torch.exp(-iou * iou / self.sigma) if self.method == "gaussian" else 1 - iou
+        return torch.where(iou > self.iou_threshold, lowered, 1)
 
 
-@torch.no_grad()
 def soft_nms(
     boxes: Tensor,
     scores: Tensor,
     classes: Tensor | None = None,
     *,
     method: str = "gaussian",
-    sigma: float = 0.5,
-    iou_threshold: float = 0.3,
+    sigma: float | None = None,
+    iou_threshold: float | None = None,
     score_threshold: float = 0.001,
     max_detections: int = 300,
 ) -> tuple[Tensor, Tensor]:
     """Keeps the best box, lowers the scores of those of its class that overlap it, and repeats.
 
     Args:
-        boxes: (..., n, 4), xyxy. Leading dimensions are images.
+        boxes: (..., n, 4), xyxy. Leading dimensions are images. A box that is not finite is dropped.
         scores, classes: (..., n). Without `classes` all boxes compete.
-        method: "gaussian" multiplies a score by exp(-IoU ** 2 / sigma); "linear" by 1 - IoU, where the IoU is
-            above `iou_threshold`.
+        method: "gaussian" multiplies a score by exp(-IoU ** 2 / sigma), with `sigma` 0.5 by default; "linear" by
+            1 - IoU, where the IoU is above `iou_threshold`, 0.3 by default.
         score_threshold: a box whose score is not above this is dropped, so a score of 0 can pad an image.
 
     Returns:
         The kept boxes' indices and new scores, best first, each (..., min(n, max_detections)). Places that are
         left over hold -1 and 0.
     """
-    check_decay(method, sigma, iou_threshold)
+    decay = Decay.checked(method, sigma, iou_threshold)
+    if method == "gaussian" and iou_threshold is not None:
+        warnings.warn("iou_threshold has no effect under method='gaussian'", stacklevel=2)
+        decay = decay._replace(iou_threshold=0.0)
     if boxes.dim() < 2 or boxes.shape != (*scores.shape, 4) or (classes is not None and classes.shape != scores.shape):
         raise ValueError(
             f"boxes must be (..., n, 4) and scores and classes (..., n), "
             f"not {tuple(boxes.shape)} and {tuple(scores.shape)}"
         )
+    if max_detections < 0 or math.isnan(score_threshold):
+        raise ValueError(
+            f"max_detections must be at least 0 and score_threshold a number, not {max_detections}, {score_threshold}"
+        )
+    return suppress(boxes, scores, classes, decay, score_threshold, max_detections)
+
+
+@torch.no_grad()
+def suppress(
+    boxes: Tensor, scores: Tensor, classes: Tensor | None, decay: Decay, score_threshold: float, max_detections: int
+) -> tuple[Tensor, Tensor]:
+    """Tries the best candidates alone, and more of them until the rest cannot change the result."""
     dtype = torch.promote_types(boxes.dtype, torch.float32)  # areas overflow in float16
-    corners, left = boxes.to(dtype).movedim(-1, 0).contiguous(), scores.to(dtype)
+    boxes, scores = boxes.to(dtype), scores.to(dtype)
+    scores = scores.where((scores > score_threshold) & boxes.isfinite().all(-1), -math.inf)
+    count = max(_FIRST_CANDIDATES, 4 * max_detections)
+    while max_detections and count < scores.shape[-1]:
+        best = scores.topk(count + 1)
+        places, next_best = best.indices[..., :-1].sort().values, best.values[..., -1]
+        among = boxes.take_along_dim(places[..., None], -2), scores.gather(-1, places)
+        their_classes = None if classes is None else classes.gather(-1, places)
+        kept, kept_scores = _greedy(*among, their_classes, decay, score_threshold, max_detections)
+        # A score only falls, so a box that starts below the last one kept would never have had its turn.
+        if ((next_best == -math.inf) | ((kept[..., -1] >= 0) & (kept_scores[..., -1] > next_best.clamp(min=0)))).all():
+            return places.gather(-1, kept.clamp(min=0)).where(kept >= 0, -1), kept_scores
+        count *= 4
+    return _greedy(boxes, scores, classes, decay, score_threshold, max_detections)
+
+
+def _greedy(
+    boxes: Tensor, left: Tensor, classes: Tensor | None, decay: Decay, score_threshold: float, max_detections: int
+) -> tuple[Tensor, Tensor]:
+    corners = boxes.movedim(-1, 0).contiguous()
     areas = (corners[2:] - corners[:2]).prod(0)
-    kept = scores.new_full((*scores.shape[:-1], min(scores.shape[-1], max_detections)), -1, dtype=torch.long)
-    kept_scores = torch.zeros_like(kept, dtype=dtype)
+    kept = left.new_full((*left.shape[:-1], min(left.shape[-1], max_detections)), -1, dtype=torch.long)
+    kept_scores = torch.zeros_like(kept, dtype=left.dtype)
     for step in range(kept.shape[-1]):
         left = torch.where(left > score_threshold, left, -math.inf)
         score, best = left.max(-1, keepdim=True)
@@ -63,6 +122,5 @@ def soft_nms(
         shared = (torch.minimum(corners[2:], box[2:]) - torch.maximum(corners[:2], box[:2])).clamp(min=0).prod(0)
         meets = shared > 0 if classes is None else (shared > 0) & (classes == classes.gather(-1, best))
         iou = torch.where(meets, shared / (areas + areas.gather(-1, best) - shared), 0)
-        decay = torch.exp(-iou * iou / sigma) if method == "gaussian" else torch.where(iou > iou_threshold, 1 - iou, 1)
-        left = (left * decay).scatter(-1, best, -math.inf)
+        left = (left * decay.factor(iou)).scatter(-1, best, -math.inf)
     return kept, kept_scores

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from smoothciou_kernels import soft_nms
+from smoothciou_kernels import nms, soft_nms
 
 
 def crowd(images, boxes):
@@ -11,12 +11,12 @@ def crowd(images, boxes):
     return torch.cat((corner, corner + size), 2).float(), torch.rand(images, boxes)
 
 
-@pytest.mark.parametrize(("method", "code"), [("linear", 1), ("gaussian", 2)])
-def test_each_image_of_a_batch_agrees_with_opencv(method, code):
+@pytest.mark.parametrize(("options", "code"), [({"method": "linear", "iou_threshold": 0.35}, 1), ({"sigma": 0.4}, 2)])
+def test_each_image_of_a_batch_agrees_with_opencv(options, code):
     cv2 = pytest.importorskip("cv2")
     boxes, scores = crowd(3, 80)
     scores[2, 10:] = 0
-    kept, new_scores = soft_nms(boxes, scores, method=method, sigma=0.4, iou_threshold=0.35, score_threshold=0.05)
+    kept, new_scores = soft_nms(boxes, scores, score_threshold=0.05, **options)
     for image in range(3):
         rectangles = torch.cat((boxes[image, :, :2], boxes[image, :, 2:] - boxes[image, :, :2]), 1).int().tolist()
         expected_scores, expected = cv2.dnn.softNMSBoxes(rectangles, scores[image].tolist(), 0.05, 0.35, 0, 0.4, code)
@@ -34,6 +34,31 @@ def test_classes_do_not_suppress_each_other_and_half_boxes_do_not_overflow():
     assert kept.tolist() == [0, 2, 1] and new_scores.tolist() == pytest.approx([0.9, 0.5, 0.4])
     assert soft_nms(boxes, scores, max_detections=1)[0].tolist() == [0]
     assert soft_nms(boxes[:0], scores[:0])[0].shape == (0,)
+
+
+@pytest.mark.parametrize("score_threshold", [0.001, 0.6])
+@pytest.mark.parametrize("max_detections", [3, 20])
+def test_trying_the_best_candidates_first_changes_nothing(score_threshold, max_detections, monkeypatch):
+    boxes, scores = crowd(3, 600)
+    scores, classes = scores.round(decimals=2), torch.randint(0, 2, scores.shape)
+    options = {"sigma": 0.05, "score_threshold": score_threshold, "max_detections": max_detections}
+    expected = soft_nms(boxes, scores, classes, **options)
+    monkeypatch.setattr(nms, "_FIRST_CANDIDATES", 1)
+    torch.testing.assert_close(soft_nms(boxes, scores, classes, **options), expected)
+
+
+@pytest.mark.parametrize("spoiled", [float("nan"), float("inf")])
+def test_a_box_that_is_not_finite_is_dropped(spoiled):
+    kept, scores = soft_nms(torch.tensor([[0, 0, spoiled, 9], [0, 0, 9, 9]]), torch.tensor([1.0, 0.5]))
+    assert kept.tolist() == [1, -1] and scores.tolist() == [0.5, 0]
+
+
+@pytest.mark.parametrize("options", [{"method": "linear", "sigma": 0.4}, {"method": "gaussian", "iou_threshold": 0.9}])
+def test_the_other_method_s_setting_is_not_taken_in_silence(options):
+    boxes, scores = crowd(1, 20)
+    with pytest.warns(UserWarning, match="has no effect"):
+        found = soft_nms(boxes, scores, **options)
+    torch.testing.assert_close(found, soft_nms(boxes, scores, method=options["method"]))
 
 
 @pytest.mark.parametrize(

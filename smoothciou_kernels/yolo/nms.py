@@ -1,53 +1,47 @@
-"""Soft-NMS in Ultralytics' predictor and validator."""
+"""The one line that gives a model Soft-NMS."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from ..nms import check_decay, soft_nms
+from ..nms import Decay
 from .criterion import UnsupportedError
+from .patching import keep_stock
+from .postprocessing import soft_predictor, soft_validator
 
-MAX_CANDIDATES = 3000
-
-
-def _candidates(output: Tensor, args: Any, every_class: bool) -> Tensor:
-    """(images, n, 6): xyxy, score and class, from a head's (images, 4 + classes, anchors)."""
-    centre, size, scores = output.float().mT.split((2, 2, output.shape[1] - 4), 2)
-    if not every_class:
-        scores = torch.zeros_like(scores).scatter(2, scores.argmax(2, keepdim=True), scores.amax(2, keepdim=True))
-    if args.classes is not None:
-        scores = scores * torch.isin(torch.arange(scores.shape[2]), torch.as_tensor(args.classes)).to(scores)
-    flat = scores.flatten(1)
-    score, place = flat.topk(min(MAX_CANDIDATES, int((flat > args.conf).sum(1).max())))
-    boxes = torch.cat((centre - size / 2, centre + size / 2), 2).take_along_dim(place[..., None] // scores.shape[2], 1)
-    return torch.cat((boxes, score[..., None], place[..., None] % scores.shape[2]), 2)
+# A model keeps its predictor only while it is asked for the same class.
+_soft_predictor = cache(soft_predictor)
 
 
-def _with_soft_nms(base: type, decay: dict[str, Any], every_class: bool) -> type:
-    def postprocess(self: Any, outputs: Any, *rest: Any, **named: Any) -> Any:
-        output = outputs[0] if isinstance(outputs, list | tuple) else outputs
-        # Six columns are what a head without NMS gives, and Ultralytics passes those through.
-        rows = output.float() if output.shape[2] == 6 else _candidates(output, self.args, every_class)
-        classes = None if self.args.agnostic_nms or self.args.single_cls else rows[..., 5]
-        limits = {"score_threshold": self.args.conf, "max_detections": self.args.max_det}
-        kept, scores = soft_nms(rows[..., :4], rows[..., 4], classes, **limits, **decay)
-        rows = rows.take_along_dim(kept.clamp(min=0)[..., None], 1)
-        rows[..., 4] = scores
-        return base.postprocess(self, rows, *rest, **named)  # type: ignore[attr-defined]
-
-    return type(f"SoftNMS{base.__name__}", (base,), {"postprocess": postprocess})
+def _predict(model: Any, source: Any = None, stream: bool = False, predictor: Any = None, **arguments: Any) -> Any:
+    decay = model.soft_nms_decay
+    soft = _soft_predictor(predictor or model.task_map["detect"]["predictor"], decay)
+    return type(model).predict(model, source, stream=stream, predictor=soft, **{"iou": decay.iou_threshold} | arguments)
 
 
-def use_soft_nms(model: Any, *, method: str = "gaussian", sigma: float = 0.5, iou_threshold: float = 0.3) -> Any:
-    """Makes this `ultralytics.YOLO`'s `predict` and `val` use `soft_nms`. Returns it."""
-    check_decay(method, sigma, iou_threshold)
+def _val(model: Any, validator: Any = None, **arguments: Any) -> Any:
+    soft = soft_validator(validator or model.task_map["detect"]["validator"], model.soft_nms_decay.under(arguments))
+    return type(model).val(model, validator=soft, **arguments)
+
+
+def _export(model: Any, **arguments: Any) -> Any:
+    if arguments.get("nms") is True:
+        raise UnsupportedError("nms=True would export plain NMS: leave it out, and call use_soft_nms on the export")
+    return type(model).export(model, **arguments)
+
+
+def use_soft_nms(
+    model: Any, *, method: str = "gaussian", sigma: float | None = None, iou_threshold: float | None = None
+) -> Any:
+    """Makes this `ultralytics.YOLO` use Soft-NMS in `predict`, `track`, `val` and the validation inside `train`.
+
+    `method` and `sigma` are those of `soft_nms`. Boxes that overlap by no more than `iou_threshold` leave each other's
+    scores alone: it is 0 for "gaussian" and 0.3 for "linear", and a call's own `iou=` takes its place.
+    """
+    decay = Decay.checked(method, sigma, iou_threshold)
+    if "RTDETR" in type(model).__name__ + type(model.model).__name__:
+        raise UnsupportedError("Soft-NMS serves YOLO's detection models, not RT-DETR")
     if model.task != "detect":
         raise UnsupportedError(f"Soft-NMS serves detection models, not {model.task}")
-    decay, stock = {"method": method, "sigma": sigma, "iou_threshold": iou_threshold}, model.task_map["detect"]
-    model.predictor = None
-    # As in Ultralytics, an anchor stands for its best class when predicting, and for every class when validating.
-    model.predict = partial(type(model).predict, model, predictor=_with_soft_nms(stock["predictor"], decay, False))
-    model.val = partial(type(model).val, model, validator=_with_soft_nms(stock["validator"], decay, True))
-    return model
+    model.soft_nms_decay, model.predictor = decay, None
+    model.predict, model.val, model.export = (partial(call, model) for call in (_predict, _val, _export))
+    return model if "train" in vars(model) else keep_stock(model)

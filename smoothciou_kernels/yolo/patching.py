@@ -28,12 +28,14 @@ def _checkpoint_to_resume(model: Any, resume: object) -> Path:
 
 
 def _train(model: Any, asked: dict[str, Any] | None, trainer: type | None = None, **arguments: Any) -> Any:
-    check_model(model.model)
+    if asked is not None:
+        check_model(model.model)
     settled = read_cfg(arguments["cfg"]) | arguments if arguments.get("cfg") else arguments
     check_training(settled)
-    task = model.task
+    task, decay = model.task, vars(model).get("soft_nms_decay")
+    decay = decay and decay.under(settled)
     if settled.get("resume"):
-        job = resumed_job(_checkpoint_to_resume(model, settled["resume"]), asked, settled)
+        job = resumed_job(_checkpoint_to_resume(model, settled["resume"]), asked, decay, settled)
         assert job.resumed_arguments
         # Ultralytics 8.3 resumes the object's own file, whichever is named.
         model.ckpt_path, task = job.resumed_arguments["resume"], job.resumed_arguments["task"]
@@ -41,7 +43,7 @@ def _train(model: Any, asked: dict[str, Any] | None, trainer: type | None = None
             raise ValueError(f"{model.ckpt_path} is from a {task} run, and this is a {model.task} model")
         arguments = {"resume": model.ckpt_path}
     else:
-        job = new_job(asked, settled)
+        job = new_job(asked, decay, settled)
     base = trainer or model.task_map[task]["trainer"]
     return type(model).train(model, trainer=fused_trainer(base, job), **arguments)
 
@@ -97,6 +99,5 @@ def patch(model: Any, kind: KindLike | None = None, **settings: Any) -> Any:
 
 def keep_stock(model: Any) -> Any:
     """Like `patch`, but only for saving and resuming: the criterion stays Ultralytics' own."""
-    _check_trainable(model)
     model.train = partial(_train, model, None)
     return model

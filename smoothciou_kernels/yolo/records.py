@@ -2,24 +2,26 @@
 
 import io
 import pickle
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..nms import Decay
 from .files import replacing, split_version, version_and_content, write_versioned
 from .settings import MACHINERY, LossSettings
 
 KEY = "smoothciou"
+_DECAY_KEY = "smoothciou_soft_nms"
 RECORD_VERSION = 1
 FILE_NAME = "smoothciou.json"
 FILE_VERSION = 2
 _SMOOTH_SETTINGS = ("lambda_dist", "eps_shape", "diagonal")
 _VERSION_1_NAMES = ("kind", *_SMOOTH_SETTINGS, "backend", "scope")
 # More than lies between two small files when a folder is copied, and less than any run takes.
-_COPYING_SECONDS = 0.25
+_COPYING_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Record:
     loss: dict[str, Any]  # LossSettings' options
     fingerprint: list[float] = field(default_factory=list)
     state: dict[str, Any] | None = None  # the criterion's
+    edits: list[str] = field(default_factory=list)  # what callbacks have changed in the criterion, in any epoch
     resumed: bool = False
     resumed_at: list[int] = field(default_factory=list)  # the epochs done at each resume that is on record
     unrecorded_epochs: int = 0  # trained before the loss was named on a resume, with whichever loss
@@ -52,18 +55,35 @@ class Record:
         return len(found) == len(self.fingerprint) and np.allclose(found, self.fingerprint, 1e-6, 0, equal_nan=True)
 
     def matches(self, settings: LossSettings) -> bool:
-        return not self.conflicts(settings) and self.has_fingerprint_of(settings)
+        return not (self.edits or self.conflicts(settings)) and self.has_fingerprint_of(settings)
+
+    def with_state(self, state: dict[str, Any]) -> "Record":
+        assigned = (state["assigned"] or {}).items()
+        changed = [f"{name}={_shown(value)}" for name, value in assigned if value != self.loss.get(name)]
+        return replace(self, state=state, edits=list(dict.fromkeys([*self.edits, *changed, *state["edits"]])))
 
     def as_entry(self) -> dict[str, Any]:
         return {KEY: {"format_version": RECORD_VERSION, **asdict(self)}}
 
     def write_beside(self, run: Path) -> None:
         """For people and their scripts. It is never read back: another trainer may use the folder next."""
-        write_versioned(run / FILE_NAME, FILE_VERSION, self.loss)
+        notes = {name: value for name in ("edits", "unrecorded_epochs") if (value := getattr(self, name))}
+        write_versioned(run / FILE_NAME, FILE_VERSION, self.loss | notes)
 
 
 def _shown(value: object) -> str:
     return repr(tuple(value) if isinstance(value, list) else value)
+
+
+def decay_entry(decay: Decay) -> dict[str, Any]:
+    """Says that Soft-NMS chose the run's best epoch."""
+    return {_DECAY_KEY: {"format_version": RECORD_VERSION, **decay._asdict()}}
+
+
+def read_decay(path: Path, checkpoint: dict[str, Any]) -> Decay | None:
+    if _DECAY_KEY not in checkpoint:
+        return None
+    return Decay(**split_version(checkpoint[_DECAY_KEY], f"the record of Soft-NMS in {path}", RECORD_VERSION)[1])
 
 
 def run_folder(checkpoint: Path) -> Path:

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..nms import Decay
 from .checkpoints import training_arguments
-from .records import FILE_NAME, Record, is_finished, load_checkpoint, read_record, run_folder
+from .records import FILE_NAME, Record, is_finished, load_checkpoint, read_decay, read_record, run_folder
 from .settings import LossSettings
 
 # What Ultralytics lets a resume change, and `data` and `verbose`.
@@ -24,6 +25,7 @@ class Job:
 
     loss: LossSettings | None
     record: Record | None
+    decay: Decay | None  # Soft-NMS for validation
     resumed_arguments: dict[str, Any] | None = None
 
 
@@ -31,15 +33,15 @@ def _record_of(loss: LossSettings, **rest: Any) -> Record:
     return Record(loss.options(named=True), loss.fingerprint(), **rest)
 
 
-def new_job(asked: dict[str, Any] | None, arguments: dict[str, Any]) -> Job:
+def new_job(asked: dict[str, Any] | None, decay: Decay | None, arguments: dict[str, Any]) -> Job:
     if asked is None:
-        return Job(None, None)
+        return Job(None, None, decay)
     loss = LossSettings(**asked)
-    return Job(loss, _record_of(loss, given={name: str(value) for name, value in arguments.items()}))
+    return Job(loss, _record_of(loss, given={name: str(value) for name, value in arguments.items()}), decay)
 
 
-def resumed_job(path: Path, asked: dict[str, Any] | None, arguments: dict[str, Any]) -> Job:
-    """`asked` and `arguments` may repeat the run's loss and training arguments, but not contradict them."""
+def resumed_job(path: Path, asked: dict[str, Any] | None, decay: Decay | None, arguments: dict[str, Any]) -> Job:
+    """`asked`, `decay` and `arguments` may repeat the run's loss and training arguments, but not contradict them."""
     if not path.is_file():
         raise FileNotFoundError(f"nothing to resume: {path} is not a file. Name the run's weights/last.pt.")
     checkpoint = load_checkpoint(path)
@@ -49,10 +51,16 @@ def resumed_job(path: Path, asked: dict[str, Any] | None, arguments: dict[str, A
     _check_nothing_is_lost(path, checkpoint, folder)
     record, done = read_record(path, checkpoint), checkpoint["epoch"] + 1
     merged = _merged_arguments(path, training_arguments(checkpoint), arguments, folder, record)
+    own_decay = read_decay(path, checkpoint)
+    if own_decay and decay and own_decay not in (decay, decay.under(merged)):
+        raise ValueError(f"cannot resume {path} with another Soft-NMS: it validates with {own_decay}")
+    decay = own_decay or decay
     if asked is None:
         if record and not record.matches(LossSettings("ciou")):
-            raise ValueError(f"cannot resume {path} with Ultralytics' own loss: it has {record.loss['kind']}")
-        return Job(None, None, merged)
+            raise ValueError(
+                f"cannot resume {path} with Ultralytics' own loss: it has {record.loss['kind']}. Patch the model."
+            )
+        return Job(None, None, decay, merged)
     if record is None:
         if "kind" not in asked:
             raise ValueError(
@@ -62,7 +70,7 @@ def resumed_job(path: Path, asked: dict[str, Any] | None, arguments: dict[str, A
         record = _record_of(LossSettings(**asked), unrecorded_epochs=done)
     loss = settings_to_resume(record, asked, path)
     record = replace(record, loss=loss.options(named=True), resumed=True, resumed_at=[*record.resumed_at, done])
-    return Job(loss, record, merged)
+    return Job(loss, record, decay, merged)
 
 
 def settings_to_resume(record: Record, asked: dict[str, Any], path: Path) -> LossSettings:

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,11 +17,20 @@ from ultralytics.utils.torch_utils import unwrap_model
 from .checkpoints import guard, saving_aside, stripping_aside
 from .criterion import Criterion, UnsupportedError, check_model, misfit
 from .files import check_folder, replacing
-from .records import KEY
+from .postprocessing import soft_validator
+from .records import KEY, decay_entry
 from .resuming import Job
 
 _PREFIX = "Fused"
 _RECIPE = "SMOOTHCIOU_TRAINER"
+
+
+def check_classes(batch: dict[str, Any], count: int) -> None:
+    """The labels must still be on the CPU, so that this costs no sync."""
+    classes = batch["cls"].flatten()
+    for row in (~((classes >= 0) & (classes < count))).nonzero().flatten().tolist():
+        image = batch["im_file"][int(batch["batch_idx"][row])]
+        raise ValueError(f"class index {classes[row]:g} is outside 0 to {count - 1}, in the sample made from {image}")
 
 
 class SafeRunMixin:
@@ -83,8 +91,16 @@ class SafeRunMixin:
         with replacing(self.csv) as draft:
             draft.write_bytes(b"".join(row for row in rows if row not in unsaved and row.endswith(b"\n")))
 
+    def get_validator(self) -> Any:
+        validator = self._stock.get_validator()
+        if self.job.decay:  # the trainer makes it itself, from no class that could be given
+            validator.__class__ = soft_validator(type(validator), self.job.decay)
+        return validator
+
     def _amend(self, checkpoint: dict[str, Any]) -> None:
         """Adds to each checkpoint before it is written."""
+        if self.job.decay:
+            checkpoint |= decay_entry(self.job.decay)
 
     def save_model(self) -> Any:
         with saving_aside(self, self._amend):
@@ -105,7 +121,7 @@ class LossMixin(SafeRunMixin):
     model: Any
 
     fused_criterion: Criterion | None = None
-    _has_objects = False
+    _has_objects = _has_stepped = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         assert self.job.loss and self.job.record
@@ -129,8 +145,8 @@ class LossMixin(SafeRunMixin):
             self._install()
         elif event == "on_train_epoch_start":
             self._installed().set_epoch(self.epoch, self.epochs)  # `time=` changes the epochs as it goes
-        elif event == "on_train_batch_end" and self._has_objects and not self._installed().live.calls:
-            raise misfit("a training step did not call our loss")
+        elif event == "on_train_batch_end" and self._has_objects and not self._has_stepped:
+            self._check_first_step()
         super().run_callbacks(event)
 
     def _install(self) -> None:
@@ -147,6 +163,16 @@ class LossMixin(SafeRunMixin):
             if not self.last.exists():
                 self._record.write_beside(self.save_dir)
             LOGGER.info(f"smoothciou: {criterion.description}")
+
+    def _check_first_step(self) -> None:
+        criterion, self._has_stepped = self._installed(), True
+        if not criterion.live.calls:
+            raise misfit("a training step did not call our loss")
+        # A checkpoint cannot hold a user's objects, so only the callback that put them there can bring them back.
+        if self._record.state and (lost := set(self._record.state["edits"]) - set(criterion.state_dict()["edits"])):
+            raise UnsupportedError(
+                f"a callback had edited this run's criterion ({', '.join(sorted(lost))}): add it again to resume"
+            )
 
     def _installed(self) -> Criterion:
         criterion = getattr(unwrap_model(self.model), "criterion", None)
@@ -171,14 +197,8 @@ class LossMixin(SafeRunMixin):
             self.model = wrapped
 
     def preprocess_batch(self, batch: dict[str, Any]) -> Any:
-        # The labels are still on the CPU, so this costs no sync.
-        classes, count = batch["cls"].flatten(), self.data["nc"]
-        self._has_objects = len(classes) > 0
-        for row in (~((classes >= 0) & (classes < count))).nonzero().flatten().tolist():
-            image = batch["im_file"][int(batch["batch_idx"][row])]
-            raise ValueError(
-                f"class index {classes[row]:g} is outside 0 to {count - 1}, in the sample made from {image}"
-            )
+        check_classes(batch, self.data["nc"])
+        self._has_objects = len(batch["cls"]) > 0
         return self._stock.preprocess_batch(batch)
 
     def validate(self) -> Any:
@@ -186,13 +206,14 @@ class LossMixin(SafeRunMixin):
         return self._stock.validate()
 
     def _amend(self, checkpoint: dict[str, Any]) -> None:
+        super()._amend(checkpoint)
         checkpoint |= self._record.as_entry()
-        if not self.loss_settings.is_stock:
+        if self._record.edits or not self.loss_settings.is_stock:
             guard(checkpoint, str(self.loss_settings))
 
     def save_model(self) -> Any:
         self.ema.ema.criterion = None  # or the checkpoint would need this package to load
-        self._record = replace(self._record, state=self._installed().state_dict())
+        self._record = self._record.with_state(self._installed().state_dict())
         saved = super().save_model()
         self._record.write_beside(self.save_dir)
         return saved

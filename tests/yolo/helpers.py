@@ -3,6 +3,7 @@ import json
 import random
 from pathlib import Path
 
+import pytest
 from PIL import Image, ImageDraw
 
 TINY = str(Path(__file__).with_name("tiny.yaml"))
@@ -58,3 +59,21 @@ def kill_at_epoch(epoch):
             raise KilledError
 
     return callback
+
+
+def interrupt(model, at_epoch=1, **arguments):
+    """Trains `model` until this epoch, counted from 0, begins. Returns the run's last.pt."""
+    model.add_callback("on_train_epoch_start", kill_at_epoch(at_epoch))
+    with pytest.raises(KilledError):
+        model.train(**arguments)
+    model.callbacks["on_train_epoch_start"].pop()
+    return model.trainer.last
+
+
+def files_of(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def tilted(pair, gain=0.5):
+    """A user's own kind."""
+    return 1 - pair.iou + gain * (pair.w / pair.target_w).log() ** 2
