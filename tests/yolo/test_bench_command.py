@@ -1,0 +1,93 @@
+"""`smoothciou bench`. No test rests on how long anything really takes."""
+
+import re
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from .helpers import TINY, as_words, make_data
+
+pytest.importorskip("ultralytics")
+from ultralytics.models.yolo.detect import DetectionTrainer
+from ultralytics.utils.loss import v8DetectionLoss
+
+from smoothciou_kernels.cli import main
+from smoothciou_kernels.commands.bench import measure, report
+from smoothciou_kernels.yolo import timing
+from smoothciou_kernels.yolo.criterion import Criterion
+
+
+@pytest.fixture
+def words(tmp_path):
+    """Ten images, so that each epoch ends with a short batch, and an optimizer's step for every two batches."""
+    data = make_data(tmp_path / "data", images=10, labelled=10)
+    return as_words({"model": TINY, "data": data, "imgsz": 64, "batch": 4, "nbs": 8, "steps": 5})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("0", marks=pytest.mark.gpu)])
+def test_it_prints_every_ratio_and_leaves_no_run(device, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ultralytics.engine.trainer.check_amp", lambda model: device != "cpu")  # it downloads a model
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    main(["bench", *words, "kind=siou", f"device={device}"])
+    output = capsys.readouterr().out
+    for title in ("step", "  waiting for the loader", "criterion, forward and back", "peak memory"):
+        assert re.search(rf"^{title} +[\d,.]+ (ms|MB) +[\d,.]+ (ms|MB) +\d+\.\d\dx$", output, re.MULTILINE), title
+    assert "ours: siou; whole criterion" in output
+    assert not [file for pattern in ("*.pt", "args.yaml", "results.csv") for file in Path().rglob(pattern)]
+
+
+def test_each_time_goes_to_its_own_arm(words, monkeypatch):
+    """On a clock that only the loader and the two criteria move."""
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(timing, "time", clock)
+
+    def costing(owner, name, seconds):
+        real = getattr(owner, name)
+
+        def slowed(*arguments):
+            started, result = clock.now, real(*arguments)
+            clock.now = started + seconds
+            return result
+
+        monkeypatch.setattr(owner, name, staticmethod(slowed) if name == "collate_fn" else slowed)
+
+    from ultralytics.data.dataset import YOLODataset
+
+    costing(YOLODataset, "collate_fn", 100)
+    costing(v8DetectionLoss, "__call__", 7)
+    costing(Criterion, "__call__", 2)
+    timings = measure([*words, "device=cpu", "epochs=1"])
+    stock, ours = timings.arms.values()
+    assert timings.steps == 6 and (stock.turns, ours.turns) == ([107] * 3, [102] * 3)
+    assert {*stock.waits, *ours.waits} == {100} and (set(stock.criterion), set(ours.criterion)) == ({7}, {2})
+    assert stock.peak_bytes > 1e5 and ours.peak_bytes > 1e5
+    assert "The loader is the limit: 98% of our step" in report(timings) and "3.50x" in report(timings)
+
+
+def test_the_pace_of_the_loader_s_workers_is_measured(words, monkeypatch):
+    start = DetectionTrainer._setup_train
+
+    def with_a_worker(trainer):  # Ultralytics allows none on a CPU
+        trainer.args.workers = 1
+        start(trainer)
+
+    monkeypatch.setattr(DetectionTrainer, "_setup_train", with_a_worker)
+    timings = measure([*words, "device=cpu"])
+    assert timings.workers == 1 and timings.loader_pace > 0
+
+
+@pytest.mark.parametrize(
+    ("ours", "pace", "verdict"),
+    [
+        ([0.040, 0.040, 0.040], 0.010, "Our step is 1.50x as fast as stock's, give or take 0.00."),
+        ([0.040, 0.075, 0.060], 0.010, "no clear difference"),
+        ([0.040, 0.040, 0.040], 0.050, "The loader is the limit: it makes a batch in 50.0 ms"),
+        ([0.040, 0.040, 0.040], 0.050, "Expect 1.20x in a whole run, and 1.50x once it keeps up"),
+    ],
+)
+def test_the_verdict(ours, pace, verdict):
+    arms = {name: timing.Arm(turns, [0] * 3, [0.01]) for name, turns in (("stock", [0.06] * 3), ("ours", ours))}
+    assert verdict in report(timing.Timings(arms, 12, pace, "ciou", torch.device("mps"), 16, 640, 8, False))
