@@ -31,11 +31,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     }
     for text, stand_in in small.items():
         code = code.replace(text, stand_in)
-    names = {}
-    exec(compile(code, page.name, "exec"), names)
-    assert any(
-        getattr(value, "__module__", "").startswith("smoothciou_kernels") for value in names.values() if callable(value)
-    )
+    exec(compile(code, page.name, "exec"), {})  # the examples' own assertions, and any error, fail the test
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

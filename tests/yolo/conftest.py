@@ -39,7 +39,7 @@ def uses(monkeypatch):
 
     def recorded_use(live):
         seen.append((torch.is_grad_enabled(), use(live)))
-        return seen[-1][1]
+        return dict(seen[-1][1])
 
     def recorded_call(*arguments):
         with monkeypatch.context() as inside:

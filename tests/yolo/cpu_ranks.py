@@ -33,6 +33,6 @@ class TwoCpuRanks(DetectionTrainer):
         criterion = self.model.module.criterion
         weights = torch.nn.utils.parameters_to_vector(self.model.parameters())
         torch.save(
-            (criterion.description, criterion.live.calls, criterion.live.lambda_dist, weights),
+            (criterion.description, criterion.live.calls, criterion.gain, weights),
             self.save_dir / f"rank{RANK}.pt",
         )

@@ -2,85 +2,75 @@ import json
 
 import pytest
 
-from .helpers import TINY
-
 pytest.importorskip("ultralytics")
-from smoothciou_kernels.cli import main
-from smoothciou_kernels.yolo.settings import LossSettings, settings_to_resume
+from smoothciou_kernels import kinds
+from smoothciou_kernels.yolo.settings import LossSettings
 
-VERSION_1 = {
-    "format_version": 1,
-    "kind": "smooth_ciou",
-    "lambda_dist": [5.0, 2.0],
-    "eps_shape": 0.3,
-    "diagonal": "enclosing",
-    "backend": "native",
-    "scope": "box",
-}
+from .helpers import tilted
 
 
-def resume(run, **asked):
-    return settings_to_resume(run / "weights" / "last.pt", asked)
-
-
-def test_format_version_1_opens_whole_and_is_written_again(tmp_path):
-    (tmp_path / "smoothciou.json").write_text(json.dumps(VERSION_1))
-    settings = resume(tmp_path, lambda_dist=[5, 2])
-    assert settings == LossSettings("smooth_ciou", (5, 2), 0.3, "enclosing", "native", "box")
-    assert resume(tmp_path, backend="auto").backend == "auto"
-    settings.save(tmp_path)
-    assert json.loads((tmp_path / "smoothciou.json").read_text()) == VERSION_1
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (json.dumps(VERSION_1 | {"format_version": 2}), "format_version 2.*upgrade"),
-        (json.dumps(VERSION_1 | {"kind": "eiou"}), r"smoothciou.json: kind must be one of"),
-        (json.dumps({"format_version": 1, "kind": "ciou"}), "must hold exactly"),
-        (json.dumps(VERSION_1)[:40], "not valid JSON"),
-    ],
-)
-def test_a_file_that_cannot_be_trusted_is_refused(tmp_path, text, message):
-    (tmp_path / "smoothciou.json").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        resume(tmp_path)
-
-
-def test_without_the_file_the_loss_must_be_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match="name the loss with kind="):
-        resume(tmp_path)
-    assert resume(tmp_path, kind="ciou").kind == "ciou"
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_every_number_of_every_kind_can_be_scheduled_and_stored(kind):
+    defaults = {name: value for name, value in kinds.resolve(kind).defaults.items() if value is not kinds.REQUIRED}
+    assert LossSettings(kind.upper()).at(0, 1) == defaults
+    numbers = {name: defaults[name] for name in kinds.resolve(kind).numbers if name in defaults}
+    settings = LossSettings(kind, **{name: (value, value + 0.04) for name, value in numbers.items()})
+    assert settings.at(1, 3) == pytest.approx(defaults | {name: value + 0.02 for name, value in numbers.items()})
+    assert LossSettings(**json.loads(json.dumps(settings.options()))) == settings
+    assert (settings == LossSettings(kind)) == (not numbers)
 
 
 def test_a_schedule_is_linear_and_stays_at_its_end():
     schedule = LossSettings(lambda_dist=(5, 2))
-    assert [schedule.lambda_at(epoch, 4) for epoch in range(5)] == pytest.approx([5, 4, 3, 2, 2])
-    assert schedule.lambda_at(0, 1) == 5
+    assert [schedule.at(epoch, 4)["lambda_dist"] for epoch in range(5)] == pytest.approx([5, 4, 3, 2, 2])
+    assert schedule.at(0, 1)["lambda_dist"] == 5
+
+
+def test_the_contrast_rule_gives_each_kind_its_settings():
+    both = LossSettings(contrast_below=0.15, otherwise="Smooth_EIoU", lambda_dist=2, otherwise_eps_shape=(0.2, 0.4))
+    assert both.at(1, 2) == {"lambda_dist": 2, "eps_shape": 0.1, "diagonal": "max"}
+    assert both.otherwise_at(1, 2) == {"lambda_dist": 2, "eps_shape": 0.4}
+    assert LossSettings(**both.options()) == both
+    assert both.replace(contrast_below=None) == LossSettings(lambda_dist=2)
+    other = LossSettings(contrast_below=0.15, otherwise="inner_ciou", ratio=0.8)
+    assert other.differences() == {"contrast_below": 0.15, "otherwise": "inner_ciou", "otherwise_ratio": 0.8}
+    assert other.replace(ratio=0.9).otherwise_at(0, 1) == {"ratio": 0.9}
+
+
+def test_the_class_loss_has_ultralytics_defaults_and_its_own_alpha():
+    from ultralytics.utils.loss import FocalLoss, VarifocalLoss
+
+    for name, theirs in (("Focal", FocalLoss()), ("varifocal", VarifocalLoss())):
+        ours = LossSettings("wiou_v3", alpha=1.7, class_loss=name)
+        assert (ours.class_gamma, ours.class_alpha, ours.at(0, 1)["alpha"]) == (theirs.gamma, theirs.alpha, 1.7)
+        assert ours.replace(kind="ciou", class_loss="bce").is_stock and not ours.replace(kind="ciou").is_stock
+
+
+def test_a_function_is_stored_by_name_and_known_by_its_results():
+    by_name = LossSettings("tests.yolo.helpers:tilted", gain=0.3)
+    assert by_name == LossSettings(tilted, gain=0.3) and by_name.options()["kind"] == "tests.yolo.helpers:tilted"
+    assert LossSettings(lambda pair: tilted(pair, 0.3)).fingerprint() == by_name.fingerprint()
+    same_values = LossSettings(lambda pair: (tilted(pair, 0.3) + tilted(pair, 0.3).detach()) / 2)
+    assert same_values.fingerprint() != by_name.fingerprint()
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("options", "message"),
     [
-        (["fit"], "no command 'fit'"),
-        (["train", "data=x.yaml"], "needs model="),
-        (["train", f"model={TINY}"], "needs data="),
-        (["train", f"model={TINY}", "data=x.yaml", "epochs=3.5"], "epochs=3.5"),
-        (["train", f"model={TINY}", "data=missing.yaml"], "missing.yaml"),
-        (["train", f"model={TINY}", "epochs"], "must be key=value"),
-        (["train", f"model={TINY}", "lamda_dist=3"], "lambda_dist"),
-        (["train", f"model={TINY}", "lambda_dist=(1,2,3)"], "a number or a pair"),
-        (["train", f"model={TINY}", "lambda_dist=True"], "a number or a pair"),
-        (["train", f"model={TINY}", "kind=eiou"], "kind must be one of"),
-        (["train", "model=yolo11n-obb.yaml"], "OBB models are not supported"),
+        ({"kind": "ciou", "lambda_dist": 5}, "ciou has no setting lambda_dist"),
+        ({"lambda_dist": (3, -1)}, "lambda_dist must be"),
+        ({"kind": "focaler_ciou", "low": (0, 0.99)}, "high must be"),
+        ({"diagonal": ("max", "enclosing")}, "diagonal must be one of"),
+        ({"kind": "wiou_v3", "running_mean": 1}, "the criterion keeps it"),
+        ({"otherwise": "giou"}, "need contrast_below"),
+        ({"contrast_below": 0.15, "ratio": 0.8}, "has no setting ratio"),
+        ({"contrast_below": 15}, "from 0 to 1"),
+        ({"class_gamma": 2}, "need class_loss"),
+        ({"class_loss": "focal", "class_alpha": 2}, "from 0 to 1"),
+        ({"kind": lambda pair, scope=1: pair.iou}, "rename it"),
+        ({"kind": lambda pair, shape=None: pair.iou, "shape": abs}, "so that the run can record it"),
     ],
 )
-def test_the_command_names_a_mistake(words, message, tmp_path):
-    with pytest.raises(SystemExit, match=message):
-        main([*words, f"project={tmp_path}"])
-
-
-def test_info(capsys):
-    main(["info"])
-    output = capsys.readouterr().out
-    assert "ultralytics 8." in output and "backend native\n  cpu: usable (C++" in output
+def test_a_setting_that_would_not_be_used_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        LossSettings(**options)

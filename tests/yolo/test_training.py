@@ -1,6 +1,7 @@
 """patch and the command, on a few generated images."""
 
 import json
+import threading
 import zipfile
 from pathlib import Path
 
@@ -8,9 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from ..builds import ROOT
 from ..helpers import run_python
-from .helpers import TINY, KilledError, as_words, kill_at_epoch, logged, make_data
+from .helpers import TINY, KilledError, as_words, interrupt, kill_at_epoch, logged, make_data, tilted
 
 pytest.importorskip("ultralytics")
 from ultralytics import RTDETR, YOLO
@@ -43,7 +43,7 @@ def test_each_family_trains_and_validates_with_our_loss(name, task, arguments, t
     data = make_data(tmp_path / task, task, images=4)
     patch(YOLO(f"{name}.yaml"), kind="giou").train(**arguments | {"data": data, "epochs": 1})
     assert {(training, options["kind"]) for training, options in uses} == {(True, "giou"), (False, "giou")}
-    assert f"giou; {'whole criterion' if task == 'detect' else 'box term'} on backend native" in log.text
+    assert "giou; whole criterion on backend native" in log.text
     assert logged(tmp_path / "run", "train/box_loss")[0] > 0
 
 
@@ -100,7 +100,7 @@ def test_a_schedule_survives_a_kill_and_checkpoints_need_only_ultralytics(argume
     main(["train", f"model={last}", "resume", "eps_shape=0.3"])
     assert lambdas(uses) == pytest.approx([3, 2]) and {options["eps_shape"] for _, options in uses} == {0.3}
     assert len(logged(run, "epoch")) == 4
-    with pytest.raises(ValueError, match="nothing to resume"):
+    with pytest.raises(ValueError, match="from a finished run"):
         patch(YOLO(last)).train(resume=True)
 
 
@@ -150,17 +150,55 @@ def test_a_trainer_that_drops_our_criterion_is_stopped(arguments):
         patch(YOLO(TINY)).train(trainer=Forgetful, **arguments)
 
 
-def test_two_ranks_from_the_generated_script(arguments, tmp_path, monkeypatch):
+def test_two_ranks_from_the_generated_script_resume_a_moved_run_of_a_user_s_function(arguments, tmp_path):
     from .cpu_ranks import TwoCpuRanks
 
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    patch(YOLO(TINY), lambda_dist=(5, 2)).train(trainer=TwoCpuRanks, **arguments)
-    ranks = [torch.load(tmp_path / "run" / f"rank{rank}.pt") for rank in range(2)]
-    for description, calls, lambda_dist, weights in ranks:
-        assert "lambda_dist=(5.0, 2.0)" in description and "whole criterion" in description
-        assert calls > 4 and lambda_dist == 2  # four training steps, and validation
+    closure = lambda pair, gain=1: tilted(pair, gain)  # noqa: E731
+    last = interrupt(patch(YOLO(TINY), kind=closure, gain=(5, 2)), **arguments | {"epochs": 3})
+    (tmp_path / "run").rename(run := tmp_path / "moved")
+    patch(YOLO(run / "weights" / last.name), kind=closure).train(trainer=TwoCpuRanks, resume=True)
+    ranks = [torch.load(run / f"rank{rank}.pt") for rank in range(2)]
+    for description, calls, gain, weights in ranks:
+        assert "gain=(5.0, 2.0)" in description and "whole criterion" in description
+        assert calls > 4 and gain == 2  # four training steps, and validation
         assert torch.equal(weights, ranks[0][3])
-    assert json.loads((tmp_path / "run" / "smoothciou.json").read_text())["lambda_dist"] == [5, 2]
+    assert json.loads((run / "smoothciou.json").read_text())["gain"] == [5, 2] and not (tmp_path / "run").exists()
+
+
+def test_a_function_that_cannot_reach_the_ranks_is_refused(arguments):
+    from .cpu_ranks import TwoCpuRanks
+
+    lock = threading.Lock()
+    with pytest.raises(UnsupportedError, match="cannot be sent to several GPUs"):
+        patch(YOLO(TINY), kind=lambda pair: tilted(pair, lock.locked())).train(trainer=TwoCpuRanks, **arguments)
+
+
+def test_the_command_finds_a_kind_in_the_current_folder_and_keeps_the_two_scales_apart(arguments, tmp_path, uses):
+    Path("my_kinds.py").write_text("def my_iou(pair, scale=1.0):\n    return scale * (1 - pair.iou)\n")
+    ours = ["kind=my_kinds:my_iou", "kind_scale=1,2", "contrast_below=0.15", "otherwise=NWD", "constant=9"]
+    main(["train", f"model={TINY}", *ours, "class_loss=focal", "yolo_scale=0.25", *as_words(arguments)])
+    assert uses[-1][1] == {"kind": "my_kinds:my_iou", "scale": 2}
+    assert "scale: 0.25" in (tmp_path / "run" / "args.yaml").read_text().splitlines()
+    stored = json.loads((tmp_path / "run" / "smoothciou.json").read_text())
+    assert (stored["otherwise"], stored["otherwise_constant"], stored["class_gamma"]) == ("nwd", 9, 1.5)
+
+
+@pytest.mark.gpu
+def test_amp_training_on_a_gpu(arguments, tmp_path, monkeypatch):
+    monkeypatch.setattr("ultralytics.engine.trainer.check_amp", lambda model: True)  # it downloads a model
+    monkeypatch.setattr(DetectionTrainer, "read_results_csv", lambda trainer: {})  # it needs polars, which is large
+    losses = {}
+    for name, model in (("stock", YOLO(TINY)), ("ours", patch(YOLO(TINY), kind="ciou"))):
+        steps = losses[name] = []
+        model.add_callback("on_train_batch_end", lambda trainer, steps=steps: steps.append(trainer.loss.item()))
+        model.train(**arguments | {"name": name, "device": 0, "amp": True, "epochs": 4})
+    trainer = model.trainer
+    assert trainer.amp and trainer.scaler.is_enabled() and trainer.device.type == "cuda"
+    assert trainer.fused_criterion.live.calls > len(losses["ours"]) == 8 and np.isfinite(losses["ours"]).all()
+    # The same weights and batch, but stock decodes its boxes in float16.
+    assert losses["ours"][0] == pytest.approx(losses["stock"][0], rel=2e-2)
+    assert np.isfinite(logged(tmp_path / "ours", "val/box_loss")).all()
+    assert all(weight.isfinite().all() for weight in trainer.model.parameters())
 
 
 def test_the_command_hands_on_what_is_not_ours(arguments, tmp_path, uses):

@@ -1,0 +1,116 @@
+"""The `smoothciou` command's help, and the one line that it gives for a mistake."""
+
+import errno
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from .helpers import TINY, as_words
+
+pytest.importorskip("ultralytics")
+from ultralytics import YOLO
+
+import smoothciou_kernels
+from smoothciou_kernels.cli import main
+from smoothciou_kernels.yolo import patch
+
+MODEL = f"model={TINY}"
+
+
+def mistake(*words):
+    with pytest.raises(SystemExit) as raised:
+        main(list(words))
+    assert str(raised.value).startswith("smoothciou: ") and "\n" not in str(raised.value)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["fit"], "no command 'fit'"),
+        (["train", "data=x.yaml"], "needs model="),
+        (["train", MODEL], "needs data="),
+        (["train", MODEL, "data=x.yaml", "epochs=3.5"], "epochs=3.5"),
+        (["train", MODEL, "data=missing.yaml", "project=."], "missing.yaml"),
+        (["train", MODEL, "epochs"], "must be key=value"),
+        (["train", MODEL, "lamda_dist=3"], "did you mean lambda_dist"),
+        (["train", MODEL, "lambda_dist=(1,2,3)"], "a number or a pair"),
+        (["train", MODEL, "lambda_dist=True"], "a number or a pair"),
+        (["train", MODEL, "kind=xiou"], "kind must be one of"),
+        (["train", MODEL, "kind=missing_module:my_iou"], "cannot be imported"),
+        (["train", MODEL, "kind=ciou", "lambda_dist=5"], "ciou has no setting lambda_dist"),
+        (["train", MODEL, "kind=none"], "kind=ciou is Ultralytics' own loss"),
+        (["train", MODEL, "kind=ciou", "kind=giou"], "kind is given twice"),
+        (["train", MODEL, "kind=shape_iou", "scale=1"], "write kind_scale= or yolo_scale="),
+        (["train", MODEL, "loss=lambda_dist=5,2"], "train takes kind="),
+        (["train", MODEL, "mode=val"], "use `yolo val`"),
+        (["train", MODEL, "task=segment"], "is a detect model"),
+        (["train", "resume=missing.pt"], "missing.pt is not a file"),
+        (["train", MODEL, "resume"], "is not a checkpoint"),
+        (["train", "model=yolo11n-obb.yaml"], "OBB models are not supported"),
+        (["bench", MODEL], "needs model= and data="),
+        (["bench", MODEL, "project=runs"], "takes no project="),
+        (["bench", MODEL, "steps=0"], "steps must be"),
+    ],
+)
+def test_a_mistake_in_the_words(words, message):
+    assert message in mistake(*words)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("night.yaml", "train: images\nval: images\nnames: [a]", "It looks like a data set"),
+        ("broken.yaml", "backbone: [", "broken.yaml"),
+        ("layers.yaml", Path(TINY).read_text().replace("Conv", "MyConv"), "needs 'MyConv'"),
+        ("cut.pt", "PK", "model=cut.pt"),
+        ("model.onnx", "", "must be a .pt or .yaml file"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_file_that_is_no_model(name, content, message):
+    Path(name).write_text(content)
+    assert message in mistake("train", f"model={name}", "data=night.yaml")
+
+
+def test_a_folder_that_cannot_be_written(arguments, tmp_path, monkeypatch):
+    assert "data.yaml is a file" in mistake("train", MODEL, *as_words(arguments | {"project": arguments["data"]}))
+
+    def refuse(**_):  # root may write anywhere, so a folder's mode would not do
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    assert f"{tmp_path} is not writable (Permission denied)" in mistake("train", MODEL, *as_words(arguments))
+
+
+def test_resuming_a_finished_run(arguments, tmp_path):
+    main(["train", MODEL, *as_words(arguments | {"epochs": 1})])
+    last = tmp_path / "run" / "weights" / "last.pt"
+    assert "is from a finished run" in mistake("train", f"resume={last}")
+    assert "is from a finished run" in mistake("train", f"model={last}", "resume")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [({"mode": "val"}, "does not train"), ({"ratio": 1}, "give it to patch")]
+)
+def test_a_patched_model_refuses_what_it_would_ignore(given, message, arguments):
+    with pytest.raises(ValueError, match=message):
+        patch(YOLO(TINY)).train(**arguments, **given)
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        ([], "usage: smoothciou <command>"),
+        (["--version"], f"smoothciou {smoothciou_kernels.__version__}\n"),
+        (["train", MODEL, "--help"], "ratio=0.7"),
+        (["help", "bench"], "steps="),
+        (["info", "-h"], "usage: smoothciou info"),
+        (["info"], "backend native\n  cpu: usable (C++"),
+    ],
+)
+def test_help_version_and_info(words, text, capsys):
+    main(words)
+    assert text in capsys.readouterr().out
