@@ -4,6 +4,7 @@ SMOOTHCIOU_STRICT_BUILD=1 makes a failed build an error. SMOOTHCIOU_CUDA_ARCHS="
 to compile for, and an empty value leaves CUDA out.
 """
 
+import hashlib
 import json
 import os
 import platform
@@ -11,14 +12,20 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 STRICT = os.environ.get("SMOOTHCIOU_STRICT_BUILD") == "1"
-# Machine code runs on later GPUs of the same major version; anything newer compiles the PTX.
-CUDA_ARCHS = os.environ.get("SMOOTHCIOU_CUDA_ARCHS", "75 80 90 100 120").split()
+# Machine code runs on later desktop GPUs of the same major version. Any other GPU compiles the PTX at first use.
+CUDA_ARCHS = os.environ.get("SMOOTHCIOU_CUDA_ARCHS", "60 70 75 80 90 100 120").split()
+# Free-threaded Python has no limited API.
+LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")
+SOURCES = sorted(path for path in Path("csrc").iterdir() if path.suffix in (".h", ".cpp", ".cu"))
+SOURCES_DIGEST = "sha" + hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()[:16]
 SIMD_BUILDS = {"portable": (4, [])}
 if platform.machine().lower() in ("x86_64", "amd64") and sys.platform != "darwin":
     SIMD_BUILDS["avx2"] = (8, ["-mavx2", "-mfma", "-mf16c"])
@@ -53,6 +60,7 @@ class BuildKernels(build_ext):
     def build_extensions(self) -> None:
         self.msvc = self.compiler.compiler_type == "msvc"
         self.flags = ["/std:c++17", "/O2", "/EHsc"] if self.msvc else ["-std=c++17", "-O3", "-g0", "-pthread"]
+        self.flags += [] if self.msvc else ["-fno-trapping-math", "-fno-math-errno"]
         failures, built = {}, []
         for extension in self.extensions:
             try:
@@ -81,32 +89,37 @@ class BuildKernels(build_ext):
         # Ordering instructions before registers are allocated makes GCC's loops 5 to 20% quicker.
         is_gcc = "Free Software Foundation" in output_of(*self.compiler.compiler_cxx, "--version")
         scheduling = ["-fschedule-insns", "-fsched-pressure"] if is_gcc else []
-        for name, (lanes, flags) in SIMD_BUILDS.items():
-            extension.extra_objects += self.compiler.compile(
+
+        def compiled(name: str) -> list[str]:
+            lanes, flags = SIMD_BUILDS[name]
+            return self.compiler.compile(
                 ["csrc/cpu_simd.cpp"],
                 output_dir=str(Path(self.build_temp, name)),
                 macros=[("SMOOTHCIOU_LANES", str(lanes)), ("SMOOTHCIOU_ENTRY", f"sum_rows_{name}")],
                 extra_postargs=[*self.flags, *flags, *scheduling],
             )
-            extension.define_macros.append((f"SMOOTHCIOU_HAS_{name.upper()}", None))
+
+        with ThreadPoolExecutor() as pool:
+            extension.extra_objects += [file for files in pool.map(compiled, SIMD_BUILDS) for file in files]
+        extension.define_macros += [(f"SMOOTHCIOU_HAS_{name.upper()}", None) for name in SIMD_BUILDS]
 
     def add_cuda(self, extension: Extension) -> None:
         nvcc = find_nvcc()
         if self.msvc and not self.compiler.initialized:
             self.compiler.initialize()
         host = ["-ccbin", self.compiler.cc, "-Xcompiler", "/MD"] if self.msvc else ["-Xcompiler", "-fPIC"]
-        known = output_of(nvcc, "--list-gpu-code").split()
-        archs = [arch for arch in CUDA_ARCHS if f"sm_{arch}" in known]
-        if not archs:
-            raise RuntimeError(f"{nvcc} compiles for none of the architectures {CUDA_ARCHS}")
-        targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
-        targets.append(f"-gencode=arch=compute_{archs[-1]},code=compute_{archs[-1]}")
+        known = re.findall(r"sm_(\d+)\b", output_of(nvcc, "--list-gpu-code"))
+        if "SMOOTHCIOU_CUDA_ARCHS" in os.environ and not set(CUDA_ARCHS) <= set(known):
+            raise RuntimeError(f"SMOOTHCIOU_CUDA_ARCHS is {' '.join(CUDA_ARCHS)}, and {nvcc} knows {' '.join(known)}")
+        targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in CUDA_ARCHS if arch in known]
+        oldest = min(known, key=int)  # PTX runs on its own architecture and on all later ones
+        targets.append(f"-gencode=arch=compute_{oldest},code=compute_{oldest}")
         kernels = Path(self.build_temp, f"gpu{self.compiler.obj_extension}")
         kernels.parent.mkdir(parents=True, exist_ok=True)
         # Division as Triton does it: within 2 ulp, without a slow path.
-        command = [nvcc, "-std=c++17", "-O3", "--prec-div=false", "--threads=0", *host, *targets]
+        command = [nvcc, "-std=c++17", "-O3", "--prec-div=false", "-Wno-deprecated-gpu-targets", *host, *targets]
         command += ["-c", "csrc/gpu.cu", "-o", str(kernels)]
-        output_of(*command)
+        output_of(*command, "--threads=0")  # before 12.9, --dryrun fails beside it
         extension.extra_objects.append(str(kernels))
         # nvcc may be a wrapper script, so ask it where its libraries are.
         libraries = re.search(r"LIBRARIES=(.*)", output_of(*command, "--dryrun"))
@@ -119,9 +132,12 @@ def optional_extension(name: str, *sources: str) -> Extension:
     return Extension(
         f"smoothciou_kernels.{name}",
         list(sources),
-        depends=sorted(path.as_posix() for path in Path("csrc").iterdir()),
-        define_macros=[("Py_LIMITED_API", "0x030A0000")],
-        py_limited_api=True,
+        depends=[path.as_posix() for path in SOURCES],
+        define_macros=[
+            ("SMOOTHCIOU_SOURCES_DIGEST", SOURCES_DIGEST),
+            *[("Py_LIMITED_API", "0x030A0000")] * LIMITED_API,
+        ],
+        py_limited_api=LIMITED_API,
         language="c++",
         optional=True,
     )
@@ -133,5 +149,5 @@ setup(
         optional_extension("_cuda", "csrc/gpu_module.cpp"),
     ],
     cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}} if LIMITED_API else {},
 )

@@ -1,60 +1,98 @@
-// Reads a Call from Python's arguments. Only the limited API and no torch header is used, so one
+// Reads a Call from Python's keyword arguments. Only the limited API and no torch header is used, so one
 // build serves every Python and every torch.
 #pragma once
 
 #include <Python.h>
 
+#include <iterator>
+
 #include "call.h"
+
+#ifndef SMOOTHCIOU_SOURCES_DIGEST
+#define SMOOTHCIOU_SOURCES_DIGEST unknown
+#endif
+#define SMOOTHCIOU_QUOTE(text) #text
+#define SMOOTHCIOU_TEXT(macro) SMOOTHCIOU_QUOTE(macro)
 
 namespace smoothciou {
 
-constexpr Py_ssize_t kCallArguments = 17;
+// Operands first, in the order of `operands` below.
+constexpr const char* kKeywords[] = {"pred",      "target",      "weight",   "mask",    "divisor", "upstream", "loss", "count",
+                                     "grad_pred", "grad_target", "settings", "options", "shape",   "driver"};
+enum Keyword : size_t { kSettings = 10, kOptions, kShape, kDriver, kKeywordCount };
+static_assert(std::size(kKeywords) == kKeywordCount);
+// Python interns the keywords of a call too, so that comparing addresses finds them.
+static PyObject* interned_keywords[kKeywordCount];
 
-// None, a number, or (address, dtype, row stride, column stride).
-inline Operand to_operand(PyObject* object) {
-  if (object == Py_None) return {nullptr, DType::float32, 0, 0, 1.0};
-  if (!PyTuple_CheckExact(object)) return {nullptr, DType::float32, 0, 0, PyFloat_AsDouble(object)};
-  if (PyTuple_Size(object) != 4) {
-    PyErr_SetString(PyExc_TypeError, "a tensor is passed as (address, dtype, row stride, column stride)");
-    return {};
-  }
-  return {PyLong_AsVoidPtr(PyTuple_GetItem(object, 0)), DType(PyLong_AsLong(PyTuple_GetItem(object, 1))),
-          PyLong_AsLongLong(PyTuple_GetItem(object, 2)), PyLong_AsLongLong(PyTuple_GetItem(object, 3)), 0.0};
+template <size_t count>
+void read_integers(PyObject* tuple, long long (&values)[count], size_t at_least = count) {
+  const size_t size = PyTuple_CheckExact(tuple) ? size_t(PyTuple_Size(tuple)) : 0;
+  if (size < at_least || size > count) return PyErr_SetString(PyExc_TypeError, "a tuple of integers has the wrong length");
+  for (size_t i = 0; i < size; ++i) values[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, Py_ssize_t(i)));
 }
 
-// The driver's own `extra` integers follow the Call. Returns false with a Python error set.
-template <size_t extras>
-bool parse_call(PyObject* const* args, Py_ssize_t count, Call& call, long long (&extra)[extras]) {
-  if (count != kCallArguments + Py_ssize_t(extras)) {
-    PyErr_SetString(PyExc_TypeError, "the extension is from another version of smoothciou_kernels: reinstall it");
+// Nothing, a number, or (address, dtype, strides...).
+inline Operand to_operand(PyObject* object) {
+  if (!object || object == Py_None) return {nullptr, DType::float32, 0, 0, 0, 0, 1.0};
+  if (!PyTuple_CheckExact(object)) return {nullptr, DType::float32, 0, 0, 0, 0, PyFloat_AsDouble(object)};
+  long long v[6] = {0, 0, 0, 1, 0, 0};
+  read_integers(object, v, 2);
+  return {reinterpret_cast<void*>(uintptr_t(v[0])), DType(v[1]), v[2], v[3], v[4], v[5], 0.0};
+}
+
+// `driver` takes the driver's own integers. Returns false with a Python error set.
+template <size_t count>
+bool parse_call(PyObject* const* args, Py_ssize_t positional, PyObject* keywords, Call& call, long long (&driver)[count]) {
+  PyObject* given[kKeywordCount] = {};
+  bool known = !positional && keywords;
+  for (Py_ssize_t at = 0, size = known ? PyTuple_Size(keywords) : 0; at < size; ++at) {
+    PyObject* name = PyTuple_GetItem(keywords, at);
+    size_t place = 0;
+    while (place < kKeywordCount && interned_keywords[place] != name) ++place;
+    if (place < kKeywordCount) given[place] = args[at];
+    else known = false;
+  }
+  if (!(known && given[kOptions] && given[kShape] && given[kDriver] && given[kSettings] &&
+        PyTuple_CheckExact(given[kSettings]) && PyTuple_Size(given[kSettings]) <= kMostSettings)) {
+    PyErr_SetString(PyExc_TypeError, "the extension does not take these arguments");
     return false;
   }
-  call.formula.kind = Kind(PyLong_AsLong(*args++));
-  call.formula.box_format = BoxFormat(PyLong_AsLong(*args++));
-  call.formula.diagonal = Diagonal(PyLong_AsLong(*args++));
-  call.reduction = Reduction(PyLong_AsLong(*args++));
-  call.rows = PyLong_AsLongLong(*args++);
-  Operand* const operands[] = {&call.pred,        &call.target,    &call.weight,    &call.mask,
-                               &call.lambda_dist, &call.eps_shape, &call.divisor,   &call.upstream,
-                               &call.loss,        &call.count,     &call.grad_pred, &call.grad_target};
-  bool freed = false;
-  for (Operand* operand : operands) {
-    *operand = to_operand(*args);
-    freed |= PyTuple_CheckExact(*args) && !operand->data;
-    ++args;
+  Operand* const operands[] = {&call.pred,     &call.target, &call.weight, &call.mask,      &call.divisor,
+                               &call.upstream, &call.loss,   &call.count,  &call.grad_pred, &call.grad_target};
+  for (size_t i = 0; i < std::size(operands); ++i) *operands[i] = to_operand(given[i]);
+  for (Py_ssize_t i = 0, size = PyTuple_Size(given[kSettings]); i < kMostSettings; ++i) {
+    call.settings[i] = to_operand(i < size ? PyTuple_GetItem(given[kSettings], i) : nullptr);
   }
-  for (long long& value : extra) value = PyLong_AsLongLong(*args++);
-  if (PyErr_Occurred()) return false;
-  if (freed && call.rows) {
-    PyErr_SetString(PyExc_ValueError, "a tensor given to the box loss has no memory: was its storage freed?");
-    return false;
-  }
-  return true;
+  long long options[3] = {}, shape[3] = {};
+  read_integers(given[kOptions], options);
+  read_integers(given[kShape], shape);
+  read_integers(given[kDriver], driver);
+  if (options[0] < 0 || options[0] >= kFormulas) PyErr_SetString(PyExc_ValueError, "the extension has no such kind");
+  call.formula = {int(options[0])}, call.box_format = BoxFormat(options[1]), call.reduction = Reduction(options[2]);
+  call.rows = shape[0], call.nesting = {shape[1], shape[2]};
+  return !PyErr_Occurred();
 }
 
 template <class Function>
 PyCFunction as_method(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+// The module tells what it was built from, so that Python can refuse a stale one.
+inline PyObject* create_module(PyModuleDef* definition) {
+  for (size_t i = 0; i < kKeywordCount; ++i) {
+    if (!(interned_keywords[i] = PyUnicode_InternFromString(kKeywords[i]))) return nullptr;
+  }
+  PyObject* module = PyModule_Create(definition);
+  if (!module) return nullptr;
+#ifdef Py_GIL_DISABLED
+  PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+  if (PyModule_AddStringConstant(module, "kinds_digest", kKindsDigest) ||
+      PyModule_AddStringConstant(module, "sources_digest", SMOOTHCIOU_TEXT(SMOOTHCIOU_SOURCES_DIGEST))) {
+    Py_CLEAR(module);
+  }
+  return module;
 }
 
 }  // namespace smoothciou

@@ -5,16 +5,15 @@
 #include <cstdint>
 #include <cstring>
 
-#include "maths.h"
+#include "geometry.h"
 
 #ifdef __CUDACC__
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #endif
 
 namespace smoothciou {
 
-// Numbered as DTYPES in smoothciou_kernels/kernels/native.py.
+// Numbered as DTYPES in smoothciou_kernels/core/backends/native.py.
 enum class DType : int { float32, float64, float16, bfloat16, boolean, int32, int64 };
 enum class Reduction : int { none, sum, mean };
 enum class Gradients : int { none, pred, both };
@@ -24,15 +23,29 @@ struct Operand {
   void* data;
   DType dtype;
   int64_t row_stride, column_stride;
+  int64_t middle_stride, outer_stride;  // of boxes in a Nesting
   double number;
+};
+
+// Rows that are not evenly spaced, as broadcast ones, lie in an (outer, middle, inner) array. Else `inner` is 0.
+struct Nesting {
+  int64_t inner, middle;
+
+  SMOOTHCIOU_INLINE int64_t offset(const Operand& boxes, int64_t row) const {
+    if (!inner) return row * boxes.row_stride;
+    const int64_t run = row / inner;
+    return row % inner * boxes.row_stride + run % middle * boxes.middle_stride + run / middle * boxes.outer_stride;
+  }
 };
 
 // An output without data is not wanted. Outputs are contiguous.
 struct Call {
-  Formula formula;
+  AnyFormula formula;
+  BoxFormat box_format;
   Reduction reduction;
   int64_t rows;
-  Operand pred, target, weight, mask, lambda_dist, eps_shape, divisor, upstream;
+  Nesting nesting;
+  Operand pred, target, weight, mask, settings[kMostSettings], divisor, upstream;
   Operand loss, count, grad_pred, grad_target;  // with `count`, the unmasked rows divide the loss
 
   SMOOTHCIOU_INLINE bool in_float64() const { return pred.dtype == DType::float64 || target.dtype == DType::float64; }
@@ -75,12 +88,8 @@ SMOOTHCIOU_INLINE void encode(Real x, T& out) { out = T(x); }
 
 template <class Real>
 SMOOTHCIOU_INLINE void encode(Real x, BFloat16& out) {
-#ifdef __CUDA_ARCH__
-  out.bits = __bfloat16_as_ushort(__float2bfloat16_rn(float(x)));
-#else
   const uint32_t bits = bits_as<uint32_t>(float(x));
   out.bits = uint16_t(x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16);
-#endif
 }
 
 template <class Real>
@@ -123,9 +132,12 @@ SMOOTHCIOU_INLINE bool unmasked(const Call& call, int64_t row) {
   return !call.mask.data || static_cast<const uint8_t*>(call.mask.data)[row * call.mask.row_stride];
 }
 
-// The mean of no rows is 0.
+// The mean of no rows is 0. A divisor that Python could not check gives NaN if it is out of range.
 template <class Real>
-SMOOTHCIOU_INLINE Real share_of(Real divisor) { return divisor == Real(0) ? Real(0) : Real(1) / divisor; }
+SMOOTHCIOU_INLINE Real share_of(Real divisor) {
+  if (divisor == Real(0)) return 0;
+  return divisor > Real(0) && divisor < Real(INFINITY) ? Real(1) / divisor : Real(NAN);
+}
 
 struct Totals {
   double loss, count;

@@ -4,11 +4,12 @@
 
 using namespace smoothciou;
 
-static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
+static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
   Call call;
-  long long extra[2];
-  if (!parse_call(args, count, call, extra)) return nullptr;
-  const auto [instruction_set, max_threads] = extra;
+  long long driver[2];
+  if (!parse_call(args, positional, keywords, call, driver)) return nullptr;
+  const auto [instruction_set, max_threads] = driver;
+  if (size_t(instruction_set) >= instruction_sets().size()) return PyErr_Format(PyExc_ValueError, "no such instruction set");
   bool failed = false;
   Py_BEGIN_ALLOW_THREADS
   try {
@@ -31,10 +32,10 @@ static PyObject* instruction_set_names(PyObject*, PyObject*) {
 }
 
 static PyMethodDef methods[] = {
-    {"run", as_method(run), METH_FASTCALL, "run(*call, instruction_set, max_threads)"},
+    {"run", as_method(run), METH_FASTCALL | METH_KEYWORDS, "run(**call, driver=(instruction_set, max_threads))"},
     {"instruction_sets", instruction_set_names, METH_NOARGS, "The names of the usable instruction sets, fastest first."},
     {}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
-PyMODINIT_FUNC PyInit__cpu() { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__cpu() { return create_module(&definition); }

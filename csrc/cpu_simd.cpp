@@ -1,112 +1,23 @@
-// The float32 CPU kernel, compiled once for each instruction set with SMOOTHCIOU_LANES and
-// SMOOTHCIOU_ENTRY defined. Other dtypes and layouts pass through a tile that stays in the cache.
-#include <type_traits>
-
+// The float32 CPU kernel, compiled once for each instruction set with SMOOTHCIOU_LANES and SMOOTHCIOU_ENTRY defined.
 #include "cpu.h"
+#include "tile.h"
 #include "twin.h"
 
 namespace smoothciou {
 namespace {
 
-constexpr int kTile = 256;
-
-template <class T>
-void decode_all(const T* from, float* to, int count) {
-  int i = 0;
-#ifdef __F16C__
-  if constexpr (std::is_same_v<T, Half>) {
-    for (; i + 8 <= count; i += 8) {
-      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
-    }
-  }
-#endif
-  for (; i < count; ++i) to[i] = decode<float>(from[i]);
-}
-
-template <class T>
-void encode_all(const float* from, T* to, int count) {
-  int i = 0;
-#ifdef __F16C__
-  if constexpr (std::is_same_v<T, Half>) {
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
-    }
-  }
-#endif
-  for (; i < count; ++i) encode(from[i], to[i]);
-}
-
-// `rows` rows from `first`, seen as contiguous float32 padded to whole pairs of vectors.
-struct Tile {
-  int64_t first;
-  int rows, padded;
-
-  bool in_place(const Operand& operand, int columns) const {
-    return operand.dtype == DType::float32 && rows == padded && operand.row_stride == columns &&
-           operand.column_stride == 1;
-  }
-
-  const float* boxes(const Operand& operand, float* buffer) const {
-    if (in_place(operand, 4)) return static_cast<const float*>(operand.data) + 4 * first;
-    with_floats(operand, [&](const auto* data) {
-      data += first * operand.row_stride;
-      if (operand.row_stride == 4 && operand.column_stride == 1) return decode_all(data, buffer, 4 * rows);
-      for (int row = 0; row < rows; ++row) {
-        for (int i = 0; i < 4; ++i) {
-          buffer[4 * row + i] = decode<float>(data[row * operand.row_stride + i * operand.column_stride]);
-        }
-      }
-    });
-    for (int i = 4 * rows; i < 4 * padded; ++i) buffer[i] = 0;
-    return buffer;
-  }
-
-  void column(const Operand& operand, float* buffer) const {
-    if (!operand.data || operand.row_stride == 0) {
-      const float value = read<float>(operand);
-      for (int row = 0; row < rows; ++row) buffer[row] = value;
-    } else if (operand.dtype == DType::float32 && operand.row_stride == 1) {
-      decode_all(static_cast<const float*>(operand.data) + first, buffer, rows);
-    } else {
-      for (int row = 0; row < rows; ++row) buffer[row] = read<float>(operand, first + row);
-    }
-    for (int row = rows; row < padded; ++row) buffer[row] = 0;
-  }
-
-  // Zeroes the weights of masked rows and counts the others.
-  int apply_mask(const Operand& mask, float* weight) const {
-    if (!mask.data) return rows;
-    const uint8_t* present = static_cast<const uint8_t*>(mask.data) + first * mask.row_stride;
-    int count = 0;
-    for (int row = 0; row < rows; ++row) {
-      const int32_t kept = present[row * mask.row_stride] != 0;
-      weight[row] = bits_as<float>(bits_as<int32_t>(weight[row]) & -kept);
-      count += kept;
-    }
-    return count;
-  }
-
-  float* output(const Operand& operand, int columns, float* buffer) const {
-    return operand.data && in_place(operand, columns) ? static_cast<float*>(operand.data) + columns * first : buffer;
-  }
-
-  void flush(const Operand& operand, int columns, const float* values) const {
-    if (!operand.data || in_place(operand, columns)) return;
-    with_floats(operand, [&](auto* data) { encode_all(values, data + columns * first, columns * rows); });
-  }
-};
-
-struct TileData {
-  const float *pred, *target, *weight, *upstream;
+struct Arrays {
+  const float *pred, *target, *gain;
   float *loss, *grad_pred, *grad_target;
-  float lambda_dist, eps_shape, share;
+  const float* settings;
+  BoxFormat box_format;
 };
 
-SMOOTHCIOU_INLINE Lanes load_column(const float* from) {
-  const Lanes values = Lanes::load(from);
-  return shuffle<ToLanes>(values, values);
+SMOOTHCIOU_INLINE void load_column(const float* from, Lanes& column) {
+  column = shuffle<ToLanes>(Lanes::load(from), Lanes::load(from));
 }
+
+SMOOTHCIOU_INLINE void store_column(Lanes column, float* to) { shuffle<ToRows>(column, column).store(to); }
 
 SMOOTHCIOU_INLINE void load_boxes(const float* from, Lanes (&boxes)[4]) {
   for (int i = 0; i < 4; ++i) boxes[i] = Lanes::load(from + i * kLanes);
@@ -118,114 +29,110 @@ SMOOTHCIOU_INLINE void store_boxes(Lanes (&boxes)[4], float* to) {
   for (int i = 0; i < 4; ++i) boxes[i].store(to + i * kLanes);
 }
 
-SMOOTHCIOU_INLINE float add_lanes(Lanes sum) {
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += sum.v[lane];
-  return total;
+SMOOTHCIOU_INLINE void load_column(const float* from, Twin& column) {
+  load_column(from, column.a);
+  load_column(from + kLanes, column.b);
 }
 
-SMOOTHCIOU_INLINE void load_twins(const float* from, Twin (&boxes)[4]) {
+SMOOTHCIOU_INLINE void store_column(Twin column, float* to) {
+  store_column(column.a, to);
+  store_column(column.b, to + kLanes);
+}
+
+SMOOTHCIOU_INLINE void load_boxes(const float* from, Twin (&boxes)[4]) {
   Lanes a[4], b[4];
   load_boxes(from, a);
   load_boxes(from + 4 * kLanes, b);
   for (int i = 0; i < 4; ++i) boxes[i] = {a[i], b[i]};
 }
 
-// sum_vectors for uniform Smooth CIoU. Only that kind has a chain of operations long enough to gain from twins.
-float sum_twins(Formula formula, const TileData io, int rows) {
-  formula.kind = Kind::smooth_ciou;
-  Lanes sum(0);
-  for (int row = 0; row < rows; row += 2 * kLanes) {
-    Twin pred[4], target[4];
-    load_twins(io.pred + 4 * row, pred);
-    load_twins(io.target + 4 * row, target);
-    PairLoss<Twin> pair = pair_loss(formula, pred, target, Twin(io.lambda_dist), Twin(io.eps_shape), Twin(io.share));
-    sum = sum + (pair.loss.a + pair.loss.b);
-    Lanes a[4], b[4];
-    for (int i = 0; i < 4; ++i) a[i] = pair.d_pred[i].a, b[i] = pair.d_pred[i].b;
-    store_boxes(a, io.grad_pred + 4 * row);
-    store_boxes(b, io.grad_pred + 4 * (row + kLanes));
-  }
-  return add_lanes(sum);
+SMOOTHCIOU_INLINE void store_boxes(Twin (&boxes)[4], float* to) {
+  Lanes a[4], b[4];
+  for (int i = 0; i < 4; ++i) a[i] = boxes[i].a, b[i] = boxes[i].b;
+  store_boxes(a, to);
+  store_boxes(b, to + 4 * kLanes);
 }
 
-// `uniform`: no weight, mask or per-row loss, so that a tenth of the work can be left out.
-template <Gradients gradients, bool uniform, Kind kind>
-float sum_vectors(Formula formula, const TileData io, int rows) {
-  formula.kind = kind;
-  Lanes sum(0);
-  for (int row = 0; row < rows; row += kLanes) {
-    const Lanes weight = uniform ? Lanes(1) : load_column(io.weight + row);
-    const Mask live = weight != Lanes(0);
-    if (!uniform && !any(live)) {
-      Lanes(0).store(io.loss + row);
-      for (int i = 0; i < 4; ++i) {
-        if (gradients != Gradients::none) Lanes(0).store(io.grad_pred + 4 * row + i * kLanes);
-        if (gradients == Gradients::both) Lanes(0).store(io.grad_target + 4 * row + i * kLanes);
-      }
-      continue;
-    }
-    Lanes pred[4], target[4];
+// Returns a bit for each step of rows that holds a degenerate box, which only `guarded` computes rightly.
+template <class V, bool guarded, Gradients gradients, class Formula>
+__attribute__((noinline)) uint32_t compute(Formula formula, const Arrays io, int begin, int end) {
+  static_assert(kTile / kStep <= 32);
+  V settings[kMostSettings];
+  for (int i = 0; i < kMostSettings; ++i) settings[i] = V(io.settings[i]);
+  uint32_t degenerate = 0;
+  for (int row = begin; row < end; row += sizeof(V) / sizeof(float)) {
+    V pred[4], target[4], gain(0);
     load_boxes(io.pred + 4 * row, pred);
     load_boxes(io.target + 4 * row, target);
-    const Lanes upstream = (uniform ? Lanes(1) : load_column(io.upstream + row)) * Lanes(io.share) * weight;
-    PairLoss<Lanes> pair = pair_loss(formula, pred, target, Lanes(io.lambda_dist), Lanes(io.eps_shape), upstream);
-    if (!uniform) {
-      pair.loss = where(live, pair.loss * weight, Lanes(0));
-      shuffle<ToRows>(pair.loss, pair.loss).store(io.loss + row);
-      for (int i = 0; i < 4; ++i) {
-        pair.d_pred[i] = where(live, pair.d_pred[i], Lanes(0));
-        pair.d_target[i] = where(live, pair.d_target[i], Lanes(0));
-      }
-    }
-    sum = sum + pair.loss;
+    if (gradients != Gradients::none) load_column(io.gain + row, gain);
+    const Measured<V> raw = measure(io.box_format, pred, target);
+    if (!guarded) degenerate |= uint32_t(any(raw.is_degenerate())) << (row / kStep);
+    PairLoss<V> pair = pair_loss<guarded>(formula, io.box_format, raw, settings, gain);
+    store_column(pair.loss, io.loss + row);
     if (gradients != Gradients::none) store_boxes(pair.d_pred, io.grad_pred + 4 * row);
     if (gradients == Gradients::both) store_boxes(pair.d_target, io.grad_target + 4 * row);
   }
-  return add_lanes(sum);
+  return degenerate;
 }
 
-template <Gradients gradients, bool uniform = false>
-Totals sum_tiles(const Call& call, int64_t begin, int64_t end) {
-  constexpr decltype(&sum_vectors<gradients, uniform, Kind::iou>) by_kind[] = {
-      uniform ? sum_twins : sum_vectors<gradients, false, Kind::smooth_ciou>,
-      sum_vectors<gradients, uniform, Kind::iou>, sum_vectors<gradients, uniform, Kind::giou>,
-      sum_vectors<gradients, uniform, Kind::diou>, sum_vectors<gradients, uniform, Kind::ciou>};
-  alignas(64) float pred[4 * kTile], target[4 * kTile], grad_pred[4 * kTile], grad_target[4 * kTile];
-  alignas(64) float weight[kTile], upstream[kTile], loss[kTile];
-  const Operand row_losses = reduces(call) ? Operand{} : call.loss;
-  Totals totals{0, 0};
-  for (int64_t first = begin; first < end; first += kTile) {
-    const int rows = end - first < kTile ? int(end - first) : kTile;
-    const Tile tile{first, rows, (rows + 2 * kLanes - 1) & -(2 * kLanes)};
-    if (!uniform) tile.column(call.weight, weight);
-    totals.count += tile.apply_mask(call.mask, weight);
-    if (!uniform && gradients != Gradients::none) tile.column(call.upstream, upstream);
-    const TileData io{tile.boxes(call.pred, pred),
-                      tile.boxes(call.target, target),
-                      weight,
-                      gradients == Gradients::none ? weight : upstream,
-                      tile.output(row_losses, 1, loss),
-                      tile.output(call.grad_pred, 4, grad_pred),
-                      tile.output(call.grad_target, 4, grad_target),
-                      read<float>(call.lambda_dist),
-                      read<float>(call.eps_shape),
-                      share_of(read<float>(call.divisor))};
-    totals.loss += by_kind[int(call.formula.kind)](call.formula, io, tile.padded);
-    tile.flush(row_losses, 1, io.loss);
-    tile.flush(call.grad_pred, 4, io.grad_pred);
-    tile.flush(call.grad_target, 4, io.grad_target);
+// Each formula has loops of its own for what training asks, without guards. One loop does the rest for all.
+void compute_tile(const Call& call, const Arrays& io, int rows) {
+  uint32_t left = ~0u;
+  with_formula(call.formula.number, [&](auto formula) {
+    if (call.gradients() == Gradients::none) left = compute<Twin, false, Gradients::none>(formula, io, 0, rows);
+    if (call.gradients() == Gradients::pred) left = compute<Twin, false, Gradients::pred>(formula, io, 0, rows);
+  });
+  for (int row = 0; left && row < rows; row += kStep, left >>= 1) {
+    if (left & 1) compute<Lanes, true, Gradients::both>(call.formula, io, row, row + kStep);
   }
-  return totals;
+}
+
+// Multiplies in the weights, if there are any, and sums.
+float finish_losses(float* loss, const float* weight, const Tile& tile) {
+  for (int i = 0; weight && i < tile.rows; ++i) loss[i] *= weight[i];
+  for (int i = tile.rows; i < tile.padded(); ++i) loss[i] = 0;
+  Lanes sum(0);
+  for (int i = 0; i < tile.padded(); i += kLanes) sum = sum + Lanes::load(loss + i);
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += sum.v[lane];
+  return total;
 }
 
 }  // namespace
 
 Totals SMOOTHCIOU_ENTRY(const Call& call, int64_t begin, int64_t end) {
-  if (call.gradients() == Gradients::none) return sum_tiles<Gradients::none>(call, begin, end);
-  if (call.gradients() == Gradients::both) return sum_tiles<Gradients::both>(call, begin, end);
-  const bool uniform = reduces(call) && !call.weight.data && !call.mask.data && !call.upstream.data;
-  return uniform ? sum_tiles<Gradients::pred, true>(call, begin, end) : sum_tiles<Gradients::pred>(call, begin, end);
+  alignas(64) float pred[4 * kTile], target[4 * kTile], grad_pred[4 * kTile], grad_target[4 * kTile];
+  alignas(64) float weight[kTile], gain[kTile], loss[kTile];
+  float settings[kMostSettings];
+  for (int i = 0; i < kMostSettings; ++i) settings[i] = read<float>(call.settings[i]);
+  const bool upstream_by_row = call.upstream.data && call.upstream.row_stride;
+  const float share = share_of(read<float>(call.divisor)) * (upstream_by_row ? 1 : read<float>(call.upstream));
+  for (float& value : gain) value = share;
+  const Operand row_losses = reduces(call) ? Operand{} : call.loss;
+  Totals totals{0, 0};
+  Tile tile;
+  for (int64_t first = begin; first < end; first += tile.span) {
+    tile.select(call, first, end, weight);
+    if (upstream_by_row) tile.column(call.upstream, gain);
+    if (call.gradients() != Gradients::none && (upstream_by_row || call.weight.data)) {
+      for (int i = 0; i < tile.rows; ++i) gain[i] = (upstream_by_row ? gain[i] * share : share) * (call.weight.data ? weight[i] : 1);
+    }
+    const Arrays io{tile.boxes(call.pred, call.nesting, pred),
+                    tile.boxes(call.target, call.nesting, target),
+                    gain,
+                    tile.output(row_losses, 1, loss),
+                    tile.output(call.grad_pred, 4, grad_pred),
+                    tile.output(call.grad_target, 4, grad_target),
+                    settings,
+                    call.box_format};
+    compute_tile(call, io, tile.padded());
+    if (call.loss.data) totals.loss += finish_losses(io.loss, call.weight.data ? weight : nullptr, tile);
+    totals.count += tile.unmasked;
+    tile.flush<1>(row_losses, io.loss);
+    tile.flush<4>(call.grad_pred, io.grad_pred);
+    tile.flush<4>(call.grad_target, io.grad_target);
+  }
+  return totals;
 }
 
 }  // namespace smoothciou

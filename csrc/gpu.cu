@@ -55,6 +55,12 @@ __global__ void __launch_bounds__(kMaxThreads) finish_kernel(const Call call, co
   if (threadIdx.x == 0) write_reduced<Real>(call, totals);
 }
 
+// Before CUDA 12.6 the runtime takes a kernel only in this form.
+template <class... Parameters>
+static const void* address_of(void (*kernel)(Parameters...)) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
 template <class Real>
 static cudaError_t launch(Call call, Grid grid) {
   const auto stream = static_cast<cudaStream_t>(grid.stream);
@@ -62,9 +68,9 @@ static cudaError_t launch(Call call, Grid grid) {
   if (call.gradients() == Gradients::pred) kernel = box_loss_kernel<Real, Gradients::pred>;
   if (call.gradients() == Gradients::both) kernel = box_loss_kernel<Real, Gradients::both>;
   void* arguments[] = {&call, &grid.partials, &grid.blocks};
-  const cudaError_t error = cudaLaunchKernel(kernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
+  const cudaError_t error = cudaLaunchKernel(address_of(kernel), dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
   if (error != cudaSuccess || grid.blocks == 1 || !reduces(call)) return error;
-  return cudaLaunchKernel(finish_kernel<Real>, dim3(1), dim3(grid.threads), arguments, 0, stream);
+  return cudaLaunchKernel(address_of(finish_kernel<Real>), dim3(1), dim3(grid.threads), arguments, 0, stream);
 }
 
 static const char* describe(cudaError_t error) { return error == cudaSuccess ? nullptr : cudaGetErrorString(error); }
@@ -74,7 +80,7 @@ static const char* describe(cudaError_t error) { return error == cudaSuccess ? n
 const char* check_device(int device) {
   if (const char* error = describe(cudaSetDevice(device))) return error;
   cudaFuncAttributes attributes;
-  return describe(cudaFuncGetAttributes(&attributes, finish_kernel<float>));
+  return describe(cudaFuncGetAttributes(&attributes, address_of(finish_kernel<float>)));
 }
 
 const char* run_on_cuda(const Call& call, const Grid& grid) {

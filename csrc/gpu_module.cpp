@@ -9,11 +9,11 @@ static PyObject* none_unless(const char* error) {
   Py_RETURN_NONE;
 }
 
-static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
+static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
   Call call;
-  long long extra[5];
-  if (!parse_call(args, count, call, extra)) return nullptr;
-  const auto [device, stream, blocks, threads, partials] = extra;
+  long long driver[5];
+  if (!parse_call(args, positional, keywords, call, driver)) return nullptr;
+  const auto [device, stream, blocks, threads, partials] = driver;
   const Grid grid{int(device), reinterpret_cast<void*>(stream), int(blocks), int(threads),
                   reinterpret_cast<Totals*>(partials)};
   const char* error;
@@ -29,10 +29,10 @@ static PyObject* check(PyObject*, PyObject* device) {
 }
 
 static PyMethodDef methods[] = {
-    {"run", as_method(run), METH_FASTCALL, "run(*call, device, stream, blocks, threads, partials)"},
+    {"run", as_method(run), METH_FASTCALL | METH_KEYWORDS, "run(**call, driver=(device, stream, blocks, threads, partials))"},
     {"check", check, METH_O, "Raises unless the kernels load on this device."},
     {}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cuda", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
-PyMODINIT_FUNC PyInit__cuda() { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__cuda() { return create_module(&definition); }

@@ -1,4 +1,4 @@
-// A SIMD vector of floats with the operations that maths.h needs, on GCC's vector types.
+// A SIMD vector of floats with the operations that the formulas need, on GCC's vector types.
 // Each instruction set compiles this anew, so all of it has internal linkage.
 #pragma once
 
@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #endif
 
-#include "maths.h"
+#include "pair.h"
 
 namespace smoothciou {
 namespace {
@@ -43,17 +43,22 @@ SMOOTHCIOU_INLINE Lanes operator*(Lanes a, Lanes b) { return a.v * b.v; }
 SMOOTHCIOU_INLINE Lanes operator/(Lanes a, Lanes b) { return a.v / b.v; }
 SMOOTHCIOU_INLINE Mask operator<(Lanes a, Lanes b) { return {a.v < b.v}; }
 SMOOTHCIOU_INLINE Mask operator>(Lanes a, Lanes b) { return {a.v > b.v}; }
-SMOOTHCIOU_INLINE Mask operator>=(Lanes a, Lanes b) { return {a.v >= b.v}; }
-SMOOTHCIOU_INLINE Mask operator!=(Lanes a, Lanes b) { return {a.v != b.v}; }
+SMOOTHCIOU_INLINE Mask operator<=(Lanes a, Lanes b) { return {a.v <= b.v}; }
+SMOOTHCIOU_INLINE Mask operator==(Lanes a, Lanes b) { return {a.v == b.v}; }
+SMOOTHCIOU_INLINE Mask operator&&(Mask a, Mask b) { return {a.v & b.v}; }
+SMOOTHCIOU_INLINE Mask operator||(Mask a, Mask b) { return {a.v | b.v}; }
+SMOOTHCIOU_INLINE Mask operator!(Mask a) { return {~a.v}; }
 SMOOTHCIOU_INLINE Lanes where(Mask condition, Lanes a, Lanes b) { return condition.v ? a.v : b.v; }
 SMOOTHCIOU_INLINE Lanes fabs(Lanes a) { return Floats(Ints(a.v) & 0x7fffffff); }
 
 #if SMOOTHCIOU_LANES == 16 && defined(__AVX512F__)
 SMOOTHCIOU_INLINE bool any(Mask condition) { return _mm512_test_epi32_mask(__m512i(condition.v), __m512i(condition.v)); }
+SMOOTHCIOU_INLINE Lanes sqrt(Lanes a) { return Floats(_mm512_maskz_sqrt_ps(0xffff, a.v)); }
 SMOOTHCIOU_INLINE Lanes maximum(Lanes a, Lanes b) { return Floats(_mm512_maskz_max_ps(0xffff, a.v, b.v)); }
 SMOOTHCIOU_INLINE Lanes minimum(Lanes a, Lanes b) { return Floats(_mm512_maskz_min_ps(0xffff, a.v, b.v)); }
 #elif SMOOTHCIOU_LANES == 8 && defined(__AVX2__)
 SMOOTHCIOU_INLINE bool any(Mask condition) { return _mm256_movemask_ps(__m256(condition.v)); }
+SMOOTHCIOU_INLINE Lanes sqrt(Lanes a) { return Floats(_mm256_sqrt_ps(a.v)); }
 SMOOTHCIOU_INLINE Lanes maximum(Lanes a, Lanes b) { return Floats(_mm256_max_ps(a.v, b.v)); }
 SMOOTHCIOU_INLINE Lanes minimum(Lanes a, Lanes b) { return Floats(_mm256_min_ps(a.v, b.v)); }
 #else
@@ -62,9 +67,18 @@ SMOOTHCIOU_INLINE bool any(Mask condition) {
   for (int lane = 0; lane < kLanes; ++lane) found |= condition.v[lane];
   return found;
 }
+SMOOTHCIOU_INLINE Lanes sqrt(Lanes a) {
+  for (int lane = 0; lane < kLanes; ++lane) a.v[lane] = __builtin_sqrtf(a.v[lane]);
+  return a;
+}
 SMOOTHCIOU_INLINE Lanes maximum(Lanes a, Lanes b) { return where(a > b, a, b); }
 SMOOTHCIOU_INLINE Lanes minimum(Lanes a, Lanes b) { return where(a < b, a, b); }
 #endif
+
+SMOOTHCIOU_INLINE Lanes floor(Lanes a) {
+  for (int lane = 0; lane < kLanes; ++lane) a.v[lane] = __builtin_floorf(a.v[lane]);
+  return a;
+}
 
 // Two terms at a time, which halves the chain of dependent operations.
 template <int degree, class Coefficient>
@@ -77,7 +91,7 @@ SMOOTHCIOU_INLINE Lanes series(Lanes x, Coefficient coefficient) {
   return sum;
 }
 
-constexpr double kLn2 = 0.69314718055994530942;
+constexpr double kLn2 = 0.69314718055994530942, kPi = 3.14159265358979323846;
 
 // Results below e^-60 are 0, so that no product becomes subnormal, which is slow.
 SMOOTHCIOU_INLINE Lanes exp(Lanes x) {
@@ -91,20 +105,22 @@ SMOOTHCIOU_INLINE Lanes exp(Lanes x) {
   return where(x < Lanes(-60), Lanes(0), where(x > Lanes(88), Lanes(HUGE_VAL), near_one * power_of_two));
 }
 
-// For positive normal x.
+// A subnormal x counts as 0.
 SMOOTHCIOU_INLINE Lanes log(Lanes x) {
   const Ints offset = Ints(fabs(x).v) - 0x3f3504f3;  // the mantissa then lies in [sqrt(1/2), sqrt(2))
   const Lanes mantissa = Floats((offset & 0x7fffff) + 0x3f3504f3);
   const Lanes exponent = __builtin_convertvector(offset >> 23, Floats);
   const Lanes s = (mantissa - Lanes(1)) / (mantissa + Lanes(1));
-  return exponent * Lanes(kLn2) + s * series<3>(s * s, [](int power) { return 2.0 / (2 * power + 1); });
+  const Lanes usual = exponent * Lanes(kLn2) + s * series<3>(s * s, [](int power) { return 2.0 / (2 * power + 1); });
+  const Lanes edge = where(x < Lanes(0), Lanes(NAN), where(x < Lanes(1), Lanes(-HUGE_VAL), x));
+  return where(Lanes(0x1p-126) <= x && x < Lanes(HUGE_VAL), usual, edge);
 }
 
-// For x > 0. Turning by a multiple of 45 degrees leaves a tangent under 0.42 for the series.
-SMOOTHCIOU_INLINE Lanes atan2(Lanes y, Lanes x) {
-  const Lanes rise = fabs(y);
-  const Mask steep = rise > Lanes(2.414213562373095) * x, tilted = rise > Lanes(0.414213562373095) * x;
-  const Lanes t = where(steep, -x, where(tilted, rise - x, rise)) / where(steep, rise, where(tilted, rise + x, x));
+// Turning by a multiple of 45 degrees leaves a tangent under 0.42 for the series.
+SMOOTHCIOU_INLINE Lanes atan(Lanes y) {
+  const Lanes rise = fabs(y), one(1);
+  const Mask steep = rise > Lanes(2.414213562373095), tilted = rise > Lanes(0.414213562373095);
+  const Lanes t = where(steep, -one, where(tilted, rise - one, rise)) / where(steep, rise, where(tilted, rise + one, one));
   const Lanes turn = where(steep, Lanes(kPi / 2), where(tilted, Lanes(kPi / 4), Lanes(0)));
   const Lanes angle = turn + t * series<7>(t * t, [](int power) { return (power % 2 ? -1.0 : 1.0) / (2 * power + 1); });
   return where(y < Lanes(0), -angle, angle);

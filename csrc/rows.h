@@ -17,10 +17,10 @@ template <class T>
 SMOOTHCIOU_INLINE bool holds_box(const T* data) { return reinterpret_cast<uintptr_t>(data) % alignof(Box<T>) == 0; }
 
 template <class Real>
-SMOOTHCIOU_INLINE void read_box(const Operand& boxes, int64_t row, Real (&out)[4]) {
+SMOOTHCIOU_INLINE void read_box(const Operand& boxes, int64_t offset, Real (&out)[4]) {
   with_floats(boxes, [&](auto* data) {
     using T = std::remove_pointer_t<decltype(data)>;
-    data += row * boxes.row_stride;
+    data += offset;
     Box<T> box;
     if (boxes.column_stride == 1 && holds_box(data)) {
       box = *reinterpret_cast<const Box<T>*>(data);
@@ -45,7 +45,8 @@ SMOOTHCIOU_INLINE void write_box(const Operand& boxes, int64_t row, const Real (
 // Visits rows begin, begin + stride, ... below end, adding each to `loss` and `count`.
 template <class Real, Gradients gradients, class Sum>
 SMOOTHCIOU_INLINE void visit_rows(const Call& call, int64_t begin, int64_t end, int64_t stride, Sum& loss, Sum& count) {
-  const Real lambda_dist = read<Real>(call.lambda_dist), eps_shape = read<Real>(call.eps_shape);
+  Real settings[kMostSettings];
+  for (int i = 0; i < kMostSettings; ++i) settings[i] = read<Real>(call.settings[i]);
   const Real share = share_of(read<Real>(call.divisor));
   for (int64_t row = begin; row < end; row += stride) {
     const bool present = unmasked(call, row);
@@ -53,10 +54,10 @@ SMOOTHCIOU_INLINE void visit_rows(const Call& call, int64_t begin, int64_t end, 
     PairLoss<Real> pair{};
     if (weight != Real(0)) {
       Real pred[4], target[4];
-      read_box(call.pred, row, pred);
-      read_box(call.target, row, target);
+      read_box(call.pred, call.nesting.offset(call.pred, row), pred);
+      read_box(call.target, call.nesting.offset(call.target, row), target);
       const Real upstream = read<Real>(call.upstream, row) * share * weight;
-      pair = pair_loss(call.formula, pred, target, lambda_dist, eps_shape, upstream);
+      pair = pair_loss<true>(call.formula, call.box_format, measure(call.box_format, pred, target), settings, upstream);
     }
     const Real weighted = pair.loss * weight;
     loss += weighted;

@@ -26,19 +26,24 @@ SMOOTHCIOU_UNARY(operator-)
 SMOOTHCIOU_UNARY(fabs)
 SMOOTHCIOU_UNARY(exp)
 SMOOTHCIOU_UNARY(log)
+SMOOTHCIOU_UNARY(sqrt)
+SMOOTHCIOU_UNARY(floor)
+SMOOTHCIOU_UNARY(atan)
 SMOOTHCIOU_BINARY(Twin, operator+)
 SMOOTHCIOU_BINARY(Twin, operator-)
 SMOOTHCIOU_BINARY(Twin, operator*)
 SMOOTHCIOU_BINARY(Twin, operator/)
 SMOOTHCIOU_BINARY(Twin, maximum)
 SMOOTHCIOU_BINARY(Twin, minimum)
-SMOOTHCIOU_BINARY(Twin, atan2)
 SMOOTHCIOU_BINARY(TwinMask, operator<)
-SMOOTHCIOU_BINARY(TwinMask, operator>)
-SMOOTHCIOU_BINARY(TwinMask, operator>=)
+SMOOTHCIOU_BINARY(TwinMask, operator<=)
+SMOOTHCIOU_BINARY(TwinMask, operator==)
 
 SMOOTHCIOU_INLINE Twin where(TwinMask c, Twin x, Twin y) { return {where(c.a, x.a, y.a), where(c.b, x.b, y.b)}; }
-SMOOTHCIOU_INLINE bool any(TwinMask c) { return any(Mask{c.a.v | c.b.v}); }
+SMOOTHCIOU_INLINE TwinMask operator&&(TwinMask x, TwinMask y) { return {x.a && y.a, x.b && y.b}; }
+SMOOTHCIOU_INLINE TwinMask operator||(TwinMask x, TwinMask y) { return {x.a || y.a, x.b || y.b}; }
+SMOOTHCIOU_INLINE TwinMask operator!(TwinMask x) { return {!x.a, !x.b}; }
+SMOOTHCIOU_INLINE bool any(TwinMask c) { return any(c.a || c.b); }
 
 }  // namespace
 }  // namespace smoothciou

@@ -1,10 +1,13 @@
 """Smooth CIoU and the other IoU box losses, forward and backward in one fused kernel."""
 
 from . import kinds
+from .core import stored_graphs
 from .core.backends import backends
 from .functional import box_loss, box_loss_and_grad
-from .modules import SmoothCIoULoss
+from .modules import BoxLoss, SmoothCIoULoss
 from .nms import soft_nms
 
+stored_graphs.register()
+
 __version__ = "0.2.0"
-__all__ = ["SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad", "kinds", "soft_nms"]
+__all__ = ["BoxLoss", "SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad", "kinds", "soft_nms"]

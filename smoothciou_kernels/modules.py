@@ -1,10 +1,42 @@
-"""Smooth CIoU as a module."""
+"""The losses as modules."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-from .core.arguments import checked_scalar
-from .core.options import Options, Scalar
+from .core.options import REDUCTIONS, Options, check_choice
 from .functional import box_loss
+from .kinds.pair import AT_LEAST_0, Scalar
+from .kinds.registry import Formula, check_ranges, checked_scalar, resolve
+
+MOMENTUM = 0.01  # of Wise-IoU's running mean
+_LEAST_MEAN = 1e-12  # a run of perfect boxes must not take it to 0
+
+
+def _keep(module: nn.Module, settings: dict[str, Any]) -> None:
+    """An `nn.Parameter` is learned, and another tensor is a buffer."""
+    for name, value in settings.items():
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            module.register_buffer(name, value)
+        else:
+            setattr(module, name, value)
+
+
+@torch.no_grad()
+def update_running_mean(
+    mean: Tensor, pred: Tensor, target: Tensor, *, box_format: str, mask: Tensor | None = None, backend: str = "auto"
+) -> None:
+    """Moves Wise-IoU's mean of 1 - IoU towards this batch's, in place and with no sync.
+
+    A batch without rows that count, or with one that is not finite, leaves it as it was.
+    """
+    if pred.numel() and target.numel():
+        batch = box_loss(pred, target, box_format=box_format, kind="iou", mask=mask, backend=backend)
+        usable = batch.isfinite() if mask is None else batch.isfinite() & mask.any()
+        moved = torch.lerp(mean, batch.to(mean.dtype).clamp(_LEAST_MEAN, 1), MOMENTUM)
+        mean.copy_(torch.where(usable, moved, mean))
 
 
 class SmoothCIoULoss(nn.Module):
@@ -16,6 +48,7 @@ class SmoothCIoULoss(nn.Module):
 
     lambda_dist: Scalar
     eps_shape: Scalar
+    diagonal: str
 
     def __init__(
         self,
@@ -28,14 +61,11 @@ class SmoothCIoULoss(nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        Options("smooth_ciou", box_format, diagonal, reduction, backend).checked()
-        self.reduction, self.box_format, self.diagonal, self.backend = reduction, box_format, diagonal, backend
-        for name, given in (("lambda_dist", lambda_dist), ("eps_shape", eps_shape)):
-            value = checked_scalar(name, given)
-            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-                self.register_buffer(name, value)
-            else:
-                setattr(self, name, value)
+        kind = resolve("smooth_ciou")
+        settings = kind.checked({"lambda_dist": lambda_dist, "eps_shape": eps_shape, "diagonal": diagonal})
+        Options(Formula(kind, ()), box_format, reduction, backend).checked()
+        self.reduction, self.box_format, self.backend = reduction, box_format, backend
+        _keep(self, settings)
 
     def forward(
         self,
@@ -62,4 +92,103 @@ class SmoothCIoULoss(nn.Module):
 
     def extra_repr(self) -> str:
         names = ("lambda_dist", "eps_shape", "reduction", "box_format", "diagonal", "backend")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+class BoxLoss(nn.Module):
+    """Any kind, called as MMDetection calls a box loss. `box_loss` describes the arguments.
+
+    The kind's settings are attributes, which may be assigned between steps. A setting named `running_mean` starts at
+    1 unless given, and is a buffer that each training call moves first.
+    """
+
+    running_mean: Tensor
+
+    def __init__(
+        self,
+        kind: str | Callable[..., Tensor] = "smooth_ciou",
+        *,
+        box_format: str,
+        reduction: str = "mean",
+        loss_weight: float = 1.0,
+        backend: str = "auto",
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        found = resolve(kind)
+        Options(Formula(found, ()), box_format, reduction, backend).checked()
+        self.loss_weight = checked_scalar("loss_weight", loss_weight)
+        check_ranges({"loss_weight": AT_LEAST_0}, {"loss_weight": self.loss_weight})
+        self.kind = found.name if found.built_in else kind
+        self.box_format, self.reduction, self.backend = box_format, reduction, backend
+        self.setting_names = tuple(found.defaults)
+        if taken := [name for name in self.setting_names if hasattr(self, name)]:
+            raise ValueError(f"kind {found.name} has a setting {taken[0]}, which a BoxLoss uses itself: rename it")
+        has_mean = "running_mean" in found.numbers
+        settings = found.checked({"running_mean": 1.0} | settings if has_mean else settings)
+        if has_mean:
+            settings["running_mean"] = torch.as_tensor(settings["running_mean"]).detach().to(torch.float32, copy=True)
+        _keep(self, settings)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "kind" and "setting_names" in vars(self) and tuple(resolve(value).defaults) != self.setting_names:
+            raise ValueError(f"kind {resolve(value).name} has other settings than this BoxLoss holds: make a new one")
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *more: Any, **named: Any) -> Any:
+        """In half precision a step of the running mean would round to nothing, so `half()` only moves it."""
+        mean = getattr(self, "running_mean", None)
+        super()._apply(fn, *more, **named)
+        if mean is not None and self.running_mean.element_size() < 4:
+            self.running_mean = mean.to(self.running_mean.device)
+        return self
+
+    def forward(
+        self,
+        pred: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        avg_factor: Scalar | None = None,
+        reduction_override: str | None = None,
+        *,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """A weight may also have the boxes' shape, and its rows are then averaged. "none" ignores `avg_factor`."""
+        reduction = self.reduction
+        if reduction_override is not None:
+            check_choice("reduction_override", reduction := reduction_override, REDUCTIONS)
+        if isinstance(weight, Tensor) and weight.dim() > 0 and weight.shape == pred.shape:
+            weight = (weight if weight.is_floating_point() else weight.float()).mean(-1)
+        settings = {name: getattr(self, name) for name in self.setting_names}
+        shared: dict[str, Any] = {"box_format": self.box_format, "backend": self.backend}
+        if "running_mean" in settings:
+            settings["running_mean"] = self._next_mean(pred, target, weight, mask)
+        value = box_loss(
+            pred,
+            target,
+            kind=self.kind,
+            reduction=reduction,
+            weight=weight,
+            mask=mask,
+            avg_factor=None if reduction == "none" else avg_factor,
+            **shared,
+            **settings,
+        )
+        return value if type(self.loss_weight) is float and self.loss_weight == 1 else self.loss_weight * value
+
+    def _next_mean(self, pred: Tensor, target: Tensor, weight: Tensor | None, mask: Tensor | None) -> Tensor:
+        """A copy, since the next call may move the mean before this one's backward."""
+        if self.running_mean.device != pred.device:
+            self.running_mean = self.running_mean.to(pred.device)
+        if self.training and torch.is_grad_enabled():
+            if weight is not None:
+                weighted = (weight.squeeze(-1) if weight.dim() == pred.dim() else weight) != 0
+                mask = weighted if mask is None else mask & weighted
+            update_running_mean(
+                self.running_mean, pred, target, box_format=self.box_format, mask=mask, backend=self.backend
+            )
+        return self.running_mean.clone()
+
+    def extra_repr(self) -> str:
+        names = ("kind", "box_format", "reduction", "loss_weight", "backend", *self.setting_names)
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -6,25 +7,39 @@ import torch
 from bench.offline import keep_ultralytics_offline
 
 HAS_GPU = torch.cuda.is_available()
-os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 keep_ultralytics_offline()
 
-from .routes import ROUTES, activate  # noqa: E402
+from smoothciou_kernels.core import backends, plan  # noqa: E402
 
-# test_without_gpu.py runs these in a process of their own, where Triton compiles.
-collect_ignore = [] if os.environ.get("SMOOTHCIOU_TEST_COMPILED") else ["compiled"]
+from .routes import ROUTES, activated, as_parameters, emulated  # noqa: E402
 
 
-@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * name.endswith("-gpu")) for name in ROUTES])
-def route(request, monkeypatch):
+@pytest.fixture(params=as_parameters(ROUTES))
+def route(request):
     """Every way in which a call can be computed. `only_routes` narrows it."""
-    return activate(request.param, monkeypatch)
+    with contextlib.ExitStack() as stack:
+        yield activated(request.param, stack)
+
+
+@pytest.fixture
+def emulator():
+    """The CPU counts as an sm_90 GPU, for "auto" too."""
+    with emulated() as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def untried(monkeypatch):
+    """No backend has been loaded yet. List it after `emulator` or `route`."""
+    monkeypatch.setattr(backends, "_loaded", {})
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_placed(request):
+def _fresh(request):
     if request.node.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA GPU")
     torch.manual_seed(0)
+    plan.plans.clear()
+    backends._warned.clear()

@@ -7,17 +7,24 @@ import torch
 
 from bench import boxes
 from smoothciou_kernels import box_loss
+from smoothciou_kernels.kinds import registry
 
-from .builds import ROOT
+from .rigs.builds import ROOT
 
 VALUE_TOLERANCE = 5e-6
 GRADIENT_TOLERANCE = 1e-5  # times the pair's shortest side
-FORMULAS = [
-    {"kind": "smooth_ciou"},
-    {"kind": "smooth_ciou", "diagonal": "enclosing", "lambda_dist": 2.0, "eps_shape": 0.3},
-    *({"kind": kind} for kind in ("iou", "giou", "diou", "ciou")),
-]
-every_formula = pytest.mark.parametrize("formula", FORMULAS, ids=lambda f: f.get("diagonal", f["kind"]))
+# Values for the settings that have no default, and for those whose default leaves a term idle.
+SETTINGS = {"running_mean": 0.375, "image_diagonal": 905.0, "scale": 0.7, "low": 0.11}
+FORMULAS = {
+    name: {
+        "kind": formula.kind.name,
+        **{setting: value for setting, value in SETTINGS.items() if setting in formula.kind.numbers},
+        **dict(zip(formula.kind.choices, formula.choices, strict=True)),
+    }
+    for name, formula in registry.FORMULAS.items()
+}
+FORMULAS["smooth_ciou_enclosing"] |= {"lambda_dist": 2.0, "eps_shape": 0.3}
+every_formula = pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
 
 
 def pairs(rows, box_format="xyxy", seed=0):

@@ -13,8 +13,8 @@ from smoothciou_kernels.core import backends as kernels
 from smoothciou_kernels.core.backends import native
 from smoothciou_kernels.core.backends.interface import UnusableError
 
-from .builds import ROOT
 from .helpers import pairs, run_python
+from .rigs.builds import ROOT
 
 CUDA = torch.device("cuda", 0)
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from .builds import ROOT
+from .rigs.builds import ROOT
 from .yolo.helpers import QUICK, TINY, make_data
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

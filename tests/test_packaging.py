@@ -7,8 +7,8 @@ import zipfile
 
 import pytest
 
-from .builds import ROOT
 from .helpers import run_python
+from .rigs.builds import ROOT
 
 pytestmark = pytest.mark.slow
 OFFLINE = ("--quiet", "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir")

@@ -1,10 +1,14 @@
 """Checks a call's tensors and settles their shapes, so that no kernel has to."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from .backends.interface import Inputs, compute_dtype
-from .options import MAX_SETTING, Options, Scalar, checked_number
+from ..kinds.pair import AT_LEAST_0, Scalar
+from ..kinds.registry import check_ranges, checked_scalar
+from .backends.interface import Inputs, Kernel, compute_dtype
+from .options import Options
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -70,13 +74,13 @@ def _check_mask(mask: Tensor, pred: Tensor) -> None:
         raise ValueError(f"mask must have one value a row, shape {tuple(pred.shape[:-1])}, not {tuple(mask.shape)}")
 
 
-def checked_scalar(name: str, value: Scalar, pred: Tensor | None = None) -> Scalar:
+def placed_scalar(name: str, value: Scalar, pred: Tensor) -> Scalar:
+    """A number, or a 0-d tensor that a kernel can read."""
+    value = checked_scalar(name, value)
     if not isinstance(value, Tensor):
-        return checked_number(name, value)
+        return value
     _check_real(name, value)
-    if value.dim() != 0:
-        raise ValueError(f"{name} must be a number or a 0-d tensor, not of shape {tuple(value.shape)}")
-    if pred is not None and not value.is_cpu:
+    if not value.is_cpu:
         _check_device(name, value, pred)
     return value if value.dtype in FACTORS else value.int()
 
@@ -85,43 +89,37 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _are_ready(pred: Tensor, target: Tensor) -> bool:
-    """Whether `_boxes` would change nothing: the usual case, told quickly."""
-    if not (isinstance(pred, Tensor) and isinstance(target, Tensor) and _is_dense(pred) and _is_dense(target)):
-        return False
-    shape = pred.shape
-    return (
-        shape == target.shape
-        and len(shape) > 0
-        and shape[-1] == 4
-        and pred.dtype in FLOATS
-        and target.dtype in FLOATS
-        and pred.device == target.device
-    )
-
-
 def settle(
     options: Options,
     pred: Tensor,
     target: Tensor,
     weight: Tensor | None,
     mask: Tensor | None,
-    lambda_dist: Scalar,
-    eps_shape: Scalar,
+    settings: Sequence[Scalar],
     avg_factor: Scalar | None,
 ) -> Inputs:
-    if not _are_ready(pred, target):
-        pred, target = _boxes(pred, target)
+    pred, target = _boxes(pred, target)
     if weight is not None:
         weight = _weight(weight, pred)
     if mask is not None:
         _check_mask(mask, pred)
-    if type(lambda_dist) is not float or not 0.0 <= lambda_dist <= MAX_SETTING:
-        lambda_dist = checked_scalar("lambda_dist", lambda_dist, pred)
-    if type(eps_shape) is not float or not 0.0 <= eps_shape <= MAX_SETTING:
-        eps_shape = checked_scalar("eps_shape", eps_shape, pred)
+    placed = [placed_scalar(name, value, pred) for name, value in options.formula.named(settings).items()]
     if avg_factor is not None:
         if options.reduction != "mean":
             raise ValueError(f"avg_factor needs reduction='mean', not {options.reduction!r}")
-        avg_factor = checked_scalar("avg_factor", avg_factor, pred)
-    return Inputs(pred, target, weight, mask, lambda_dist, eps_shape, avg_factor)
+        avg_factor = placed_scalar("avg_factor", avg_factor, pred)
+        check_ranges({"avg_factor": AT_LEAST_0}, {"avg_factor": avg_factor})
+    return Inputs(pred, target, weight, mask, tuple(placed), avg_factor)
+
+
+def read_scalars(options: Options, inputs: Inputs, kernel: Kernel) -> Inputs:
+    """Turns the 0-d tensors that are free to read into checked numbers. The others give NaN if out of range."""
+    ranges = options.formula.kind.ranges | {"avg_factor": AT_LEAST_0}
+    values = options.formula.named(inputs.settings) | {"avg_factor": inputs.avg_factor}
+    for name, value in values.items():
+        if isinstance(value, Tensor) and value.is_cpu and not kernel.holds(value):
+            values[name] = float(value.tolist())
+    # A NaN, as in a step that diverged, is no mistake in the call, and makes the loss NaN.
+    check_ranges(ranges, {name: value for name, value in values.items() if type(value) is float and value == value})
+    avg_factor = values.pop("avg_factor")
+    return inputs._replace(settings=tuple(values.values()), avg_factor=avg_factor)

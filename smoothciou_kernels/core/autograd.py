@@ -1,145 +1,127 @@
-"""Connects the kernels to autograd, by whichever of three routes is right for a call.
+"""Sends a call down whichever of three routes is right for it.
 
-- A plain `autograd.Function`, which costs the least host time.
+- One `autograd.Function` over a plan, for every eager call on plain tensors.
 - The registered ops, for compilers, tracers and tensor subclasses, which cannot see a raw pointer in use.
 - The reference, for what the kernels do not compute: higher and forward derivatives, `torch.func`, and the
   gradients of weights and settings.
-
-Backward runs the kernel again with the upstream gradient. That never moves more bytes than scaling a saved
-gradient would, and a half-precision gradient is rounded only after loss scaling.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
-from torch.autograd import forward_ad
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
+from ..kinds.registry import resolve
 from . import backends, ops
+from .arguments import read_scalars, settle
 from .backends import reference
-from .backends.interface import LOSS, LOSS_AND_GRAD, Inputs, Kernel
+from .backends.interface import GRADIENTS, LOSS, LOSS_AND_GRAD, LOSS_AND_WIDE_GRAD, Inputs, Launch
+from .compat import is_batched, is_observed, is_transformed, quick_apply
 from .options import Options
+from .plan import Plan, can_be_planned, key_of, plans
 
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, float, type(None)))
-
-
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def is_observed(values: Sequence[object]) -> bool:
-    """Whether something needs to see, as an op, what is done with these values."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()  # as under make_fx(pre_dispatch=True)
-        or torch._C._is_tracing()
-        or not _PLAIN.issuperset(map(type, values))
-    )
+def loss(
+    choices: tuple[Any, str, str, str],
+    pred: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    mask: Tensor | None,
+    avg_factor: Any,
+    settings: dict[str, Any],
+    with_grad: bool,
+) -> Any:
+    """`choices` are the kind, the box format, the reduction and the backend. `with_grad` adds pred's gradient."""
+    key = inputs = None
+    is_eager = not (is_observed() or is_transformed())
+    if is_eager:
+        try:
+            key = key_of(choices, pred, target, weight, mask, avg_factor, settings)
+            plan = plans[key]
+            launch, inputs = plan.launch, plan.inputs(pred, target, weight, mask, avg_factor, settings)
+        except (KeyError, TypeError, RuntimeError):  # a new key, or a bad argument, which is named below
+            pass
+    if inputs is None:
+        formula, numbers = resolve(choices[0]).bind(settings)
+        options = Options(formula, *choices[1:]).checked()
+        settled = settle(options, pred, target, weight, mask, numbers, avg_factor)
+        if not (is_eager and all(type(tensor) in _PLAIN for tensor in settled.tensors())):
+            return _intercepted(options, settled, with_grad)
+        launch = backends.prepare(options, settled.settings, settled.pred.device)
+        inputs = read_scalars(options, settled, launch.kernel)
+        if not with_grad and (launch.kernel is reference.KERNEL or settled.learns_more_than_boxes()):
+            return reference.loss(options, settled)
+        if key and can_be_planned(launch, pred, target, weight, avg_factor, *numbers):
+            plans[key] = Plan(launch, settings)
+        pred, target = inputs.pred, inputs.target
+    if with_grad:
+        return launch.run(inputs, None, LOSS_AND_GRAD)[::2]
+    if is_grad_enabled() and (pred.requires_grad or target.requires_grad):
+        return _apply(pred, target, launch, inputs)
+    return launch.run(inputs, None, LOSS)[0]
 
 
-def _needs_reference(options: Options, pred: Tensor) -> bool:
-    if options.backend == "reference":
-        return True
-    if options.backend == "auto" and not (pred.is_cuda or pred.is_cpu):
-        return True
-    if not is_transformed():
+def _op_serves(options: Options, pred: Tensor) -> bool:
+    """A graph could not hold a user's function, so a tracer records that function's own operations."""
+    if options.backend == "reference" or (options.backend == "auto" and not (pred.is_cuda or pred.is_cpu)):
         return False
-    if options.backend != "auto" and not torch.compiler.is_compiling():
+    if options.formula.kind.built_in and not is_transformed():
+        return True
+    if options.backend != "auto" and not is_dynamo_compiling():
         backends.choose(options.backend, pred.device)  # a named backend that cannot run still raises
-    return True
+    return False
 
 
-def loss(options: Options, inputs: Inputs) -> Tensor:
-    pred = inputs.pred
-    if _needs_reference(options, pred):
-        return reference.loss(options, inputs)
-    if is_observed(inputs):
-        return ops.box_loss(*ops.flatten(options, inputs))[0]
-    kernel = backends.choose(options.backend, pred.device)
-    if kernel is reference.KERNEL:
-        return reference.loss(options, inputs)
-    return BoxLoss.apply(*inputs, options, kernel)
-
-
-def loss_and_grad(options: Options, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    if _needs_reference(options, inputs.pred):
-        value, _, grad, _ = reference.KERNEL.run(options, inputs, None, LOSS_AND_GRAD)
-    elif is_observed(inputs):
-        value, _, grad, _ = ops.run(*ops.flatten(options, inputs.detached()), None, list(LOSS_AND_GRAD))
-    else:
-        value, _, grad, _ = backends.choose(options.backend, inputs.pred.device).run(
-            options, inputs, None, LOSS_AND_GRAD
+def _intercepted(options: Options, inputs: Inputs, with_grad: bool) -> Any:
+    if not _op_serves(options, inputs.pred):
+        return (
+            reference.run(options, inputs, None, LOSS_AND_GRAD)[::2] if with_grad else reference.loss(options, inputs)
         )
-    assert value is not None and grad is not None
-    return value, grad
+    if with_grad:
+        return ops.run(*ops.flatten(options, inputs.detached()), None, [True, True, False])[::2]
+    return ops.box_loss(*ops.flatten(options, inputs))[0]
 
 
-def _save(ctx: Any, options: Options, inputs: Sequence[Any], count: Tensor | None) -> None:
-    pred, target, weight, mask, lambda_dist, eps_shape, avg_factor = inputs
-    ctx.options = options
-    if isinstance(lambda_dist, float) and isinstance(eps_shape, float) and not isinstance(avg_factor, Tensor):
-        ctx.numbers = (lambda_dist, eps_shape, avg_factor)
-        ctx.save_for_backward(pred, target, weight, mask, count)
-    else:
-        settings = (lambda_dist, eps_shape, avg_factor)
-        ctx.numbers = tuple(None if isinstance(value, Tensor) else value for value in settings)
-        tensors = (value if isinstance(value, Tensor) else None for value in settings)
-        ctx.save_for_backward(pred, target, weight, mask, count, *tensors)
+class FusedLoss(torch.autograd.Function):
+    """Backward launches again, with the upstream gradient: on a GPU that moves no more bytes than scaling a saved one.
 
+    A CPU is bound by arithmetic, so there forward keeps the gradient. Either way it is rounded after scaling.
+    """
 
-def gradients(
-    options: Options, inputs: Inputs, upstream: Tensor, needs: Sequence[bool], kernel: Kernel | None
-) -> tuple[Tensor | None, ...]:
-    """The gradients of the seven inputs. Without a kernel, they come through the registered op."""
-    if torch.is_grad_enabled() or True in needs[2:] or is_transformed() or _is_batched(upstream):
-        return reference.gradients(options, inputs, upstream, needs)
-    wanted = (False, needs[0], needs[1])
-    if kernel is None or is_observed((upstream,)):
-        _, _, grad_pred, grad_target = ops.run(*ops.flatten(options, inputs), upstream, list(wanted))
-    else:
-        _, _, grad_pred, grad_target = kernel.run(options, inputs, upstream, wanted)
-    return grad_pred if needs[0] else None, grad_target if needs[1] else None, None, None, None, None, None
-
-
-def _backward(ctx: Any, upstream: Tensor, kernel: Kernel | None) -> tuple[Tensor | None, ...]:
-    settings = ctx.numbers
-    pred, target, weight, mask, count, *tensors = ctx.saved_tensors
-    if tensors:
-        settings = [number if tensor is None else tensor for number, tensor in zip(settings, tensors, strict=True)]
-    lambda_dist, eps_shape, avg_factor = settings
-    inputs = Inputs(pred, target, weight, mask, lambda_dist, eps_shape, avg_factor if count is None else count)
-    return gradients(ctx.options, inputs, upstream, ctx.needs_input_grad[:7], kernel)
-
-
-def _is_batched(upstream: Tensor) -> bool:
-    """True under `autograd.grad(is_grads_batched=True)`, which `jacobian(vectorize=True)` uses."""
-    return not torch.compiler.is_compiling() and is_legacy_batchedtensor(upstream)
-
-
-class BoxLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        inputs, options, ctx.kernel = arguments[:7], arguments[7], arguments[8]
-        value, count, _, _ = ctx.kernel.run(options, inputs, None, LOSS)
-        _save(ctx, options, inputs, count)
+    def forward(ctx: Any, pred: Tensor, target: Tensor, launch: Launch, inputs: tuple[Any, ...]) -> Any:  # type: ignore[override]
+        _, _, weight, mask, settings, divisor = inputs
+        keeps = launch.keeps_gradient and mask is None and not target.requires_grad
+        value, count, grad, _ = launch.run(inputs, None, LOSS_AND_WIDE_GRAD if keeps else LOSS)
+        ctx.state = launch, settings, divisor if count is None else count, grad
+        if launch.kernel.is_on_gpu:  # so that autograd notices if one is changed before backward
+            ctx.save_for_backward(
+                pred, target, weight, mask, *[x for x in (*settings, divisor) if isinstance(x, Tensor)]
+            )
+        else:
+            ctx.save_for_backward(pred, target, weight, mask)
         return value
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return (*_backward(ctx, upstream[0], ctx.kernel), None, None)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        launch, settings, divisor, grad = ctx.state
+        if (
+            is_observed()
+            or is_grad_enabled()
+            or is_transformed()
+            or type(upstream) is not Tensor
+            or is_batched(upstream)
+        ):
+            inputs = Inputs(*ctx.saved_tensors[:4], settings, divisor)
+            return (*ops.box_gradients(launch.options, inputs, upstream, ctx.needs_input_grad[:2]), None, None)
+        if grad is not None:
+            ctx.state = launch, settings, divisor, None  # it is given away, so another backward computes anew
+            return grad.mul_(upstream), None, None, None
+        inputs = (*ctx.saved_tensors[:4], settings, divisor)
+        return (*launch.run(inputs, upstream, GRADIENTS[ctx.needs_input_grad[:2]])[2:], None, None)
 
 
-def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    options, settled = ops.unflatten(*inputs)
-    ctx.mark_non_differentiable(output[1])
-    _save(ctx, options, settled, output[1] if output[1].dim() == 0 else None)
-
-
-def _op_backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return (*_backward(ctx, upstream, None), *[None] * len(Options._fields))
-
-
-torch.library.register_autograd(ops.box_loss, _op_backward, setup_context=_setup_op, lib=ops.LIBRARY)
+_apply = quick_apply(FusedLoss)

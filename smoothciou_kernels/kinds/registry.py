@@ -32,12 +32,9 @@ def checked_scalar(name: str, value: object) -> Scalar:
     return float(value)
 
 
-def check_ranges(ranges: Mapping[str, Range], values: Mapping[str, Any], read_tensors: bool = False) -> None:
-    """A tensor that is not read, or that holds NaN as in a diverged step, is left to make the loss NaN."""
+def check_ranges(ranges: Mapping[str, Range], values: Mapping[str, Any]) -> None:
+    """Of the numbers among the values: reading a tensor could make the host wait."""
     known = {name: value for name, value in values.items() if name in ranges and not isinstance(value, Tensor)}
-    if read_tensors:
-        read = {name: value.item() for name, value in values.items() if isinstance(value, Tensor) and value.is_cpu}
-        known |= {name: value for name, value in read.items() if name in ranges and value == value}
     for name, value in known.items():
         allowed = ranges[name]
         if not (allowed if allowed.above in known else allowed._replace(above=None)).holds(value, known):

@@ -1,60 +1,108 @@
 """The choice among the backends."""
 
 import importlib
+import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from . import native, reference
-from .interface import Kernel, UnusableError
+from ...kinds.pair import Scalar
+from ...kinds.registry import resolve
+from ..options import Options
+from . import gpu, native, proof, reference
+from .interface import FailedError, Kernel, Launch, UnusableError
 
-# What "auto" tries before the reference, by device type.
-_PREFERRED = {"cuda": ("triton", "native"), "cpu": ("native",)}
-_loaded: dict[tuple[str, torch.device], Kernel | str] = {}
+OLDEST_TRITON = (3, 4)
+TRITON_CURE = (
+    "run `pip install triton-windows`, in the release that matches torch"
+    if sys.platform == "win32"
+    else "it comes with torch's GPU builds for Linux, from torch 2.8; on Windows, install triton-windows"
+)
+_loaded: dict[tuple[str, torch.device], Kernel | UnusableError] = {}
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"smoothciou_kernels {message}", RuntimeWarning, stacklevel=3)
+
+
+def _load_triton(device: torch.device) -> Kernel:
+    try:
+        version = importlib.import_module("triton").__version__
+        if tuple(map(int, version.split(".")[:2])) < OLDEST_TRITON:
+            raise ImportError(f"{version} is older than {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]}")
+    except Exception as error:
+        raise UnusableError(f"Triton cannot be imported ({error}); {TRITON_CURE}") from error
+    try:
+        module = importlib.import_module(".triton", __name__)
+    except Exception as error:
+        raise FailedError(f"Triton {version} does not take our kernels ({type(error).__name__}: {error})") from error
+    return module.load(device)
+
+
+def _best(device: torch.device) -> Kernel:
+    names = ("triton", "native") if gpu.index_of(device) is not None else ("native",) * (device.type == "cpu")
+    kernel: Kernel = reference.KERNEL
+    errors = []
+    for name in names:
+        try:
+            kernel = choose(name, device)
+            break
+        except UnusableError as error:
+            errors.append(error)
+    # A backend that is merely not installed is worth a warning only if nothing fast is left.
+    if any(isinstance(error, FailedError) for error in errors) or (errors and kernel is reference.KERNEL):
+        instead = "its slow PyTorch reference" if kernel is reference.KERNEL else f"backend={kernel.name!r}"
+        warn_once(f"is using {instead}. {' '.join(map(str, errors))}")
+    return kernel
 
 
 def _load(backend: str, device: torch.device) -> Kernel:
-    if backend == "reference":
-        return reference.KERNEL
-    if backend == "native":
-        return native.load(device)
-    if backend == "triton":
-        try:
-            module = importlib.import_module(".triton", __name__)
-        except ImportError as error:
-            raise UnusableError(
-                f"Triton cannot be imported ({error}); it comes with torch's GPU builds for Linux"
-            ) from error
-        return module.load(device)
-    causes = []
-    for name in _PREFERRED.get(device.type, ()):
-        try:
-            return choose(name, device)
-        except UnusableError as error:
-            causes.append(str(error))
-    if causes and not (device.type == "cuda" and torch.version.hip):
-        message = f"smoothciou_kernels is using its slow PyTorch reference. {' '.join(causes)}"
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
-    return reference.KERNEL
+    if backend in ("auto", "reference"):
+        return _best(device) if backend == "auto" else reference.KERNEL
+    kernel = _load_triton(device) if backend == "triton" else native.load(device)
+    formula, settings = resolve("smooth_ciou").bind({})
+    launch = kernel.prepare(Options(formula, "cxcywh", "sum", backend), settings)
+    kernel.is_proven = proof.prove(kernel.detail, launch, settings)
+    return kernel
 
 
-def _outcome(backend: str, device: torch.device) -> Kernel | str:
-    """The kernel, or why there is none. Each is tried once."""
-    if (backend, device) not in _loaded:
+def _outcome(backend: str, device: torch.device) -> Kernel | UnusableError:
+    """The kernel, or why there is none. Each is tried once, or again if graph capture put off its proof."""
+    outcome = _loaded.get((backend, device))
+    if outcome is None:
         try:
-            _loaded[backend, device] = _load(backend, device)
+            outcome = _load(backend, device)
         except UnusableError as error:
-            _loaded[backend, device] = str(error)
-    return _loaded[backend, device]
+            outcome = type(error)(str(error))  # without the frames, which hold the first call's tensors
+        if isinstance(outcome, UnusableError) or outcome.is_proven or outcome is reference.KERNEL:
+            _loaded[backend, device] = outcome
+    return outcome
 
 
 def choose(backend: str, device: torch.device) -> Kernel:
     """The kernel for tensors on `device`, which has an index if it is a GPU."""
-    kernel = _loaded.get((backend, device)) or _outcome(backend, device)
-    if isinstance(kernel, str):
-        raise UnusableError(f"backend={backend!r} cannot run on {device}: {kernel}.")
-    return kernel
+    outcome = _outcome(backend, device)
+    if isinstance(outcome, UnusableError):
+        raise type(outcome)(f"backend={backend!r} cannot run on {device}: {outcome}.")
+    return outcome
+
+
+def prepare(options: Options, settings: Sequence[Scalar], device: torch.device) -> Launch:
+    """The backend's launch of this formula or, if "auto" finds that it has none, the reference's."""
+    kernel = choose(options.backend, device)
+    try:
+        return kernel.prepare(options, settings)
+    except UnusableError as error:
+        if options.backend != "auto":
+            raise type(error)(f"backend={options.backend!r} cannot run this kind: {error}.") from error
+        if kernel.is_on_gpu:
+            warn_once(f"runs a kind in plain PyTorch, which is right but slower: {error}.")
+        return reference.KERNEL.prepare(options, settings)
 
 
 @dataclass(frozen=True)
@@ -69,17 +117,21 @@ class BackendStatus:
         return bool(self.devices)
 
 
+def devices() -> list[torch.device]:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(gpus))]
+
+
 def backends() -> dict[str, BackendStatus]:
     """Tries each backend on the CPU and on every GPU."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
     statuses = {name: BackendStatus({}, {}) for name in ("triton", "native", "reference")}
     for name, status in statuses.items():
-        for device in (torch.device("cpu"), *gpus):
+        for device in devices():
             outcome = _outcome(name, device)
-            if isinstance(outcome, str):
-                status.reasons[str(device)] = outcome
+            if isinstance(outcome, UnusableError):
+                status.reasons[str(device)] = str(outcome)
             else:
                 status.devices[str(device)] = outcome.detail
-        if not gpus:
+        if len(devices()) == 1:
             status.reasons["cuda"] = "torch sees no GPU"
     return statuses

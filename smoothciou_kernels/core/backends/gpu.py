@@ -21,10 +21,11 @@ class Tuning(NamedTuple):
         return min(-(-rows // self.block_rows), self.max_blocks) or 1
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+def index_of(device: torch.device) -> int | None:
+    """None unless the device is a GPU that Triton or the extension might serve."""
+    return device.index if device.type == "cuda" else None
 
 
-def current_stream(index: int) -> int:
-    """The handle alone: making a `torch.cuda.Stream` costs microseconds."""
-    return torch._C._cuda_getCurrentRawStream(index)
+def is_capturing(device: torch.device) -> bool:
+    """Under the capture of a CUDA graph, nothing may wait for a result."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,12 +1,13 @@
-"""What every backend takes and gives, and the part of a launch that they share."""
+"""What every backend takes and gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, float64
 
-from ..options import Options, Scalar
+from ...kinds.pair import Scalar
+from ..options import Options
 
 
 class Inputs(NamedTuple):
@@ -16,28 +17,44 @@ class Inputs(NamedTuple):
     target: Tensor
     weight: Tensor | None
     mask: Tensor | None
-    lambda_dist: Scalar
-    eps_shape: Scalar
+    settings: tuple[Scalar, ...]  # the kind's numbers
     avg_factor: Scalar | None
 
+    def tensors(self) -> list[Tensor]:
+        return [value for value in (*self[:4], *self.settings, self.avg_factor) if isinstance(value, Tensor)]
+
+    def learns_more_than_boxes(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors()[2:])
+
     def detached(self) -> "Inputs":
-        values: list[Any] = [value.detach() if isinstance(value, Tensor) else value for value in self]
-        return Inputs(*values)
+        pred, target, weight, mask, avg_factor, *settings = [
+            value.detach() if isinstance(value, Tensor) else value
+            for value in (*self[:4], self.avg_factor, *self.settings)
+        ]
+        return Inputs(pred, target, weight, mask, tuple(settings), avg_factor)
 
 
-# Whether to compute (the loss, the gradient of pred, the gradient of target).
-Wanted = tuple[bool, ...]
-LOSS = (True, False, False)
-LOSS_AND_GRAD = (True, True, False)
-# (loss, count, gradient of pred, gradient of target). `count`, the number of unmasked rows, comes with a
-# masked mean that is computed alone, and spares its backward a launch.
-Outputs = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-# A tensor, and the elements between its rows and between its columns.
-Strided = tuple[Tensor, int, int]
+class Wanted(NamedTuple):
+    loss: bool
+    pred: bool  # its gradient
+    target: bool
+    wide: bool = False  # pred's gradient in the loss's dtype, to be rounded later
+
+
+LOSS = Wanted(True, False, False)
+LOSS_AND_GRAD = Wanted(True, True, False)
+LOSS_AND_WIDE_GRAD = Wanted(True, True, False, wide=True)
+GRADIENTS = {(pred, target): Wanted(False, pred, target) for pred in (False, True) for target in (False, True)}
+# The loss, the count of `counts_rows`, and the gradients of pred and target. None where not wanted.
+Outputs = Sequence[Any]
 
 
 class UnusableError(RuntimeError):
     """What was asked for cannot run here. The message gives the cause and the cure."""
+
+
+class FailedError(UnusableError):
+    """It is installed, and crashed or gave a wrong result."""
 
 
 class Kernel:
@@ -45,48 +62,45 @@ class Kernel:
 
     name: str
     detail: str
-    # `run` for packed.py's call, with less Python. It gives the loss and the gradient of pred.
-    run_packed: Callable[..., tuple[Tensor, Tensor]] | None = None
+    device: torch.device
+    is_on_gpu = False
+    is_proven = False
 
-    def run(self, options: Options, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
-        """Computes what is wanted, outside autograd. Gradients are multiplied by `upstream`."""
+    def holds(self, scalar: Tensor) -> bool:
+        """Whether it reads this 0-d tensor itself, which the host could not do without waiting."""
+        return self.is_on_gpu and scalar.device == self.device
+
+    def prepare(self, options: Options, settings: Sequence[Scalar]) -> "Launch":
+        """Raises UnusableError for a formula that it cannot run."""
         raise NotImplementedError
 
 
+class Launch:
+    """A kernel with a call's options settled."""
+
+    keeps_gradient = False  # whether computing it in forward, and scaling it in backward, is the quicker way
+
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        self.kernel, self.options = kernel, options
+        self.reduces, self.averages = options.reduction != "none", options.reduction == "mean"
+
+    def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
+        """Computes what is wanted of these `Inputs`, outside autograd. Gradients are multiplied by `upstream`."""
+        raise NotImplementedError
+
+    def default_divisor(self, rows: int, mask: Tensor | None, wanted: Wanted) -> Scalar | None:
+        """Without `avg_factor`. None if the kernel counts for itself."""
+        if not self.averages:
+            return 1.0
+        if mask is None:
+            return float(rows)
+        return None if wanted == LOSS else torch.count_nonzero(mask)
+
+
 def compute_dtype(pred: Tensor, target: Tensor) -> torch.dtype:
-    return torch.float64 if pred.dtype is torch.float64 or target.dtype is torch.float64 else torch.float32
+    return float64 if pred.dtype is float64 or target.dtype is float64 else float32
 
 
-def allocate(options: Options, inputs: Sequence[Any], wanted: Wanted) -> Outputs:
-    pred, target, _, mask, _, _, avg_factor = inputs
-    want_loss, want_pred, want_target = wanted
-    loss = count = None
-    if want_loss:
-        dtype = compute_dtype(pred, target)
-        loss = pred.new_empty(pred.shape[:-1] if options.reduction == "none" else (), dtype=dtype)
-        if mask is not None and avg_factor is None and options.reduction == "mean" and wanted == LOSS:
-            count = torch.empty_like(loss)
-    grad_pred = torch.empty_like(pred, memory_format=torch.contiguous_format) if want_pred else None
-    grad_target = torch.empty_like(target, memory_format=torch.contiguous_format) if want_target else None
-    return loss, count, grad_pred, grad_target
-
-
-def divisor_of(options: Options, rows: int, mask: Tensor | None, avg_factor: Scalar | None, wanted: Wanted) -> Scalar:
-    if avg_factor is not None:
-        return avg_factor
-    if options.reduction != "mean":
-        return 1.0
-    if mask is None or wanted == LOSS:  # with a mask, the kernel then counts for itself
-        return float(rows)
-    return torch.count_nonzero(mask)
-
-
-def as_rows(tensor: Tensor, rows: int, columns: int) -> Strided:
-    """The tensor as evenly spaced rows, copied only if it has none. Keep the result alive until the launch."""
-    if tensor.numel() != rows * columns:  # as after assigning to `.data` between forward and backward
-        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} does not hold the loss's {rows} rows")
-    if tensor.is_contiguous() and not tensor.is_neg():
-        return tensor, columns, 1
-    tensor = tensor.resolve_neg().reshape(rows, columns)
-    row_stride, column_stride = tensor.stride()
-    return tensor, row_stride, column_stride
+def counts_rows(options: Options, mask: Tensor | None, avg_factor: Scalar | None, wanted: Wanted) -> bool:
+    """A masked mean that is computed alone also gives its number of rows, which spares its backward a launch."""
+    return mask is not None and avg_factor is None and options.reduction == "mean" and wanted == LOSS

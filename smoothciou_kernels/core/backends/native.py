@@ -1,5 +1,6 @@
 """The C++/CUDA extension. It takes addresses, so this side owns layouts, the device and the stream."""
 
+import hashlib
 import importlib
 import json
 from collections.abc import Sequence
@@ -10,147 +11,187 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..options import CHOICES, VALID_OPTIONS, Options, Scalar
+from ...kinds import printing
+from ...kinds.pair import Scalar
+from ...kinds.registry import FORMULAS
+from .. import compat
+from ..compat import empty_on_cpu
+from ..options import BOX_FORMATS, REDUCTIONS, Options
 from . import gpu
-from .interface import Kernel, Outputs, UnusableError, Wanted, allocate, as_rows, divisor_of
+from .interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted, compute_dtype
+from .layout import PACKED, address_of, as_column, lay_out
 
 # In the order of DType in csrc/call.h.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.int32, torch.int64)
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_OPTION_CODES = {
-    options: tuple(choices.index(value) for choices, value in zip(CHOICES[:4], options, strict=False))
-    for options in VALID_OPTIONS.values()
-}
-_Operand = tuple[int, int, int, int]
+_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _ROWS_FOR_ONE_THREAD = 16384  # up to here, not worth asking torch how many there are
-_empty_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_PACKAGE = Path(__file__).parents[2]
+_REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder (with -e if it was so)"
 
 
-def _input(tensor: Tensor, rows: int, columns: int, alive: list[Tensor]) -> _Operand:
-    tensor, row_stride, column_stride = as_rows(tensor, rows, columns)
-    alive.append(tensor)
-    return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], row_stride, column_stride
+class NativeLaunch(Launch):
+    kernel: "NativeKernel"
 
+    def __init__(self, kernel: "NativeKernel", options: Options) -> None:
+        super().__init__(kernel, options)
+        formula = list(FORMULAS).index(options.formula.name)
+        self.codes = formula, BOX_FORMATS.index(options.box_format), REDUCTIONS.index(options.reduction)
+        self.keeps_gradient = self.reduces and not kernel.is_on_gpu
 
-def _output(tensor: Tensor, columns: int) -> _Operand:
-    return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], columns, 1
-
-
-def _scalar(value: Scalar, pred: Tensor) -> float | _Operand:
-    if not isinstance(value, Tensor):
-        return value
-    if value.is_cpu != pred.is_cpu or value.is_neg():
-        return float(value.item())
-    return value.data_ptr(), _DTYPE_CODES[value.dtype], 0, 0
+    def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
+        """An operand is a number, or (address, dtype, strides...). The locals keep any copy alive until the launch."""
+        pred, target, weight, mask, settings, divisor = inputs
+        kernel, size, dtype = self.kernel, pred.numel(), compute_dtype(pred, target)
+        rows = size // 4
+        pred, target, layout = lay_out(pred, target, size)
+        loss = count = grad_pred = grad_target = weights = masks = upstreams = None
+        if divisor is None:
+            divisor = self.default_divisor(rows, mask, wanted)
+        if wanted.loss:
+            loss = kernel.scalar(pred, dtype) if self.reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
+            count = kernel.scalar(pred, dtype) if divisor is None else None
+        if wanted.pred:
+            grad_pred = kernel.gradient(pred, dtype if wanted.wide else pred.dtype, layout is PACKED)
+        if wanted.target:
+            grad_target = kernel.gradient(target, target.dtype, layout is PACKED)
+        if weight is not None:
+            weight, stride = as_column(weight, rows)
+            weights = address_of(weight), _CODES[weight.dtype], stride
+        if mask is not None:
+            mask, stride = as_column(mask, rows)
+            masks = address_of(mask), _CODES[mask.dtype], stride
+        if upstream is not None:
+            upstream, stride = as_column(upstream, 1 if self.reduces else rows)
+            upstreams = address_of(upstream), _CODES[upstream.dtype], 0 if self.reduces else stride
+        divisors = divisor
+        if kernel.is_on_gpu or isinstance(divisor, Tensor):
+            scalars = [x.resolve_neg() if isinstance(x, Tensor) else x for x in (divisor, *settings)]
+            divisors, *numbers = [(address_of(x), _CODES[x.dtype]) if isinstance(x, Tensor) else x for x in scalars]
+            settings = tuple(numbers)
+        driver, _partials = kernel.driver(pred, rows, self.reduces and wanted.loss)
+        kernel.launch(
+            options=self.codes,
+            shape=(rows, layout.inner, layout.middle),
+            pred=(address_of(pred), _CODES[pred.dtype], *layout.pred),
+            target=(address_of(target), _CODES[target.dtype], *layout.target),
+            weight=weights,
+            mask=masks,
+            settings=settings,
+            divisor=divisors,
+            upstream=upstreams,
+            loss=None if loss is None else (loss.data_ptr(), _CODES[dtype], 1),
+            count=None if count is None else (count.data_ptr(), _CODES[dtype], 1),
+            grad_pred=None if grad_pred is None else (grad_pred.data_ptr(), _CODES[grad_pred.dtype], 4),
+            grad_target=None if grad_target is None else (grad_target.data_ptr(), _CODES[grad_target.dtype], 4),
+            driver=driver,
+        )
+        return loss, count, grad_pred, grad_target
 
 
 class NativeKernel(Kernel):
     name = "native"
 
-    def run(self, options: Options, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
-        pred, target, weight, mask, lambda_dist, eps_shape, avg_factor = inputs
-        rows = pred.numel() // 4
-        outputs = loss, count, grad_pred, grad_target = allocate(options, inputs, wanted)
-        divisor = divisor_of(options, rows, mask, avg_factor, wanted)
-        per_row = options.reduction == "none"
-        alive: list[Tensor] = []
-        call = (
-            *_OPTION_CODES[options],
-            rows,
-            _input(pred, rows, 4, alive),
-            _input(target, rows, 4, alive),
-            None if weight is None else _input(weight, rows, 1, alive),
-            None if mask is None else _input(mask, rows, 1, alive),
-            lambda_dist if type(lambda_dist) is float else _scalar(lambda_dist, pred),
-            eps_shape if type(eps_shape) is float else _scalar(eps_shape, pred),
-            divisor if type(divisor) is float else _scalar(divisor, pred),
-            None if upstream is None else _input(upstream, rows, 1, alive) if per_row else _scalar(upstream, pred),
-            None if loss is None else _output(loss, 1),
-            None if count is None else _output(count, 1),
-            None if grad_pred is None else _output(grad_pred, 4),
-            None if grad_target is None else _output(grad_target, 4),
-        )
-        self.launch(call, pred, rows, loss is not None and not per_row)
-        return outputs
+    def __init__(self, module: ModuleType, device: torch.device) -> None:
+        self.launch, self.device = module.run, device
 
-    def run_packed(
-        self, options: Options, pred: Tensor, target: Tensor, rows: int, lambda_dist: float, eps_shape: float
-    ) -> tuple[Tensor, Tensor]:
-        loss, grad = self.empty_outputs(pred)
-        kind, box_format, diagonal, reduction = _OPTION_CODES[options]
-        call = (
-            kind, box_format, diagonal, reduction, rows,
-            (pred.data_ptr(), 0, 4, 1), (target.data_ptr(), 0, 4, 1), None, None,
-            lambda_dist, eps_shape, float(rows) if options.reduction == "mean" else 1.0, None,
-            (loss.data_ptr(), 0, 1, 1), None, (grad.data_ptr(), 0, 4, 1), None,
-        )  # fmt: skip
-        self.launch(call, pred, rows, True)
-        return loss, grad
+    def prepare(self, options: Options, settings: Sequence[Scalar]) -> Launch:
+        if not options.formula.kind.built_in:
+            raise UnusableError(f"the extension holds only our own kinds, and {options.formula.kind.name} needs Triton")
+        return NativeLaunch(self, options)
 
-    def empty_outputs(self, pred: Tensor) -> tuple[Tensor, Tensor]:
-        return pred.new_empty(()), torch.empty_like(pred)
+    def scalar(self, boxes: Tensor, dtype: torch.dtype) -> Tensor:
+        return boxes.new_empty((), dtype=dtype)
 
-    def launch(self, call: tuple[Any, ...], pred: Tensor, rows: int, reduces: bool) -> None:
+    def gradient(self, boxes: Tensor, dtype: torch.dtype, packed: bool) -> Tensor:
+        return boxes.new_empty(boxes.shape, dtype=dtype)
+
+    def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
+        """The driver's own arguments, and memory that they name."""
         raise NotImplementedError
 
 
 class CpuKernel(NativeKernel):
     def __init__(self, module: ModuleType, instruction_set: int = 0) -> None:
-        self.module, self.instruction_set = module, instruction_set
+        super().__init__(module, torch.device("cpu"))
+        self.instruction_set = instruction_set
         self.detail = f"C++, {module.instruction_sets()[instruction_set]}"
 
-    def empty_outputs(self, pred: Tensor) -> tuple[Tensor, Tensor]:
-        """As Inductor's generated code allocates: without the dispatcher."""
-        return _empty_cpu((), (), torch.float32), _empty_cpu(tuple(pred.shape), pred.stride(), torch.float32)
+    def scalar(self, boxes: Tensor, dtype: torch.dtype) -> Tensor:
+        return empty_on_cpu((), (), dtype)
 
-    def launch(self, call: tuple[Any, ...], pred: Tensor, rows: int, reduces: bool) -> None:
-        self.module.run(*call, self.instruction_set, torch.get_num_threads() if rows > _ROWS_FOR_ONE_THREAD else 1)
+    def gradient(self, boxes: Tensor, dtype: torch.dtype, packed: bool) -> Tensor:
+        if packed:
+            return empty_on_cpu(tuple(boxes.shape), boxes.stride(), dtype)
+        return super().gradient(boxes, dtype, packed)
+
+    def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
+        return (self.instruction_set, torch.get_num_threads() if rows > _ROWS_FOR_ONE_THREAD else 1), None
 
 
 class CudaKernel(NativeKernel):
     detail = "CUDA"
+    is_on_gpu = True
     tuning = gpu.Tuning(block_rows=512, warps=16)
 
-    def __init__(self, module: ModuleType, index: int) -> None:
-        self.module, self.index = module, index
+    def __init__(self, module: ModuleType, device: torch.device, index: int) -> None:
+        super().__init__(module, device)
+        self.module, self.index, self.launch = module, index, self._launch_on_its_device
 
-    def launch(self, call: tuple[Any, ...], pred: Tensor, rows: int, reduces: bool) -> None:
-        if gpu.current_device() != self.index:
+    def _launch_on_its_device(self, **call: Any) -> None:
+        if compat.current_device() == self.index:
+            self.module.run(**call)
+        else:
             with torch.cuda.device(self.index):
-                return self.launch(call, pred, rows, reduces)
+                self.module.run(**call)
+
+    def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
         blocks = self.tuning.blocks(rows, reduces)
-        partials = pred.new_empty((blocks, 2), dtype=torch.float64) if reduces and blocks > 1 else None
+        partials = boxes.new_empty((blocks, 2), dtype=torch.float64) if reduces and blocks > 1 else None
         address = 0 if partials is None else partials.data_ptr()
-        self.module.run(*call, self.index, gpu.current_stream(self.index), blocks, 32 * self.tuning.warps, address)
-        return None
+        return (self.index, compat.current_stream(self.index), blocks, 32 * self.tuning.warps, address), partials
 
 
-def _import(name: str, needs: str) -> ModuleType:
+def _is_stale(module: ModuleType) -> bool:
+    """Whether it was built from other formulas or, in a checkout, from other sources than setup.py would take now."""
+    if getattr(module, "kinds_digest", None) != printing.digest():
+        return True
+    folder = _PACKAGE.parent / "csrc"
+    if not (folder / "kinds.h").exists():
+        return False
+    sources = sorted(path for path in folder.iterdir() if path.suffix in (".h", ".cpp", ".cu"))
+    return module.sources_digest != "sha" + hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+
+
+def import_extension(name: str, needs: str) -> ModuleType:
     name = f"smoothciou_kernels.{name}"
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ImportError as error:
-        record = Path(__file__).parents[2] / "_build_failures.json"
+        record = _PACKAGE / "_build_failures.json"
         failure = json.loads(record.read_text()).get(name) if record.exists() else None
         cause = f"was not built ({failure})" if failure else f"does not load ({error})"
-        raise UnusableError(
-            f"the extension {cause}. To rebuild it, install {needs} and run "
-            "`pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder"
-        ) from error
+        raise UnusableError(f"the extension {cause}. To rebuild it, install {needs} and {_REBUILD}") from error
+    if _is_stale(module):
+        raise FailedError(
+            "the extension is stale: it was built from other sources than these. If you edited a kind, run "
+            f"`python -m smoothciou_kernels.kinds`. Then {_REBUILD}"
+        )
+    return module
 
 
 def load(device: torch.device) -> Kernel:
-    if device.type == "cpu":
-        return CpuKernel(_import("_cpu", "a C++17 compiler"))
-    if device.type != "cuda" or torch.version.hip:
+    index = gpu.index_of(device)
+    if index is None and device.type == "cpu":
+        return CpuKernel(import_extension("_cpu", "a C++17 compiler"))
+    if index is None or torch.version.hip:
         raise UnusableError("the extension runs on CPUs and NVIDIA GPUs only")
-    module = _import("_cuda", "the CUDA toolkit")
+    module = import_extension("_cuda", "the CUDA toolkit")
     try:
-        with torch.cuda.device(device):
-            module.check(device.index)
+        with torch.cuda.device(index):
+            module.check(index)
     except RuntimeError as error:
-        raise UnusableError(
+        raise FailedError(
             f"the extension does not load on this GPU ({error}). Rebuild it with a CUDA toolkit that the driver "
-            "supports, naming the GPU in SMOOTHCIOU_CUDA_ARCHS"
+            "supports, and that knows this GPU"
         ) from error
-    return CudaKernel(module, device.index)
+    return CudaKernel(module, device, index)

@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
-from .launcher import kernel
-from .maths import pair_loss
+from ....kinds.pair import MAX_SETTING
+from .geometry import pair_loss
+from .launcher import kernel, scalar, scalars
+
+MAX_DIVISOR = tl.constexpr(MAX_SETTING)
 
 
 @triton.jit
@@ -12,9 +15,11 @@ def load_boxes(
     boxes: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
+    strides: tl.tuple,
+    inner: tl.tensor,
+    middle: tl.tensor,
     PACKED: tl.constexpr,
+    NESTED: tl.constexpr,
     REAL: tl.constexpr,
 ) -> tl.tuple:
     if PACKED:  # as a tile, a box is one wide load
@@ -23,7 +28,12 @@ def load_boxes(
         x0, x1 = tl.split(xs)
         y0, y1 = tl.split(ys)
     else:
-        first = boxes + row * row_stride
+        row_stride, column_stride, middle_stride, outer_stride = strides
+        if NESTED:
+            run = row // inner
+            first = boxes + row % inner * row_stride + run % middle * middle_stride + run // middle * outer_stride
+        else:
+            first = boxes + row * row_stride
         x0 = tl.load(first, mask=live, other=0.0).to(REAL)
         y0 = tl.load(first + column_stride, mask=live, other=0.0).to(REAL)
         x1 = tl.load(first + 2 * column_stride, mask=live, other=0.0).to(REAL)
@@ -32,22 +42,21 @@ def load_boxes(
 
 
 @triton.jit
-def store_boxes(boxes: tl.tensor, row: tl.tensor, inside: tl.tensor, box: tl.tuple) -> None:
+def store_boxes(
+    boxes: tl.tensor, row: tl.tensor, inside: tl.tensor, live: tl.tensor, box: tl.tuple, DROPS: tl.constexpr
+) -> None:
     tile = tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (row.shape[0], 4))
+    if DROPS:
+        tile = tl.where(live[:, None], tile, 0.0)
     if boxes.dtype.element_ty != tl.float64:  # like torch, from float64 to 16 bits by way of float32
         tile = tile.to(tl.float32)
     tl.store(boxes + row[:, None] * 4 + tl.arange(0, 4)[None, :], tile, mask=inside[:, None])
 
 
 @triton.jit
-def setting(pointer: tl.tensor, number: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
-    return tl.full((), number, REAL) if pointer is None else tl.load(pointer).to(REAL)
-
-
-@triton.jit
 def share_of(divisor: tl.tensor) -> tl.tensor:
-    """The mean of no rows is 0."""
-    return tl.where(divisor == 0, 0.0, 1 / divisor)
+    """The mean of no rows is 0. A divisor that Python could not check gives NaN if it is out of range."""
+    return tl.where(divisor == 0, 0.0, tl.where((divisor > 0) & (divisor <= MAX_DIVISOR), 1 / divisor, float("nan")))
 
 
 @triton.jit
@@ -65,38 +74,41 @@ def box_loss_kernel(
     weight: tl.tensor,
     mask: tl.tensor,
     upstream: tl.tensor,
-    lambda_tensor: tl.tensor,
-    eps_tensor: tl.tensor,
-    divisor_tensor: tl.tensor,
     loss: tl.tensor,
     count: tl.tensor,
     grad_pred: tl.tensor,
     grad_target: tl.tensor,
+    divisors: tl.tuple,
+    settings: tl.tuple,
     rows: tl.int64,
+    inner: tl.int64,
+    middle: tl.int64,
     pred_row_stride: tl.int64,
     pred_column_stride: tl.int64,
+    pred_middle_stride: tl.int64,
+    pred_outer_stride: tl.int64,
     target_row_stride: tl.int64,
     target_column_stride: tl.int64,
+    target_middle_stride: tl.int64,
+    target_outer_stride: tl.int64,
     weight_stride: tl.int64,
     mask_stride: tl.int64,
     upstream_stride: tl.int64,
-    lambda_number: tl.float64,
-    eps_number: tl.float64,
-    divisor_number: tl.float64,
-    KIND: tl.constexpr,
+    FORMULA: tl.constexpr,
     BOX_FORMAT: tl.constexpr,
-    DIAGONAL: tl.constexpr,
     REDUCE: tl.constexpr,
     PRED_PACKED: tl.constexpr,
     TARGET_PACKED: tl.constexpr,
+    NESTED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """If several programs reduce, `loss` and `count` take one partial sum from each, for `finish_kernel`."""
     WIDE: tl.constexpr = pred.dtype.element_ty == tl.float64 or target.dtype.element_ty == tl.float64
     REAL: tl.constexpr = tl.float64 if WIDE else tl.float32
-    lambda_dist = setting(lambda_tensor, lambda_number, REAL)
-    eps_shape = setting(eps_tensor, eps_number, REAL)
-    divisor = setting(divisor_tensor, divisor_number, REAL)
+    DROPS: tl.constexpr = mask is not None or weight is not None
+    numbers, divisor = scalars(settings, REAL), scalar(divisors[0], REAL)
+    pred_strides = pred_row_stride, pred_column_stride, pred_middle_stride, pred_outer_stride
+    target_strides = target_row_stride, target_column_stride, target_middle_stride, target_outer_stride
     share = share_of(divisor)
     if REDUCE and upstream is not None:
         share *= tl.load(upstream).to(REAL)
@@ -117,22 +129,18 @@ def box_loss_kernel(
         gain = factor * share
         if not REDUCE and upstream is not None:
             gain *= tl.load(upstream + row * upstream_stride, mask=live, other=0.0).to(REAL)
-        elif mask is not None or weight is not None:
-            gain = tl.where(live, gain, 0.0)
 
-        # A row that is not loaded holds two identical boxes, whose loss and gradient are 0.
-        pred_box = load_boxes(pred, row, live, pred_row_stride, pred_column_stride, PRED_PACKED, REAL)
-        target_box = load_boxes(target, row, live, target_row_stride, target_column_stride, TARGET_PACKED, REAL)
-        value, d_pred, d_target = pair_loss(
-            pred_box, target_box, lambda_dist, eps_shape, gain, KIND, BOX_FORMAT, DIAGONAL
-        )
-        total += value * factor
+        pred_box = load_boxes(pred, row, live, pred_strides, inner, middle, PRED_PACKED, NESTED, REAL)
+        target_box = load_boxes(target, row, live, target_strides, inner, middle, TARGET_PACKED, NESTED, REAL)
+        value, d_pred, d_target = pair_loss(pred_box, target_box, numbers, gain, FORMULA, BOX_FORMAT)
+        value = tl.where(live, value * factor, 0.0)
+        total += value
         if not REDUCE and loss is not None:
-            tl.store(loss + row, value * factor, mask=inside)
+            tl.store(loss + row, value, mask=inside)
         if grad_pred is not None:
-            store_boxes(grad_pred, row, inside, d_pred)
+            store_boxes(grad_pred, row, inside, live, d_pred, DROPS)
         if grad_target is not None:
-            store_boxes(grad_target, row, inside, d_target)
+            store_boxes(grad_target, row, inside, live, d_target, DROPS)
         first += tl.num_programs(0) * BLOCK
 
     if REDUCE and loss is not None:
@@ -150,15 +158,14 @@ def box_loss_kernel(
 def finish_kernel(
     totals: tl.tensor,
     counts: tl.tensor,
-    divisor_tensor: tl.tensor,
     loss: tl.tensor,
     count: tl.tensor,
+    divisors: tl.tuple,
     blocks: tl.int64,
-    divisor_number: tl.float64,
     BLOCK: tl.constexpr,
 ) -> None:
     block = tl.arange(0, BLOCK)
-    divisor = setting(divisor_tensor, divisor_number, loss.dtype.element_ty)
+    divisor = scalar(divisors[0], loss.dtype.element_ty)
     total = tl.sum(tl.load(totals + block, mask=block < blocks, other=0.0))
     counted = divisor if count is None else tl.sum(tl.load(counts + block, mask=block < blocks, other=0.0))
     write_reduced(loss, count, total, counted, divisor)

@@ -1,0 +1,51 @@
+// What a formula in kinds.h takes and gives. V is float, double or a SIMD vector of floats, and M its truth value.
+// Standard C++17, for nvcc and MSVC too.
+#pragma once
+
+#include <cmath>
+
+#if defined(__CUDACC__)
+#define SMOOTHCIOU_INLINE __host__ __device__ __forceinline__
+#elif defined(_MSC_VER)
+#define SMOOTHCIOU_INLINE __forceinline
+#else
+#define SMOOTHCIOU_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace smoothciou {
+
+// The scalar forms of what lanes.h overloads for vectors.
+using std::atan;
+using std::exp;
+using std::fabs;
+using std::floor;
+using std::log;
+using std::sqrt;
+SMOOTHCIOU_INLINE bool any(bool condition) { return condition; }
+template <class V>
+SMOOTHCIOU_INLINE V where(bool condition, V a, V b) { return condition ? a : b; }
+
+// These two may drop a NaN: pair_loss puts it back.
+template <class V>
+SMOOTHCIOU_INLINE V maximum(V a, V b) { return where(a > b, a, b); }
+template <class V>
+SMOOTHCIOU_INLINE V minimum(V a, V b) { return where(a < b, a, b); }
+
+// As Pair in smoothciou_kernels/kinds/pair.py.
+template <class V, class M>
+struct Pair {
+  V iou, union_, dx, dy, w, h, target_w, target_h, hull_w, hull_h, dx1, dy1, dx2, dy2;
+  M widened;
+};
+
+// A formula's value, the factor of the whole row, and the value's slope in each field of the pair.
+// A slope starts as -0, the one number that a compiler may leave out of a sum.
+template <class V>
+struct Outcome {
+  V value = V(0), gate = V(0);
+  V d_iou = V(-0.0), d_union = V(-0.0), d_dx = V(-0.0), d_dy = V(-0.0);
+  V d_w = V(-0.0), d_h = V(-0.0), d_target_w = V(-0.0), d_target_h = V(-0.0), d_hull_w = V(-0.0), d_hull_h = V(-0.0);
+  V d_dx1 = V(-0.0), d_dy1 = V(-0.0), d_dx2 = V(-0.0), d_dy2 = V(-0.0);
+};
+
+}  // namespace smoothciou

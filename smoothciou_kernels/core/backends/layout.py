@@ -1,0 +1,75 @@
+"""Where a tensor's rows lie, for kernels that are given bare addresses. Strides count elements."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Beyond any offset into a storage, so an address above this cannot be one that counts from null.
+_SURELY_ALLOCATED = 1 << 40
+
+
+class Layout(NamedTuple):
+    """Rows that are not evenly spaced, as broadcast ones, lie in an (outer, middle, inner) array. Else `inner` is 0."""
+
+    pred: tuple[int, int, int, int]  # between rows, columns, middle places and outer places
+    target: tuple[int, int, int, int]
+    inner: int = 0
+    middle: int = 0
+
+
+PACKED = Layout((4, 1, 0, 0), (4, 1, 0, 0))
+
+
+def address_of(tensor: Tensor) -> int:
+    address = tensor.data_ptr()
+    if address < _SURELY_ALLOCATED:
+        _check_allocated(tensor)
+    return address
+
+
+def _check_allocated(tensor: Tensor) -> None:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError("a tensor given to the loss has no memory: was its storage freed?")
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    _check_allocated(tensor)
+    return tensor.resolve_neg()
+
+
+def _wrong_size(tensor: Tensor, rows: int) -> ValueError:
+    """As after assigning to `.data` between forward and backward."""
+    return ValueError(f"a tensor of shape {tuple(tensor.shape)} does not hold the loss's {rows} rows")
+
+
+def lay_out(pred: Tensor, target: Tensor, size: int) -> tuple[Tensor, Tensor, Layout]:
+    """Boxes of `size` elements, copied only if no Layout describes them. Keep the results alive until the launch."""
+    if target.numel() != size:
+        raise _wrong_size(target, size // 4)
+    if pred.is_contiguous() and target.is_contiguous() and not (pred.is_neg() or target.is_neg()):
+        return pred, target, PACKED
+    if pred.shape != target.shape or pred.shape[-1] != 4:
+        raise _wrong_size(target, size // 4)
+    pred, target = _readable(pred), _readable(target)
+    levels: list[tuple[int, int, int]] = []  # from the innermost: a length, and both strides
+    for length, step, target_step in reversed(list(zip(pred.shape[:-1], pred.stride(), target.stride(), strict=False))):
+        inside, inside_step, inside_target_step = levels[-1] if levels else (0, 0, 0)
+        if levels and (step, target_step) == (inside * inside_step, inside * inside_target_step):
+            levels[-1] = (inside * length, inside_step, inside_target_step)
+        elif length != 1:
+            levels.append((length, step, target_step))
+    if len(levels) > 3:
+        return pred.contiguous(), target.contiguous(), PACKED
+    inner, middle, outer = (*levels, (1, 0, 0), (1, 0, 0), (1, 0, 0))[:3]
+    strides = [(inner[at], boxes.stride(-1), middle[at], outer[at]) for at, boxes in ((1, pred), (2, target))]
+    return pred, target, Layout(*strides, inner[0], middle[0]) if len(levels) > 1 else Layout(*strides[:2])
+
+
+def as_column(tensor: Tensor, rows: int) -> tuple[Tensor, int]:
+    """One value a row and their stride, copied only if they are not evenly spaced. Keep it alive until the launch."""
+    if tensor.numel() != rows:
+        raise _wrong_size(tensor, rows)
+    if tensor.is_contiguous() and not tensor.is_neg():
+        return tensor, 1
+    tensor = _readable(tensor).reshape(rows)
+    return tensor, tensor.stride(0)

@@ -1,0 +1,99 @@
+"""Holds a kernel against the reference on real rows, before a user's rows depend on it."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ...kinds.pair import Scalar
+from . import gpu, reference
+from .interface import FailedError, Inputs, Launch, Wanted
+
+_ROWS = 600  # more than one block's
+_EVERYTHING = Wanted(True, True, True)
+_RELATIVE, _OF_LARGEST = 2e-4, 2e-5
+
+
+def attempt(what: str, work: Callable[[], object], device: torch.device, isolated: bool = True) -> None:
+    """Raises FailedError if `work` fails in any way but by running out of memory, which may not happen again.
+
+    The first call may come under any of torch's modes: autocast, inference, a tracer, fake tensors, `torch.func`. All
+    of them belong to a thread, so `work` gets a new one.
+    """
+    errors: list[Exception] = []
+
+    def guarded() -> None:
+        try:
+            work()
+        except Exception as error:
+            errors.append(error)
+
+    sync_debugging = device.type == "cuda" and torch.cuda.get_sync_debug_mode()
+    if not isolated:
+        guarded()
+    else:
+        if sync_debugging:
+            torch.cuda.set_sync_debug_mode("default")
+        thread = threading.Thread(target=guarded, name="smoothciou proof")
+        thread.start()
+        thread.join()
+        if sync_debugging:
+            torch.cuda.set_sync_debug_mode(sync_debugging)
+    for error in errors:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise error
+        cause = str(error) if isinstance(error, FailedError) else f"{type(error).__name__}: {error}"
+        raise FailedError(f"{what} failed its check on {device} ({' '.join(cause.split())[-600:]})") from error
+
+
+def require_close(name: str, found: Tensor, expected: Tensor) -> None:
+    """Wherever the expected value is finite."""
+    finite = expected.isfinite()
+    found, expected = found.cpu().double()[finite], expected[finite].double()
+    if expected.numel():
+        allowed = _RELATIVE * expected.abs() + _OF_LARGEST * expected.abs().max() + 1e-7
+        wrong = ~((found - expected).abs() <= allowed)
+        if wrong.any():
+            raise FailedError(f"{name} is {found[wrong][0]:.6g} where the reference has {expected[wrong][0]:.6g}")
+
+
+def _sample(box_format: str, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Pairs from close to apart, a weight and a mask. The generator is its own, so the user's is left alone."""
+    noise = torch.rand(_ROWS, 11, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+    centre, size, shift, stretch, spread, weight, kept = noise.split((2, 2, 2, 2, 1, 1, 1), 1)
+    centre, size, spread = 100 * centre, 8 + 24 * size, 0.1 + 3 * spread**2
+    boxes = [(centre + size * spread * (shift - 0.5), size * (spread * (stretch - 0.5)).exp()), (centre, size)]
+    pred, target = (
+        torch.cat((at if box_format == "cxcywh" else at - side / 2, at + side / 2 if box_format == "xyxy" else side), 1)
+        for at, side in boxes
+    )
+    return pred, target, 0.5 + weight[:, 0], kept[:, 0] > 0.1
+
+
+def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
+    options, numbers = launch.options, tuple(float(value) for value in settings)
+    for seed in range(2):  # the second launch is a cached one, and its rows differ, so stale memory cannot pass
+        pred, target, weight, mask = sample = _sample(options.box_format, seed)
+        placed = [part.to(launch.kernel.device) for part in sample]
+        value, _, *grads = launch.run((*placed, numbers, None), None, _EVERYTHING)
+        boxes = pred.double().requires_grad_(), target.double().requires_grad_()
+        expected = reference.loss(options, Inputs(*boxes, weight, mask, numbers, None))
+        require_close("the loss", value, expected.detach())
+        for grad, true_grad in zip(grads, torch.autograd.grad(expected.sum(), boxes), strict=True):
+            require_close("a gradient", grad, true_grad)
+
+
+def _launch_on_nothing(launch: Launch, settings: Sequence[Scalar]) -> None:
+    boxes = torch.empty(0, 4, dtype=torch.float32, device=launch.kernel.device)
+    launch.run((boxes, boxes, None, None, tuple(settings), None), None, _EVERYTHING)
+
+
+def prove(what: str, launch: Launch, settings: Sequence[Scalar]) -> bool:
+    """Raises FailedError, or tells whether it could see the results: under graph capture it can only launch."""
+    device = launch.kernel.device
+    if gpu.is_capturing(device):
+        attempt(what, lambda: _launch_on_nothing(launch, settings), device, isolated=False)
+        return False
+    attempt(what, lambda: _compare(launch, settings), device)
+    return True

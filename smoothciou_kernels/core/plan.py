@@ -1,0 +1,103 @@
+"""Decides once all that depends on a call's options, dtypes and devices. A later call adds its sizes and values.
+
+The key holds whatever `arguments.settle` looks at, except shapes and values. So a call that finds its plan, and whose
+shapes and values fit, needs no other check.
+"""
+
+from typing import Any
+
+from torch import Tensor, strided
+from torch.nn import Parameter
+
+from ..kinds.pair import AT_LEAST_0, Range, Scalar
+from ..kinds.registry import Kind
+from .arguments import FACTORS, FLOATS
+from .backends.interface import Launch
+
+plans: dict[tuple[Any, ...], "Plan"] = {}
+
+
+def _traits(value: Any) -> Any:
+    of = type(value)
+    if of is Tensor or of is Parameter:
+        return value.dtype, value.device, value.requires_grad, value.ndim, value.layout is strided
+    return value if of is str else of
+
+
+def key_of(
+    choices: tuple[Any, ...], pred: Any, target: Any, weight: Any, mask: Any, avg_factor: Any, settings: dict[str, Any]
+) -> tuple[Any, ...]:
+    return (
+        choices,
+        _traits(pred),
+        _traits(target),
+        None if weight is None else _traits(weight),
+        None if mask is None else _traits(mask),
+        None if avg_factor is None else _traits(avg_factor),
+        (*settings, *map(_traits, settings.values())) if settings else None,
+    )
+
+
+def can_be_planned(launch: Launch, pred: Tensor, target: Tensor, *others: Any) -> bool:
+    """Not a user's kind, which may have changed by its next call, nor tensors that must be converted or learned."""
+    tensors = [value for value in others if isinstance(value, Tensor)]
+    return (
+        launch.options.formula.kind.built_in
+        and launch.kernel.is_proven
+        and pred.dtype in FLOATS
+        and target.dtype in FLOATS
+        and all(tensor.dtype in FACTORS and not tensor.requires_grad for tensor in tensors)
+    )
+
+
+class Plan:
+    """Serves the calls that have the key of the one that it was made for."""
+
+    def __init__(self, launch: Launch, given: dict[str, Any]) -> None:
+        kind: Kind = launch.options.formula.kind
+        self.launch, self.kernel = launch, launch.kernel
+        self.defaults = tuple(kind.defaults[name] for name in kind.numbers)
+        places = {name: place for place, name in enumerate(kind.numbers)}
+        self.given = [(places[name], name, allowed) for name, allowed in kind.ranges.items() if name in given]
+        self.ordered = [(places[one.above], places[name]) for name, one in kind.ranges.items() if one.above]
+
+    def _scalar(self, value: Any, allowed: Range) -> Scalar | None:
+        """A tensor on the kernel's GPU stays one, and anything else becomes a number. None if it is out of range."""
+        if isinstance(value, Tensor):
+            if self.kernel.holds(value):
+                return value
+            value = value.tolist()
+        return float(value) if allowed.lowest <= value <= allowed.highest else None
+
+    def inputs(
+        self,
+        pred: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        mask: Tensor | None,
+        avg_factor: Any,
+        settings: dict[str, Any],
+    ) -> tuple[Any, ...] | None:
+        """The fields of `Inputs`, or None if a shape or a value does not fit."""
+        shape = pred.shape
+        if shape != target.shape or shape[-1] != 4:
+            return None
+        if weight is not None and (found := weight.shape) != shape[:-1] and found != (*shape[:-1], 1):
+            return None
+        if mask is not None and mask.shape != shape[:-1]:
+            return None
+        if avg_factor is not None and (avg_factor := self._scalar(avg_factor, AT_LEAST_0)) is None:
+            return None
+        if not self.given:
+            return pred, target, weight, mask, self.defaults, avg_factor
+        numbers = list(self.defaults)
+        for place, name, allowed in self.given:
+            numbers[place] = value = settings[name]
+            if type(value) is not float or not allowed.lowest <= value <= allowed.highest:
+                numbers[place] = value = self._scalar(value, allowed)
+                if value is None:
+                    return None
+        for low, high in self.ordered:
+            if type(numbers[low]) is type(numbers[high]) is float and numbers[low] >= numbers[high]:
+                return None
+        return pred, target, weight, mask, tuple(numbers), avg_factor

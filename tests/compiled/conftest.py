@@ -1,8 +1,0 @@
-import pytest
-
-from bench import stand_in
-
-
-@pytest.fixture(scope="session")
-def driver():
-    return stand_in.install()
