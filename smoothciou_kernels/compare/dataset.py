@@ -1,9 +1,19 @@
 """A data set's images and labels, read by Ultralytics just as training reads them."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from ultralytics.data.dataset import YOLODataset
+from ultralytics.data.utils import check_det_dataset, img2label_paths
+from ultralytics.utils.patches import imread
+
+from .digests import digest, file_digest
+
+_SAMPLED = 200
+_FEW_LEVELS = 32
 
 
 class Sample(NamedTuple):
@@ -12,12 +22,61 @@ class Sample(NamedTuple):
     classes: np.ndarray
 
 
-def load_split(data: dict[str, Any], split: str) -> list[Sample]:
+@dataclass(frozen=True)
+class Split:
+    samples: list[Sample]
+    names: dict[int, str]
+    channels: int
+
+    def pixels(self, file: str) -> np.ndarray:
+        """The image as the model gets it: (height, width, channels) in 8 bits, with colours as BGR."""
+        flag = {1: cv2.IMREAD_GRAYSCALE, 3: cv2.IMREAD_COLOR}.get(self.channels, cv2.IMREAD_UNCHANGED)
+        return imread(file, flag)
+
+    def contrast(self, file: str) -> float:
+        """RMS contrast: the standard deviation of the grey level, which runs from 0 to 1."""
+        weights = (0.114, 0.587, 0.299) if self.channels == 3 else None
+        return float(np.average(self.pixels(file), axis=2, weights=weights).std() / 255)
+
+    @property
+    def files(self) -> list[str]:
+        images = [sample.file for sample in self.samples]
+        return images + img2label_paths(images)
+
+    def digest(self) -> str:
+        """Of the files' contents in their order, so that the data set may move."""
+        return digest([len(self.names), self.channels, *map(file_digest, self.files)])
+
+
+def load_split(arguments: dict[str, Any], split: str) -> Split:
+    """`arguments` are the training's, of which `data`, `task`, `classes` and `single_cls` matter here."""
+    data = check_det_dataset(arguments["data"], autodownload=False, split=split)
+    options = {name: arguments[name] for name in ("task", "classes", "single_cls") if name in arguments}
     samples = []
-    for label in YOLODataset(img_path=data[split], data=data, augment=False, prefix=f"{split}: ").labels:
+    for label in YOLODataset(img_path=data[split], data=data, augment=False, prefix=f"{split}: ", **options).labels:
         centre, size = np.split(label["bboxes"].astype(np.float64) * (label["shape"][::-1] * 2), 2, axis=1)
         boxes = np.concatenate((centre - size / 2, centre + size / 2), axis=1)
         samples.append(Sample(label["im_file"], boxes, label["cls"].reshape(-1).astype(int)))
     if not any(len(sample.boxes) for sample in samples):
         raise ValueError(f"the {split} split, {data[split]}, has no labelled object")
-    return samples
+    return Split(samples, {0: "item"} if options.get("single_cls") else data["names"], data["channels"])
+
+
+def _is_16_bit(file: str) -> bool:
+    pixels = cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_UNCHANGED)
+    return pixels is not None and pixels.dtype == np.uint16
+
+
+def narrow_range_warning(split: Split) -> str | None:
+    """Ultralytics keeps the upper 8 of 16 bits, of which a thermal camera's raw frames use one or two."""
+    files = [sample.file for sample in split.samples if sample.file.lower().endswith((".png", ".tif", ".tiff"))]
+    files = files[:: 1 + len(files) // _SAMPLED]
+    deep = [file for file in files if _is_16_bit(file)]
+    narrow = {file: count for file in deep if (count := len(np.unique(split.pixels(file)))) < _FEW_LEVELS}
+    if not narrow:
+        return None
+    worst = min(narrow, key=narrow.__getitem__)
+    return (
+        f"{len(narrow)} of {len(files)} sampled images are 16-bit with a narrow range: {Path(worst).name} reaches the "
+        f"model as {narrow[worst]} grey level(s). Stretch the images to 8 bits first."
+    )

@@ -11,7 +11,7 @@ from ultralytics import YOLO
 
 from ..yolo import use_soft_nms
 from .dataset import Sample
-from .study import Run
+from .runs import Run
 
 CONFIDENT = 0.25
 OFFSET_IOU = 0.3

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from ..functional import box_loss_and_grad
+from ..yolo.settings import LossSettings
 from .dataset import Sample
 from .detections import Detections
-from .study import Run
+from .runs import Run
 
 COORDINATES = ("x", "y", "w", "h")
 SHAPE_EDGES = np.linspace(-0.8, 0.8, 41)
@@ -48,7 +49,7 @@ def _histogram(values: torch.Tensor, edges: np.ndarray) -> dict[str, Any]:
 def histograms(run: Run, seeds: list[Detections]) -> dict[str, dict[str, Any]]:
     """The error in ln(w/h), and the size of this loss's gradient times the object's size, over all seeds."""
     pred, target = (torch.cat(parts) for parts in zip(*map(_hits, seeds), strict=True))
-    loss = run.loss
+    loss = run.arm.loss or LossSettings("ciou")
     options: dict[str, Any] = {"kind": loss.kind, "eps_shape": loss.eps_shape, "diagonal": loss.diagonal}
     _, grad = box_loss_and_grad(
         pred, target, box_format="cxcywh", reduction="sum", lambda_dist=loss.lambda_at(1, 2), **options

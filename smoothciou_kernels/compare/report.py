@@ -8,7 +8,6 @@ from ultralytics.utils import TQDM
 
 from ..yolo.settings import write_versioned
 from . import diagnostics, markdown, plots
-from .dataset import load_split
 from .detections import Detections, detect
 from .scoring import METRICS, Scorer, contrast
 from .statistics import summary
@@ -41,9 +40,9 @@ def _slices(scorer: Scorer, scores: dict[str, list[Any]]) -> list[dict[str, Any]
 
 
 def write_report(study: Study) -> Path:
-    samples, names, folder = load_split(study.data, "val"), study.data["names"], study.project
+    samples, names, folder = study.scored.samples, study.scored.names, study.project
     scorer = Scorer(samples, names, [contrast(sample.file) for sample in samples])
-    runs = {name: study.runs[at :: len(study.names)] for at, name in enumerate(study.names)}
+    runs = {arm.name: study.runs[at :: len(study.arms)] for at, arm in enumerate(study.arms)}
     found: dict[str, list[Detections]] = {name: [] for name in runs}
     scores: dict[str, list[Any]] = {row: [] for row in (*runs, *(f"{name} + Soft-NMS" for name in runs))}
     for name, run in TQDM([(loss, run) for loss, seeds in runs.items() for run in seeds], desc="smoothciou: scoring"):
@@ -59,7 +58,7 @@ def write_report(study: Study) -> Path:
         "training": {name: str(value) for name, value in (study.arguments | files).items()},
         "seeds": study.seeds,
         "images": len(samples),
-        "baseline": study.names[0],
+        "baseline": study.arms[0].name,
         "slices": _slices(scorer, scores),
         "curves": {name: [diagnostics.loss_curves(run) for run in seeds] for name, seeds in runs.items()},
         "histograms": {name: diagnostics.histograms(runs[name][0], found[name]) for name in runs},

@@ -1,176 +1,220 @@
 """What a study consists of, and the training of its runs."""
 
+import ast
 import os
-import pickle
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import ultralytics
 from filelock import FileLock, Timeout
-from ultralytics import YOLO
 from ultralytics.cfg import get_cfg
-from ultralytics.data.utils import check_det_dataset
 from ultralytics.utils import LOGGER
 from ultralytics.utils.checks import check_version
 
 from ..core import backends
 from ..yolo import patch
-from ..yolo.settings import LossSettings, read_versioned, write_versioned
-from .dataset import load_split
+from ..yolo.settings import read_versioned, write_versioned
+from .arms import Arm, loss_name
+from .dataset import load_split, narrow_range_warning
+from .models import Layers, load_model, model_digest
+from .provenance import verified
+from .recipe import DEFAULTS, SET_FOR_EACH_RUN, changed_arguments, changes, settled
+from .runs import Run, is_finished
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OLDEST_ULTRALYTICS = "8.4.190"
-_SET_FOR_EACH_RUN = ("seed", "name", "resume", "exist_ok", "save_dir", "mode", "cfg")
-# These change the labels or the files that the report reads.
-_UNSUPPORTED = {"single_cls": False, "classes": None, "save": True, "split": "val"}
-# These do not change what is learned, so one study may be continued with others.
-_MACHINERY = ("device", "workers", "cache", "plots", "verbose")
-
-
-def name_of(loss: LossSettings) -> str:
-    """The kind and the settings that are not the defaults. It names a folder too."""
-    parts, default = [loss.kind], LossSettings()
-    for name in ("lambda_dist", "eps_shape", "diagonal"):
-        value = getattr(loss, name)
-        if value != getattr(default, name):
-            if loss.kind != "smooth_ciou":
-                raise ValueError(f"{name} is a setting of smooth_ciou, and would not change {loss.kind}")
-            ends = value if isinstance(value, tuple) else (value,)
-            parts.append(f"{name}={'to'.join(str(end).removesuffix('.0') for end in ends)}")
-    return ",".join(parts)
-
-
-@dataclass(frozen=True)
-class Run:
-    loss: LossSettings
-    seed: int
-    folder: Path
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.folder / "weights" / "last.pt"
-
-    def state(self) -> str:
-        """ "new", "started" or "finished"."""
-        try:
-            saved = torch.load(self.checkpoint, map_location="cpu", weights_only=False)
-        except FileNotFoundError:
-            return "new"
-        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
-            raise ValueError(
-                f"{self.checkpoint} is damaged, as by a kill while it was written ({error}). Put best.pt in its "
-                "place to go on from there, or delete the run's folder to train it again."
-            ) from error
-        return "started" if 0 <= saved["epoch"] < saved["train_args"]["epochs"] - 1 else "finished"
-
-
-def _is_held(lock: Path) -> bool:
-    try:
-        with FileLock(lock, timeout=0):
-            return False
-    except Timeout:
-        return True
+_TASKS = ("detect", "segment", "pose")
+# These decide what is scored, so all arms have the same.
+_SHARED = ("data", "split", "task", "classes", "single_cls")
 
 
 class Study:
-    """Checks every setting and the data set on construction, before anything trains."""
+    """Checks every setting, the data set and the runs that exist on construction, before anything trains."""
 
-    def __init__(self, project: Path, losses: list[LossSettings], seeds: int, arguments: dict[str, Any]) -> None:
+    def __init__(self, project: Path, arms: list[Arm], seeds: int, arguments: dict[str, Any], layers: Layers) -> None:
         if not check_version(ultralytics.__version__, f">={OLDEST_ULTRALYTICS}"):
             raise ValueError(
                 f"compare needs Ultralytics {OLDEST_ULTRALYTICS} or later: releases such as 8.3.253 give every seed "
                 "the same batches, which would make the intervals too narrow"
             )
-        self.project, self.names = project.resolve(), [name_of(loss) for loss in losses]
-        if len(set(self.names)) < max(len(losses), 2):
-            raise ValueError(f"a study needs two or more different losses, not {self.names}")
         if isinstance(seeds, bool) or not isinstance(seeds, int) or seeds < 1:
             raise ValueError(f"seeds must be the number of seeds, at least 1, not {seeds!r}")
-        self.seeds, self.arguments = seeds, _checked(arguments)
-        self.data = _checked_data(self.arguments["data"])
-        for backend in {loss.backend for loss in losses} - {"auto"}:
-            if not backends.backends()[backend].usable:
-                raise ValueError(f"backend={backend} cannot run: {backends.backends()[backend].reasons}")
+        _check_arms(arms)
+        self.project, self.arms, self.seeds, self.layers = project.resolve(), arms, seeds, layers
+        self.given = _checked(arguments)
+        self.arguments, model = self._completed(self.given)
+        self.split = self.arguments.get("split") or "val"
+        self.training, self.scored = load_split(self.arguments, "train"), load_split(self.arguments, self.split)
+        self.warnings = list(filter(None, map(narrow_range_warning, (self.training, self.scored))))
+        self.recipe = {"training": settled(self.arguments), "model": model, "data": self.training.digest()}
+        plans = [self._plan(arm) for arm in arms]
         # Seed by seed, so that an unfinished study is still balanced.
         self.runs = [
-            Run(loss, seed, self.project / name / f"seed{seed}")
+            Run(arm, seed, self.project / arm.folder_name / f"seed{seed}", own, recipe | {"seed": seed})
             for seed in range(seeds)
-            for name, loss in zip(self.names, losses, strict=True)
+            for arm, (own, recipe) in zip(arms, plans, strict=True)
         ]
-        self._record()
+        self._claim_project()
+        for warning in self.warnings:
+            LOGGER.warning(f"smoothciou: {warning}")
 
-    def _record(self) -> None:
+    def _completed(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
+        """The arguments with those that the model's file brings, and the model's digest."""
+        model = patch(load_model(arguments["model"], arguments.get("task")))
+        if model.task not in _TASKS or arguments.get("task", model.task) != model.task:
+            raise ValueError(f"compare takes detect, segment and pose models, and this is a {model.task} model")
+        self.layers.warn_of_clashes(model)
+        brought = {name: model.overrides[name] for name in ("imgsz", "single_cls") if name in model.overrides}
+        return {"task": model.task, **brought, **arguments}, model_digest(model, arguments.get("pretrained"))
+
+    def _plan(self, arm: Arm) -> tuple[dict[str, Any], dict[str, Any]]:
+        """An arm's arguments and its recipe."""
+        arguments, model = _checked(self.arguments | arm.training), self.recipe["model"]
+        if {"model", "pretrained"} & set(arm.training):
+            shared = {name: self.arguments.get(name, DEFAULTS[name]) for name in ("task", "single_cls", "imgsz")}
+            arguments, model = self._completed(shared | arguments)
+        _refuse_unequal(arm.training)
+        loss = {"loss": loss_name(arm.loss), **({"formula": arm.formula} if arm.formula else {})}
+        return arguments, {**self.recipe, **loss, "training": settled(arguments), "model": model}
+
+    def _claim_project(self) -> None:
         path = self.project / "study.json"
-        training = {name: repr(value) for name, value in self.arguments.items() if name not in _MACHINERY}
-        self.project.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.project / "study.lock"):
-            has_runs = any(self.project.glob("*/seed*/weights/last.pt"))
-            if path.exists() and (has_runs or any(map(_is_held, self.project.glob("*/seed*.lock")))):
-                stored = read_versioned(path, FORMAT_VERSION)["training"]
-                changed = sorted(name for name in {*stored, *training} if stored.get(name) != training.get(name))
-                if changed:
-                    before = ", ".join(f"{name}={stored.get(name, 'its default')}" for name in changed)
-                    raise ValueError(f"{self.project} holds runs with {before}. Repeat that, or name another project.")
-            write_versioned(path, FORMAT_VERSION, {"training": training})
+        if not any(self.project.glob("*/seed*/weights/last.pt")):
+            _refuse_unequal(self.arguments)  # a study that 0.1 began with them may go on
+        try:
+            for run in self.runs:
+                run.folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.project / "study.lock"):
+                has_runs = any(self.project.glob("*/seed*/weights/last.pt"))
+                in_use = has_runs or any(map(_is_held, self.project.glob("*/seed*.lock")))
+                if in_use and path.exists() and (found := self._changes_since(path)):
+                    raise ValueError(
+                        f"{self.project} holds runs with {', '.join(found)}. Put that back as it was, or name "
+                        "another project."
+                    )
+                self.pending = [run for run in self.runs if not self._is_done(run)]
+                write_versioned(path, FORMAT_VERSION, self.recipe)
+        except OSError as error:
+            raise ValueError(f"cannot write a study in project={self.project}: {error.strerror or error}") from error
 
-    def train(self) -> None:
-        """Runs that another process is training are passed over at first, and waited for in the end."""
-        for timeout in (0, -1):
-            for number, run in enumerate(self.runs, 1):
-                run.folder.parent.mkdir(exist_ok=True)
-                try:
-                    with FileLock(run.folder.with_suffix(".lock"), timeout=timeout):
-                        state = run.state()
-                        if timeout == 0 or state != "finished":
-                            doing = {"new": "training", "started": "resuming", "finished": "already finished"}[state]
-                            LOGGER.info(
-                                f"smoothciou: run {number} of {len(self.runs)}, {run.loss}, seed {run.seed}: {doing}"
-                            )
-                        if state != "finished":
-                            self._train(run, resume=state == "started")
-                except Timeout:
-                    LOGGER.info(f"smoothciou: run {number} of {len(self.runs)} is with another process")
+    def _changes_since(self, path: Path) -> list[str]:
+        version, stored = _read_study(path)
+        if version == FORMAT_VERSION:
+            return changes(stored, self.recipe)
+        # Version 1 has the arguments as they were given, with the files' paths and without `cache`.
+        files = [f"{name}={stored.get(name)}" for name in ("model", "data") if stored.get(name) != self.given[name]]
+        return files + changed_arguments(settled(stored), settled(self.given | {"cache": False}))
 
-    def _train(self, run: Run, resume: bool) -> None:
-        arguments = dict(self.arguments)
-        model = arguments.pop("model")
-        if resume:
-            machinery = {name: value for name, value in arguments.items() if name in _MACHINERY}
-            # The checkpoint remembers its old folder, and the study may have been moved.
-            places = {"data": arguments["data"], "save_dir": str(run.folder)}
-            model, arguments = run.checkpoint, {"resume": True, **places, **machinery}
-        else:
-            arguments.setdefault("patience", 0)  # stopping early would give the losses unequal training
-            arguments |= {
-                "seed": run.seed,
-                "project": str(run.folder.parent),
-                "name": run.folder.name,
-                "exist_ok": True,
-            }
-        patch(YOLO(model), **asdict(run.loss)).train(**arguments)
-        if run.state() != "finished":
-            raise RuntimeError(f"training ended, but {run.checkpoint} is not a finished run's")
+    def _is_done(self, run: Run) -> bool:
+        with suppress(Timeout), FileLock(run.lock, timeout=0):
+            return "weights" in (self.record_of(run) or {})
+        return False
+
+    def record_of(self, run: Run) -> dict[str, Any] | None:
+        """None for a run that has not saved an epoch. It has "weights" once the run is finished."""
+        saved = run.saved()
+        return saved and verified(run, saved, self.training)
+
+    def train(self, then: Callable[[Run], object]) -> None:
+        """Takes one free run after another, and calls `then` on each. Other processes' runs are waited for last."""
+        left, paces = list(self.pending), []
+        LOGGER.info(f"smoothciou: {len(self.runs) - len(left)} of {len(self.runs)} runs are finished")
+        while left:
+            run = next((run for run in left if not _is_held(run.lock)), None)
+            if run is None:
+                LOGGER.info(f"smoothciou: waiting for {left[0].folder}, which another process is training")
+            with suppress(Timeout), FileLock((run or left[0]).lock, timeout=0 if run else -1):
+                run, started = run or left[0], time.monotonic()
+                epochs = self._finish(run)
+                left.remove(run)
+                if epochs:
+                    then(run)
+                    paces.append((time.monotonic() - started) / epochs)
+                    _tell_time_left(left, sum(paces) / len(paces))
+
+    def _finish(self, run: Run) -> int:
+        """Returns how many epochs that took."""
+        record = self.record_of(run)
+        if record and "weights" in record:
+            return 0
+        model = model_digest(load_model(run.arguments["model"], run.arguments["task"]), run.arguments.get("pretrained"))
+        now = {"model": model, "data": load_split(self.arguments, "train").digest()}
+        if changed := [name for name in now if now[name] != run.recipe[name]]:
+            raise ValueError(f"the files of {changed[0]}= changed while the study was training. Put them back.")
+        place = f"run {self.runs.index(run) + 1} of {len(self.runs)}, {run.arm.name}, seed {run.seed}"
+        LOGGER.info(f"smoothciou: {place}: {'resuming' if record else 'training'}")
+        done = (run.saved() or {"epoch": -1})["epoch"] + 1
+        run.train(record, self.layers)
+        return max(_epochs(run) - done, 1)
+
+
+def _epochs(run: Run) -> int:
+    return run.arguments.get("epochs", DEFAULTS["epochs"])
+
+
+def _tell_time_left(left: list[Run], seconds_an_epoch: float) -> None:
+    free = [run for run in left if not _is_held(run.lock)]
+    waiting = [run for run in free if not ((saved := run.saved()) and is_finished(saved))]
+    if waiting:
+        processes = 1 + len(left) - len(free)
+        span = timedelta(seconds=round(seconds_an_epoch * sum(map(_epochs, waiting)) / processes))
+        shared = f" on {processes} processes" if processes > 1 else ""
+        LOGGER.info(f"smoothciou: the other {len(waiting)} run(s) will take about {span}{shared}")
+
+
+def _is_held(lock: Path) -> bool:
+    with suppress(Timeout), FileLock(lock, timeout=0):
+        return False
+    return True
+
+
+def _read_study(path: Path) -> tuple[int, dict[str, Any]]:
+    try:
+        version, stored = 1, read_versioned(path, 1)
+    except ValueError:
+        version, stored = FORMAT_VERSION, read_versioned(path, FORMAT_VERSION)
+    if not isinstance(stored.get("training"), dict):
+        raise ValueError(f"{path} is damaged: it lacks 'training'. Delete it, and each run is checked by itself.")
+    if version == 1:
+        return version, {name: ast.literal_eval(text) for name, text in stored["training"].items()}
+    return version, stored
+
+
+def _check_arms(arms: list[Arm]) -> None:
+    twins = any((a.loss, a.training) == (b.loss, b.training) for at, a in enumerate(arms) for b in arms[:at])
+    if twins or len({arm.folder_name.casefold() for arm in arms}) < max(len(arms), 2):
+        raise ValueError(f"a study needs two or more different losses, not {[arm.name for arm in arms]}")
+    for arm in arms:
+        if shared := [name for name in _SHARED if name in arm.training]:
+            raise ValueError(f"{arm.name} cannot have its own {shared[0]}=: all arms are scored on the same labels")
+        if arm.loss and arm.loss.backend != "auto" and not (status := backends.backends()[arm.loss.backend]).usable:
+            raise ValueError(f"backend={arm.loss.backend} cannot run: {status.reasons}")
+
+
+def _refuse_unequal(arguments: dict[str, Any]) -> None:
+    if arguments.get("time"):
+        raise ValueError("time= would give a faster arm more epochs: use epochs=")
+    if arguments.get("batch", 1) < 1:
+        raise ValueError(f"batch={arguments['batch']} would follow the memory that is free at each run: give a number")
 
 
 def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
+    arguments = {name: str(value) if isinstance(value, Path) else value for name, value in arguments.items()}
     for name in ("model", "data"):
         if not isinstance(arguments.get(name), str):
             raise ValueError(f"compare needs {name}=, as `yolo train` takes it")
     for name, value in arguments.items():
-        if name in _SET_FOR_EACH_RUN or value != _UNSUPPORTED.get(name, value):
+        if name in SET_FOR_EACH_RUN or (name == "save" and not value):
             raise ValueError(f"compare does not take {name}={value}")
-    get_cfg(overrides=arguments)
-    model = patch(YOLO(arguments["model"]))
-    if model.task != "detect":
-        raise ValueError(f"compare takes a detection model, not a {model.task} one")
+    if arguments.get("split", "val") not in ("train", "val", "test"):
+        raise ValueError(f"split must be val, test or train, not {arguments['split']!r}")
+    try:
+        get_cfg(overrides=dict(arguments))
+    except TypeError as error:
+        raise ValueError(error) from error
     files = {name: os.path.abspath(arguments[name]) for name in ("model", "data") if Path(arguments[name]).exists()}
     return arguments | files
-
-
-def _checked_data(name: str) -> dict[str, Any]:
-    data = check_det_dataset(name, autodownload=False)
-    for split in ("train", "val"):
-        load_split(data, split)
-    return data

@@ -1,0 +1,120 @@
+"""Makes sure that a run's folder holds what the study says, and tells under which conditions it trained."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ultralytics.cfg import DEFAULT_CFG_DICT
+
+from ..yolo.settings import FILE_NAME, LossSettings
+from .arms import loss_name
+from .dataset import Split
+from .digests import file_digest
+from .recipe import DEFAULTS, changed_arguments, changes, settled
+from .runs import Run, is_finished
+
+_LARGEST_STRIDE = 64
+
+
+def verified(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]:
+    """The record of a run that has the checkpoint `saved`. Raises if it was trained in any other way."""
+    stored, weights = run.record(), file_digest(run.checkpoint)
+    found = changes(stored, run.recipe) if stored else _changed_files(run, saved, training)
+    if stored and "weights" in stored:
+        if stored["weights"] != weights:
+            found.append("a last.pt that has been replaced since")
+    else:
+        found += _changes_in_checkpoint(run, saved, stored)
+    if found:
+        raise ValueError(
+            f"{run.folder} holds a run with {', '.join(dict.fromkeys(found))}. Put that back as it was, delete the "
+            "folder to train the run again, or name another project."
+        )
+    record = stored or {**run.recipe, "sittings": [], "adopted": True}
+    if is_finished(saved):
+        record = record | {"weights": weights}
+    if record != stored:
+        run.keep(record)
+    return record
+
+
+def _changes_in_checkpoint(run: Run, saved: dict[str, Any], record: dict[str, Any] | None) -> list[str]:
+    had = {name: value for name, value in saved["train_args"].items() if name in DEFAULT_CFG_DICT}
+    wanted = {name: run.arguments.get(name, DEFAULTS[name]) for name in had}
+    same = {name: wanted[name] for name in had if _is_adjusted(name, had[name], wanted)}
+    found = changed_arguments(settled(had | same), settled(wanted))
+    loss = loss_name(LossSettings.load(run.folder) if (run.folder / FILE_NAME).exists() else None)
+    if loss != run.recipe["loss"]:
+        found.append(f"loss={loss}")
+    if had["seed"] != run.seed:
+        found.append(f"seed={had['seed']}")
+    # A record vouches for the data at the places where the study found it.
+    places = [run.arguments["data"], *(sitting["data"] for sitting in (record or {}).get("sittings", []))]
+    if not any(_is_same_file(had["data"], place) for place in places):
+        found.append(f"data={had['data']}")
+    if not record and not had["resume"] and not _is_same_file(had["model"], run.arguments["model"]):
+        found.append(f"model={had['model']}")
+    return found
+
+
+def _is_same_file(stored: str, given: str) -> bool:
+    """Ultralytics stores the file that it found for a bare name, or in a folder."""
+    return Path(given) in (Path(stored), Path(stored).parent, Path(Path(stored).name), Path(Path(stored).stem))
+
+
+def _is_adjusted(name: str, value: Any, wanted: dict[str, Any]) -> bool:
+    """Whether the trainer itself may have put `value` in the place of what was wanted."""
+    if name == "batch":
+        return wanted[name] < 1 or value in [max(wanted[name] // 2**halvings, 1) for halvings in (1, 2, 3)]
+    if name == "imgsz":
+        size = max(wanted[name]) if isinstance(wanted[name], list | tuple) else wanted[name]
+        return isinstance(value, int) and (value == size or (size % 32 != 0 and 0 < value - size < _LARGEST_STRIDE))
+    if name == "epochs":
+        return bool(wanted.get("time"))
+    if name == "warmup_bias_lr":
+        return wanted["optimizer"] == "auto"
+    if name == "rect":
+        return wanted[name] and "," in str(wanted["device"])
+    return name == "cache"  # 0.1 let it change within a study: the report shows that
+
+
+def _changed_files(run: Run, saved: dict[str, Any], training: Split) -> list[str]:
+    """Without a record only dates tell. Where every file is newer than the run, the data set was copied."""
+    written = datetime.fromisoformat(saved["date"]).timestamp()
+    newer = [os.path.getmtime(file) > written for file in training.files if os.path.exists(file)]
+    if all(newer):
+        return []
+    model = run.arguments["model"]
+    replaced = os.path.exists(model) and os.path.getmtime(model) > written
+    return ["training images or labels that have changed since"] * any(newer) + ["an older model file"] * replaced
+
+
+def conditions(saved: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """What the training was really like. A cost is None unless it is known for the whole run."""
+    arguments, log, sittings = saved["train_args"], saved["train_results"], record["sittings"]
+    epochs, resumed = int(max(log["epoch"])), bool(arguments["resume"])
+    starts, ends = ([sitting[name] for sitting in sittings] for name in ("from_epoch", "to_epoch"))
+    whole = [*starts, epochs] == [0, *ends]
+
+    def seen(name: str, otherwise: Any) -> str:
+        return " then ".join(dict.fromkeys(str(sitting[name]) for sitting in sittings)) or str(otherwise)
+
+    def total(name: str) -> float | None:
+        return sum(sitting[name] for sitting in sittings) if whole else None
+
+    peaks = [sitting["peak_bytes"] for sitting in sittings if sitting["peak_bytes"]]
+    return {
+        "resumed": resumed,
+        "adopted": record.get("adopted", False),
+        "epochs": epochs,
+        "batch": arguments["batch"],
+        "cache": seen("cache", settled(arguments).get("cache", "off")),
+        "workers": seen("workers", arguments["workers"]),
+        "device": seen("device", "not recorded"),
+        "device_type": seen("device_type", "not recorded"),
+        "ultralytics": seen("ultralytics", saved["version"]),
+        "seconds": total("seconds") if whole or resumed else log["time"][-1],
+        "cpu_seconds": total("cpu_seconds"),
+        "peak_bytes": max(peaks, default=None),
+    }
