@@ -20,6 +20,7 @@ class Sample(NamedTuple):
     file: str
     boxes: np.ndarray  # (objects, 4): xyxy in pixels
     classes: np.ndarray
+    shape: tuple[int, int]  # height and width
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def load_split(arguments: dict[str, Any], split: str) -> Split:
     for label in YOLODataset(img_path=data[split], data=data, augment=False, prefix=f"{split}: ", **options).labels:
         centre, size = np.split(label["bboxes"].astype(np.float64) * (label["shape"][::-1] * 2), 2, axis=1)
         boxes = np.concatenate((centre - size / 2, centre + size / 2), axis=1)
-        samples.append(Sample(label["im_file"], boxes, label["cls"].reshape(-1).astype(int)))
+        samples.append(Sample(label["im_file"], boxes, label["cls"].reshape(-1).astype(int), label["shape"]))
     if not any(len(sample.boxes) for sample in samples):
         raise ValueError(f"the {split} split, {data[split]}, has no labelled object")
     return Split(samples, {0: "item"} if options.get("single_cls") else data["names"], data["channels"])

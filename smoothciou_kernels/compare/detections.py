@@ -1,4 +1,4 @@
-"""What a finished run detects in the validation images, and how that meets the labels."""
+"""What a finished run detects in the scored images, and how that meets the labels."""
 
 import tempfile
 from pathlib import Path
@@ -27,6 +27,11 @@ class Detections(NamedTuple):
     best_iou: np.ndarray  # with an object of its class, or 0
     best_box: np.ndarray  # that object
 
+    @classmethod
+    def from_lists(cls, columns: list[list[Any]]) -> "Detections":
+        image, boxes, scores, classes, best_iou, best_box = (np.array(column, float) for column in columns)
+        return cls(image.astype(int), boxes.reshape(-1, 4), scores, classes.astype(int), best_iou, best_box.reshape(-1, 4))
+
     @property
     def confident(self) -> np.ndarray:
         return self.scores >= CONFIDENT
@@ -48,16 +53,23 @@ def matched(samples: list[Sample], found: list[np.ndarray]) -> Detections:
     return Detections(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def detect(run: Run, samples: list[Sample], arguments: dict[str, Any], soft: bool) -> Detections:
+def prediction_options(arguments: dict[str, Any], samples: list[Sample]) -> dict[str, Any]:
+    """What decides a model's detections. The limit on their number leaves room for the most crowded image."""
+    crowd = max(len(sample.boxes) for sample in samples)
+    names = ("conf", "iou", "max_det", "nms", "agnostic_nms", *(() if arguments.get("single_cls") else ("classes",)))
+    given = {name: arguments[name] for name in names if arguments.get(name) is not None}
+    return {"conf": 0.001, "max_det": max(300, 3 * crowd)} | given
+
+
+def detect(run: Run, samples: list[Sample], options: dict[str, Any], soft: bool) -> Detections:
     model = use_soft_nms(YOLO(run.checkpoint)) if soft else YOLO(run.checkpoint)
-    options = {
-        name: arguments[name] for name in ("iou", "max_det", "nms", "agnostic_nms", "device") if name in arguments
-    }
-    if "," in str(options.get("device")):  # several GPUs trained it, and one is enough here
-        options["device"] = str(options["device"]).strip("[(").split(",")[0]
+    device = run.arguments.get("device")
+    if "," in str(device):  # several GPUs trained it, and one is enough here
+        device = str(device).strip("[(").split(",")[0]
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "images.txt")
-        listing.write_text("\n".join(str(Path(sample.file).absolute()) for sample in samples))
-        results = model.predict(listing, stream=True, conf=0.001, batch=16, verbose=False, **options)
+        listing.write_text("\n".join(str(Path(sample.file).absolute()) for sample in samples), encoding="utf-8")
+        # One image at a time: on a busy machine, NMS's time limit would drop the rest of a batch.
+        results = model.predict(listing, stream=True, batch=1, verbose=False, device=device, **options)
         found = {Path(result.path).resolve(): result.boxes.data.cpu().numpy() for result in results}
     return matched(samples, [found[Path(sample.file).resolve()] for sample in samples])

@@ -4,82 +4,159 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from ultralytics.utils.patches import imread
+from matplotlib.patheffects import withStroke
+from matplotlib.ticker import MaxNLocator
 
-from .dataset import Sample
+from .dataset import Split
 from .detections import Detections
 from .diagnostics import COORDINATES
+from .statistics import HIGHER, LOWER
+
+# A name with dollar signs is no formula.
+_PLAIN_TEXT: Any = {"text.parse_math": False, "axes.formatter.use_mathtext": False}
+_CLASS_COLOURS = colormaps["Set1"]([0, 2, 4, 5, 1, 7, 3, 6])
+_MOST_SCORES = 40
 
 
-def _grid(rows: int, columns: int, height: float = 3.2, **shared: Any) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(max(3.6 * columns, 6), height * rows + 0.5), layout="constrained")
+def _grid(rows: int, columns: int, width: float = 3.6, height: float = 3.2, **shared: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(max(width * columns, 8), height * rows + 1), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, **shared)
 
 
 def _save(figure: Figure, path: Path, legend: dict[str, Any]) -> None:
     if legend:
-        box = figure.legend(legend.values(), [""] * len(legend), loc="outside lower center", ncols=min(len(legend), 4))
+        columns = max(1, min(len(legend), int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, legend))))))
+        box = figure.legend(
+            legend.values(), [""] * len(legend), loc="outside lower center", ncols=columns, fontsize=9, frameon=False
+        )
         for text, name in zip(box.get_texts(), legend, strict=True):
-            text.set(text=name, parse_math=False)
+            text.set_text(name)  # a legend drops a label that starts with an underscore
     figure.savefig(path, dpi=100)
 
 
-def plot_curves(curves: dict[str, list[dict[str, dict[int, float]]]], path: Path) -> None:
-    """One line for each run, in its loss's colour."""
-    logged = list(
-        dict.fromkeys(
-            name
-            for runs in curves.values()
-            for run in runs
-            for name, curve in run.items()
-            if len(curve) > 1 or name.startswith("train")
-        )
-    )
-    figure, panels = _grid(-(-len(logged) // 3), 3)
+def _style(arm: int) -> dict[str, Any]:
+    """The baseline is black, and the dashes change when the colours run out."""
+    return {"color": f"C{arm - 1}" if arm else "black", "linestyle": ("-", "--", ":")[max(arm - 1, 0) // 10 % 3]}
+
+
+def _basis(report: dict[str, Any]) -> str:
+    return f"{report['seeds']} seed(s), {report['slices'][0]['objects']:,} objects"
+
+
+def plot_differences(report: dict[str, Any], path: Path) -> None:
+    arms = {name: row["AP"] for name, row in report["slices"][0]["losses"].items() if name != report["baseline"]}
+    figure, ((axes,),) = _grid(1, 1, width=9, height=0.9 + 0.42 * len(arms))
+    legend = {}
+    for row, ap in enumerate(arms.values()):
+        colour = {HIGHER: "tab:green", LOWER: "tab:red"}.get(ap["verdict"], "tab:blue")
+        if ap["interval"]:
+            axes.plot(ap["interval"], [row, row], "|-", color=colour, lw=2, ms=8)
+        axes.plot(ap["difference"], row, "o", color=colour, ms=7)
+        heights = [row + 0.25] * len(ap["differences"])
+        (legend["one seed"],) = axes.plot(ap["differences"], heights, ".", color="0.4", ms=5)
+    (legend[f"mean, with a 95% interval that allows for {len(arms)} comparison(s)"],) = axes.plot([], [], "o-", lw=2)
+    axes.axvline(0, color="black", lw=0.8, zorder=0)
+    axes.set_yticks(range(len(arms)), arms)
+    axes.set(ylim=(len(arms) - 0.4, -0.6), xlabel=f"AP minus {report['baseline']}'s, in points", title=_basis(report))
+    axes.grid(axis="x", alpha=0.3)
+    _save(figure, path, legend)
+
+
+def plot_precision(report: dict[str, Any], path: Path) -> None:
+    thresholds = report["precision"][report["baseline"]]
+    figure, panels = _grid(1, len(thresholds), width=4.8, height=4, sharey=True)
+    legend = {}
+    for axes, threshold in zip(panels.flat, thresholds, strict=True):
+        for arm, (name, curves) in enumerate(report["precision"].items()):
+            (legend[name],) = axes.plot(curves[threshold], lw=1.2, **_style(arm))
+        axes.set(title=threshold, xlabel="recall, %", xlim=(0, 100), ylim=(0, 102))
+        axes.grid(alpha=0.3)
+    panels[0, 0].set_ylabel("precision, %")
+    figure.suptitle(f"Mean over classes and {_basis(report)}")
+    _save(figure, path, legend)
+
+
+def plot_curves(report: dict[str, Any], path: Path) -> None:
+    """One line for each run, in its arm's colour."""
+    curves = report["curves"]
+    every = (pair for runs in curves.values() for run in runs for pair in run.items())
+    logged = list(dict.fromkeys(name for name, curve in every if len(curve) > 1 or name.startswith("train")))
+    figure, panels = _grid(max(-(-len(logged) // 3), 1), 3)
     legend = {}
     for axes, name in zip(panels.flat, logged, strict=False):
-        for colour, (loss, runs) in enumerate(curves.items()):
+        for arm, (loss, runs) in enumerate(curves.items()):
             for curve in (run.get(name, {}) for run in runs):
-                (legend[loss],) = axes.plot(list(curve), list(curve.values()), ".-", color=f"C{colour}", lw=1, ms=2)
+                (legend[loss],) = axes.plot(list(map(int, curve)), list(curve.values()), marker=".", lw=1, ms=2, **_style(arm))
         axes.set(title=name, xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for axes in panels.flat[len(logged) :]:
+        axes.set_axis_off()
+    figure.suptitle(f"{report['seeds']} seed(s) of each arm")
     _save(figure, path, legend)
 
 
-def plot_histograms(histograms: dict[str, dict[str, dict[str, Any]]], folder: Path) -> None:
-    gradients = {f"gradient {name}": f"|dL/d{name}| times the object's size" for name in COORDINATES}
-    for file, labels in (("shape_error", {"shape error": "error in ln(w/h)"}), ("gradients", gradients)):
-        figure, panels = _grid(1, len(labels), sharey=True)
-        legend = {}
-        for axes, (name, label) in zip(panels.flat, labels.items(), strict=True):
-            for loss, found in histograms.items():
-                counts = np.array(found[name]["counts"])
-                legend[loss] = axes.stairs(100 * counts / max(counts.sum(), 1), found[name]["edges"], lw=1.5)
-            axes.set(xlabel=label, xscale="log" if file == "gradients" else "linear")
-        panels[0, 0].set_ylabel("% of detections")
-        _save(figure, folder / f"{file}.png", legend)
-
-
-def plot_images(
-    samples: list[Sample], images: list[int], models: dict[str, Detections], names: dict[int, str], path: Path
-) -> None:
-    figure, panels = _grid(len(images), 1 + len(models), height=3.7)
+def plot_histograms(report: dict[str, Any], labels: dict[str, str], path: Path) -> None:
+    figure, panels = _grid(1, len(labels), width=3, height=3.6, sharey=True)
     legend = {}
-    for row, image in zip(panels, images, strict=True):
-        sample = samples[image]
-        shown = [(f"labels\n{Path(sample.file).name}", sample.boxes, sample.classes)]
-        for name, found in models.items():
-            rows = found.confident & (found.image == image)
-            shown.append((name, found.boxes[rows], found.classes[rows]))
-        pixels = imread(sample.file)[..., :3][..., ::-1]
-        for axes, (title, boxes, classes) in zip(row, shown, strict=True):
-            axes.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))
-            axes.set_title(title, fontsize=9, parse_math=False)
-            axes.set_axis_off()
-            for (x1, y1, x2, y2), category in zip(boxes, classes, strict=True):
-                outline = Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=f"C{category + 1}")
-                legend[str(names[category])] = axes.add_patch(outline)
-                if len(names) > 10:  # colours repeat
-                    axes.text(x1, y1, names[category], color=outline.get_edgecolor(), fontsize=7, parse_math=False)
+    for axes, (name, label) in zip(panels.flat, labels.items(), strict=True):
+        for arm, (loss, found) in enumerate(report["histograms"].items()):
+            counts, edges = np.array(found[name]["counts"]), found[name]["edges"]
+            line = axes.stairs(100 * counts / max(counts.sum(), 1), edges, lw=1.2, **_style(arm))
+            legend[f"{loss} ({counts.sum():,} detections)"] = line
+        if edges[0] > 0:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_xlabel(label)
+    panels[0, 0].set_ylabel("% of detections")
     _save(figure, path, legend)
+
+
+def plot_figures(report: dict[str, Any], folder: Path) -> None:
+    gradients = {f"gradient {name}": f"|dL/d{name}| times the object's size" for name in COORDINATES}
+    with rc_context(_PLAIN_TEXT):
+        plot_differences(report, folder / "differences.png")
+        plot_precision(report, folder / "precision_recall.png")
+        plot_curves(report, folder / "loss_curves.png")
+        plot_histograms(report, {"shape error": "error in ln(w/h)"}, folder / "shape_error.png")
+        plot_histograms(report, gradients, folder / "gradients.png")
+
+
+def _outline(axes: Any, box: np.ndarray, **style: Any) -> Any:
+    return axes.add_patch(Rectangle((box[0], box[1]), *(box[2:] - box[:2]), fill=False, **style))
+
+
+def _draw_image(axes: Any, split: Split, image: int, found: Detections, legend: dict[str, Any]) -> str:
+    sample, rows = split.samples[image], np.flatnonzero(found.image == image)
+    pixels = split.pixels(sample.file)
+    shown = pixels[..., ::-1] if split.channels == 3 else pixels.mean(2)
+    axes.imshow(shown, cmap="gray", vmin=0, vmax=255, extent=(0, pixels.shape[1], pixels.shape[0], 0))
+    axes.set(xticks=[], yticks=[])
+    for box, category in zip(sample.boxes, sample.classes, strict=True):
+        colour = _CLASS_COLOURS[category % len(_CLASS_COLOURS)]
+        legend[f"label: {split.names[category]}"] = _outline(axes, box, color=colour, lw=4, alpha=0.4)
+    for rank, row in enumerate(rows[np.argsort(-found.scores[rows])]):
+        colour, name = _CLASS_COLOURS[found.classes[row] % len(_CLASS_COLOURS)], split.names[found.classes[row]]
+        legend[f"detection: {name}"] = _outline(axes, found.boxes[row], color=colour, lw=0.9)
+        if rank < _MOST_SCORES:
+            text = f"{name} " * (len(split.names) > len(_CLASS_COLOURS)) + f"{found.scores[row]:.2f}".removeprefix("0")
+            edge = [withStroke(linewidth=1.5, foreground="black")]
+            axes.text(*found.boxes[row, :2], text, color="white", size=7, va="bottom", clip_on=True, path_effects=edge)
+    return f"{len(rows)} detections, {len(sample.boxes)} objects"
+
+
+def plot_images(split: Split, images: list[int], models: dict[str, Detections], path: Path) -> None:
+    """A row for each arm."""
+    legend: dict[str, Any] = {}
+    with rc_context(_PLAIN_TEXT):
+        shape = max(height / width for height, width in (split.samples[image].shape for image in images))
+        figure, panels = _grid(len(models), len(images), width=4, height=3.9 * min(shape, 2) + 0.3)
+        for row, (name, found) in zip(panels, models.items(), strict=True):
+            row[0].set_ylabel(name, fontsize=10)
+            for axes, image in zip(row, images, strict=True):
+                axes.set_xlabel(_draw_image(axes, split, image, found, legend), fontsize=9)
+        for axes, image in zip(panels[0], images, strict=True):
+            axes.set_title(Path(split.samples[image].file).name, fontsize=9)
+        _save(figure, path, dict(sorted(legend.items())))

@@ -1,73 +1,120 @@
-"""Scores a finished study and writes its report."""
+"""Gathers a finished study's figures, and writes its report."""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock
-from ultralytics.utils import TQDM
 
 from ..yolo.settings import write_versioned
-from . import diagnostics, markdown, plots
-from .detections import Detections, detect
-from .scoring import METRICS, Scorer, contrast
-from .statistics import summary
+from . import diagnostics, markdown, plots, spreadsheet, verdicts
+from .evaluation import Evaluator, Scored
+from .provenance import conditions
+from .runs import Run
+from .scoring import CURVES, METRICS, Scorer
+from .statistics import spread, summary
 from .study import Study
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+EXPLORATORY = "exploratory"
+_COSTS = ("seconds", "cpu_seconds", "peak_bytes")
 
 
-def _slices(scorer: Scorer, scores: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    """`scores` holds, for each row of the report, each seed's scores. The first is the baseline."""
-    baseline = next(iter(scores))
-
-    def figures(name: str, index: int, metric: str) -> dict[str, Any]:
-        values, base = ([seed[index][metric] for seed in scores[row]] for row in (name, baseline))
-        return summary(values, None if name == baseline else base)
-
-    return [
-        {
-            "by": part.by,
-            "name": part.name,
-            "objects": objects,
-            "losses": {
-                name: {metric: figures(name, index, metric) for metric in METRICS}
-                for name, seeds in scores.items()
-                if index < len(seeds[0])
-            },
-        }
-        for index, (part, objects) in enumerate(scorer.slices)
-    ]
+def _explored(seeds: list[dict[str, Any]], baseline: list[dict[str, Any]] | None) -> dict[str, Any]:
+    """Each metric over the seeds, with a plain 95% interval and no verdict."""
+    figures: dict[str, Any] = {"detections": [seed["detections"] for seed in seeds]}
+    for metric in METRICS:
+        figure = summary([seed[metric] for seed in seeds], baseline and [seed[metric] for seed in baseline])
+        figures[metric] = figure | ({"verdict": EXPLORATORY} if baseline else {})
+    return figures
 
 
-def write_report(study: Study) -> Path:
-    samples, names, folder = study.scored.samples, study.scored.names, study.project
-    scorer = Scorer(samples, names, [contrast(sample.file) for sample in samples])
+def _slices(scorer: Scorer, scored: dict[str, list[Scored]]) -> list[dict[str, Any]]:
+    baseline, slices = next(iter(scored)), []
+    for index, (part, objects) in enumerate(scorer.slices):
+        rows = {name: [seed.slices[index] for seed in seeds] for name, seeds in scored.items()}
+        losses = {name: _explored(rows[name], None if name == baseline else rows[baseline]) for name in rows}
+        slices.append({"by": part.by, "name": part.name, "objects": objects, "losses": losses})
+    return slices
+
+
+def _training(study: Study, runs: list[Run]) -> dict[str, Any]:
+    facts = []
+    for run in runs:
+        with FileLock(run.lock):
+            saved, record = run.saved(), study.record_of(run)
+        if not (saved and record and "weights" in record):
+            raise ValueError(f"{run.folder} is no longer a finished run: repeat the command")
+        facts.append(conditions(saved, record))
+        facts[-1]["deviations"] = verdicts.deviations(run, facts[-1])
+    costs = {name: spread([fact[name] for fact in facts]) for name in _COSTS}
+    return {"loss": runs[0].recipe["loss"], "training": _shown(runs[0].arm.training), "runs": facts, **costs}
+
+
+def _shown(arguments: dict[str, Any]) -> dict[str, str]:
+    """Without folders, since a report is passed on."""
+    files = ("model", "data", "pretrained")
+    return {name: Path(str(value)).name if name in files else str(value) for name, value in arguments.items()}
+
+
+def _judge(overall: dict[str, Any], arms: dict[str, Any], early_stopping: bool) -> dict[str, dict[str, Any]]:
+    """Gives overall AP, the one figure that gets a verdict, intervals that allow for the number of arms."""
+
+    def unplanned(name: str) -> list[dict[str, Any]]:
+        return [run["deviations"] | ({"epochs": None} if early_stopping else {}) for run in arms[name]["runs"]]
+
+    baseline, *others = overall
+    base = overall[baseline]["AP"]
+    for name in others:
+        figure = summary(overall[name]["AP"]["by_seed"], base["by_seed"], len(others))
+        figure["verdict"] = verdicts.withheld(figure, base, unplanned(name) == unplanned(baseline)) or figure["verdict"]
+        overall[name]["AP"] = figure
+    return {name: overall[name]["AP"] for name in overall}
+
+
+def _mean_precision(seeds: list[Scored]) -> dict[str, list[float]]:
+    return {name: np.mean([seed.slices[0]["precision"][name] for seed in seeds], 0).round(2).tolist() for name in CURVES}
+
+
+def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
+    """Returns what report.json holds."""
+    split, folder, baseline = study.scored, study.project, study.arms[0].name
     runs = {arm.name: study.runs[at :: len(study.arms)] for at, arm in enumerate(study.arms)}
-    found: dict[str, list[Detections]] = {name: [] for name in runs}
-    scores: dict[str, list[Any]] = {row: [] for row in (*runs, *(f"{name} + Soft-NMS" for name in runs))}
-    for name, run in TQDM([(loss, run) for loss, seeds in runs.items() for run in seeds], desc="smoothciou: scoring"):
-        found[name].append(detect(run, samples, study.arguments, soft=False))
-        scores[name].append(scorer.score(found[name][-1]))
-        softened = detect(run, samples, study.arguments, soft=True)
-        scores[f"{name} + Soft-NMS"].append(scorer.score(softened, overall_only=True))
-
+    arms = {name: _training(study, seeds) for name, seeds in runs.items()}
+    scored = {name: list(map(evaluate, seeds)) for name, seeds in runs.items()}
+    found = {name: [seed.confident for seed in seeds] for name, seeds in scored.items()}
     first_seed = {name: seeds[0] for name, seeds in found.items()}
-    hard = diagnostics.hard_images(samples, list(first_seed.values()))
-    files = {name: Path(study.arguments[name]).name for name in ("model", "data")}
+    hard = diagnostics.hard_images(split.samples, list(first_seed.values()))
+
+    slices = _slices(evaluate.scorer, scored)
+    judged = _judge(slices[0]["losses"], arms, any(run.arguments.get("patience") for run in study.runs))
+    reach = verdicts.sensitivity({name: judged[name] for name in runs if name != baseline}, study.seeds)
     report: dict[str, Any] = {
-        "training": {name: str(value) for name, value in (study.arguments | files).items()},
+        "answer": verdicts.answer(baseline, judged, study.seeds, reach),
+        "sensitivity": reach,
+        "warnings": study.warnings,
+        "training": _shown(study.given),
         "seeds": study.seeds,
-        "images": len(samples),
-        "baseline": study.arms[0].name,
-        "slices": _slices(scorer, scores),
+        "split": study.split,
+        "images": len(split.samples),
+        "baseline": baseline,
+        "arms": arms,
+        "slices": slices,
+        "soft_nms": {
+            name: _explored([seed.soft_nms for seed in seeds], [seed.slices[0] for seed in seeds])
+            for name, seeds in scored.items()
+        },
+        "precision": {name: _mean_precision(seeds) for name, seeds in scored.items()},
         "curves": {name: [diagnostics.loss_curves(run) for run in seeds] for name, seeds in runs.items()},
-        "histograms": {name: diagnostics.histograms(runs[name][0], found[name]) for name in runs},
-        "hard_images": [Path(samples[image].file).name for image in hard],
+        "histograms": {
+            name: diagnostics.histograms(runs[name][0], found[name], split.samples, evaluate.contrasts) for name in runs
+        },
+        "hard_images": [Path(split.samples[image].file).name for image in hard],
     }
     with FileLock(folder / "study.lock"):
         write_versioned(folder / "report.json", FORMAT_VERSION, report)
-        plots.plot_curves(report["curves"], folder / "loss_curves.png")
-        plots.plot_histograms(report["histograms"], folder)
-        plots.plot_images(samples, hard, first_seed, names, folder / "hard_images.png")
+        spreadsheet.write(report, folder / "report.csv")
+        plots.plot_figures(report, folder)
+        plots.plot_images(split, hard, first_seed, folder / "hard_images.png")
         (folder / "report.md").write_text(markdown.render(report), encoding="utf-8")
-    return folder / "report.md"
+    return {"format_version": FORMAT_VERSION, **report}

@@ -1,20 +1,35 @@
-"""AP, recall and the offset rate of one run, overall and by class, aspect ratio and contrast."""
+"""AP, recall and the offset rate of one run, overall and by class, size, aspect ratio and contrast."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
-from PIL import Image
 
 from .dataset import Sample
 from .detections import Detections
 
 METRICS = ("AP", "AP50", "AP75", "recall", "offset rate")
 ASPECT_EDGES = (1, 1.5, 2, 3, math.inf)
-_ANY_ASPECT = (0.0, math.inf)
-_MAX_DETECTIONS = 100  # for each image and class, as COCO has it
+SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, math.inf)}  # COCO's, in square pixels
+CURVES = {"IoU 0.5": 0, "IoU 0.75": 5}  # COCO's thresholds run from 0.5 in steps of 0.05
+
+Measure = Callable[[np.ndarray], np.ndarray]
+
+
+def _sides(boxes: np.ndarray) -> np.ndarray:
+    return np.maximum(boxes[:, 2:] - boxes[:, :2], 1e-6)
+
+
+def aspect(boxes: np.ndarray) -> np.ndarray:
+    """Long side over short side, rounded so that a 2:1 label does not fall to either side by chance."""
+    return (_sides(boxes).max(1) / _sides(boxes).min(1)).round(3)
+
+
+def area(boxes: np.ndarray) -> np.ndarray:
+    return _sides(boxes).prod(1).round(1)
 
 
 class Slice(NamedTuple):
@@ -22,51 +37,25 @@ class Slice(NamedTuple):
     name: str
     images: tuple[int, ...]
     classes: tuple[int, ...]
-    aspects: tuple[float, float] = _ANY_ASPECT
+    measure: Measure = area
+    between: tuple[float, float] = (0, math.inf)
 
     def holds(self, image: np.ndarray, classes: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        ratio = aspect(boxes)
-        return (
-            np.isin(image, self.images)
-            & np.isin(classes, self.classes)
-            & (self.aspects[0] <= ratio)
-            & (ratio < self.aspects[1])
-        )
+        value, (low, high) = self.measure(boxes), self.between
+        return np.isin(image, self.images) & np.isin(classes, self.classes) & (low <= value) & (value < high)
 
 
-def aspect(boxes: np.ndarray) -> np.ndarray:
-    """Long side over short side, rounded so that a 2:1 label does not fall to either side by chance."""
-    sides = np.maximum(boxes[:, 2:] - boxes[:, :2], 1e-6)
-    return (sides.max(1) / sides.min(1)).round(3)
-
-
-def contrast(file: str) -> float:
-    """RMS contrast: the standard deviation of the grey level, which runs from 0 to 1."""
-    with Image.open(file) as image:
-        if image.mode.startswith("I"):  # 16 bits, which a conversion would clip
-            return float(np.asarray(image).std() / 65535)
-        return float(np.asarray(image.convert("L")).std() / 255)
-
-
-def _coco(
-    images: int, classes: int, image: np.ndarray, category: np.ndarray, boxes: np.ndarray, scores: np.ndarray
-) -> Any:
-    # COCO sorts boxes into ranges by their "area", so the aspect ratio takes that place.
-    columns = (image.tolist(), category.tolist(), boxes.tolist(), aspect(boxes).tolist(), scores.tolist())
-    annotations = [
-        {
-            "id": row,
-            "image_id": i,
-            "category_id": c,
-            "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "area": a,
-            "score": s,
-            "iscrowd": 0,
-        }
-        for row, (i, c, (x1, y1, x2, y2), a, s) in enumerate(zip(*columns, strict=True), 1)
-    ]
-    listed = {"images": [{"id": i} for i in range(images)], "categories": [{"id": c} for c in range(classes)]}
-    return COCO({**listed, "annotations": annotations})
+def _cuts(names: dict[int, str], contrasts: list[float]) -> list[Slice]:
+    whole = Slice("all", "all", tuple(range(len(contrasts))), tuple(range(len(names))))
+    slices = [whole, *(whole._replace(by="size", name=name, between=span) for name, span in SIZES.items())]
+    slices += [whole._replace(by="class", name=str(name), classes=(c,)) for c, name in names.items()]
+    for low, high in pairwise(ASPECT_EDGES):
+        name = f"{low} to {high}" if high < math.inf else f"{low} and over"
+        slices.append(whole._replace(by="aspect ratio", name=name, measure=aspect, between=(low, high)))
+    for third in np.array_split(np.argsort(contrasts, kind="stable"), min(3, len(contrasts))):
+        name = f"{contrasts[third[0]]:.3f} to {contrasts[third[-1]]:.3f}"
+        slices.append(whole._replace(by="contrast", name=name, images=tuple(sorted(third.tolist()))))
+    return slices
 
 
 class Scorer:
@@ -74,39 +63,51 @@ class Scorer:
         self.shape = len(samples), len(names)
         image = np.repeat(np.arange(len(samples)), [len(sample.boxes) for sample in samples])
         classes, boxes = np.concatenate([s.classes for s in samples]), np.concatenate([s.boxes for s in samples])
-        self.truth = _coco(*self.shape, image, classes, boxes, np.ones(len(boxes)))
-        whole = Slice("all", "all", tuple(range(len(samples))), tuple(range(len(names))))
-        slices = [whole, *(whole._replace(by="class", name=str(name), classes=(c,)) for c, name in names.items())]
-        for low, high in pairwise(ASPECT_EDGES):
-            name = f"{low} to {high}" if high < math.inf else f"{low} and over"
-            slices.append(whole._replace(by="aspect ratio", name=name, aspects=(low, high)))
-        for third in np.array_split(np.argsort(contrasts, kind="stable"), min(3, len(samples))):
-            name = f"{contrasts[third[0]]:.3f} to {contrasts[third[-1]]:.3f}"
-            slices.append(whole._replace(by="contrast", name=name, images=tuple(sorted(third.tolist()))))
-        counts = [int(part.holds(image, classes, boxes).sum()) for part in slices]
-        self.slices = [(part, count) for part, count in zip(slices, counts, strict=True) if count]
+        self.truth = {by: self._coco(by, image, classes, boxes, np.ones(len(boxes))) for by in (area, aspect)}
+        counted = ((part, int(part.holds(image, classes, boxes).sum())) for part in _cuts(names, contrasts))
+        self.slices = [(part, objects) for part, objects in counted if objects]
 
-    def score(self, found: Detections, overall_only: bool = False) -> list[dict[str, float | None]]:
-        """For each slice the metrics in percent. The offset rate is None without a confident detection."""
-        detected = _coco(*self.shape, found.image, found.classes, found.boxes, found.scores)
+    def _coco(
+        self, measure: Measure, image: np.ndarray, classes: np.ndarray, boxes: np.ndarray, scores: np.ndarray
+    ) -> Any:
+        # COCO sorts boxes into ranges by their "area", so any other measure takes that place.
+        xywh = np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2]))
+        columns = {"image_id": image, "category_id": classes, "bbox": xywh, "area": measure(boxes), "score": scores}
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        annotations = [dict(zip(columns, row, strict=True), id=at, iscrowd=0) for at, row in enumerate(rows, 1)]
+        images, categories = ([{"id": index} for index in range(count)] for count in self.shape)
+        return COCO({"images": images, "categories": categories, "annotations": annotations})
+
+    def score(self, found: Detections, overall_only: bool = False) -> list[dict[str, Any]]:
+        """For each slice the metrics in percent, and how many confident detections the offset rate rests on.
+
+        The first also has the precision at COCO's 101 recalls.
+        """
+        slices = [part for part, _ in self.slices[: 1 if overall_only else None]]
+        measures = {part.measure for part in slices}
+        detected = {by: self._coco(by, found.image, found.classes, found.boxes, found.scores) for by in measures}
         shapes, rows = np.where(found.on_target[:, None], found.best_box, found.boxes), []
-        for part, _ in self.slices[: 1 if overall_only else None]:
-            evaluator = COCOeval_faster(self.truth, detected, "bbox", print_function=lambda *_: None)
-            settings = evaluator.params
-            settings.imgIds, settings.catIds, settings.maxDets = (
-                list(part.images),
-                list(part.classes),
-                [_MAX_DETECTIONS],
-            )
-            settings.areaRng, settings.areaRngLbl = [[part.aspects[0], min(part.aspects[1], 1e300) - 1e-6]], ["all"]
-            evaluator.evaluate()
-            evaluator.accumulate()
-            precision, recall = evaluator.eval["precision"], evaluator.eval["recall"]
-            # -1 marks a class without objects; IoU thresholds run from 0.5 in steps of 0.05.
-            values: list[float | None] = [
-                100 * float(x[x >= 0].mean()) for x in (precision, precision[0], precision[5], recall)
-            ]
+        for part in slices:
+            precision, recall = _evaluate(self.truth[part.measure], detected[part.measure], part, len(found.image))
             missed = ~found.on_target[found.confident & part.holds(found.image, found.classes, shapes)]
-            values.append(100 * float(missed.mean()) if len(missed) else None)
-            rows.append(dict(zip(METRICS, values, strict=True)))
+            values = [float(x.mean()) for x in (precision, *(precision[at] for at in CURVES.values()), recall)]
+            offset = 100 * float(missed.mean()) if len(missed) else None
+            row: dict[str, Any] = dict(zip(METRICS, (*values, offset), strict=True), detections=len(missed))
+            if part.by == "all":
+                row["precision"] = {name: precision[at].mean(1).tolist() for name, at in CURVES.items()}
+            rows.append(row)
         return rows
+
+
+def _evaluate(truth: Any, detected: Any, part: Slice, detections: int) -> tuple[np.ndarray, np.ndarray]:
+    """Precision by (IoU, recall, class) and recall by (IoU, class), in percent, for the classes that have objects."""
+    evaluator = COCOeval_faster(truth, detected, "bbox", print_function=lambda *_: None)
+    settings, (low, high) = evaluator.params, part.between
+    settings.imgIds, settings.catIds = list(part.images), list(part.classes)
+    settings.maxDets = [detections + 1]  # COCO's 100 would count a crowd's other objects as missed
+    settings.areaRng, settings.areaRngLbl = [[low, min(high, 1e300) - 1e-6]], ["all"]
+    evaluator.evaluate()
+    evaluator.accumulate()
+    precision, recall = evaluator.eval["precision"][..., 0, 0], evaluator.eval["recall"][..., 0, 0]
+    present = recall[0] >= 0
+    return 100 * precision[..., present], 100 * recall[..., present]

@@ -86,8 +86,7 @@ class Study:
         if not any(self.project.glob("*/seed*/weights/last.pt")):
             _refuse_unequal(self.arguments)  # a study that 0.1 began with them may go on
         try:
-            for run in self.runs:
-                run.folder.parent.mkdir(parents=True, exist_ok=True)
+            self.project.mkdir(parents=True, exist_ok=True)
             with FileLock(self.project / "study.lock"):
                 has_runs = any(self.project.glob("*/seed*/weights/last.pt"))
                 in_use = has_runs or any(map(_is_held, self.project.glob("*/seed*.lock")))
@@ -96,6 +95,8 @@ class Study:
                         f"{self.project} holds runs with {', '.join(found)}. Put that back as it was, or name "
                         "another project."
                     )
+                for run in self.runs:
+                    run.folder.parent.mkdir(exist_ok=True)
                 self.pending = [run for run in self.runs if not self._is_done(run)]
                 write_versioned(path, FORMAT_VERSION, self.recipe)
         except OSError as error:
