@@ -4,25 +4,44 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ultralytics.cfg import merge_equals_args, parse_key_value_pair
+from ..yolo.words import pairs
+from .api import DEFAULT_LOSSES, DEFAULT_PROJECT, compare
 
-from .arms import MACHINERY, make_arm
-from .models import Layers
-from .report import write_report
-from .study import Study
+HELP = """\
+usage: smoothciou compare model=yolo11n.pt data=night.yaml epochs=30 [loss=... loss=...] [key=value ...]
 
+Trains each loss with the same seeds, and writes <project>/report.md. Run it again to resume, or to add losses or seeds.
 
-def _options(text: str) -> dict[str, Any]:
-    parts = [part.strip() for part in re.split(r",(?![^(\[]*[)\]])", text)]
-    return dict(parse_key_value_pair(part if "=" in part else f"kind={part}") for part in parts)
+  model=, data=      as in `yolo train`; a detect, segment or pose model, scored on its boxes
+  loss=              one for each arm, the baseline first (default: loss=ciou loss=smooth_ciou)
+                       loss=stock                         Ultralytics untouched
+                       loss=siou                          a kind
+                       loss=nwd,constant=20               with its settings
+                       "loss=lambda_dist=(5,2)"           a schedule, here for the default kind, smooth_ciou
+                       loss=ciou,box=10                   with training arguments of its own
+                       loss=my_module:my_iou              your own kind
+  seeds=3            runs for each arm
+  project=study      the folder
+  split=val          the images that are scored: val or test
+  import=my_modules  modules with your own layers and kinds, joined by commas
+  backend=, scope=   as in `smoothciou train`, for every loss
+  conf=, iou=, max_det=, agnostic_nms=      for the scoring
+
+Any other argument of `yolo train` goes to every run, such as imgsz=, batch=, device=, classes= or single_cls.
+These are refused: seed=, name=, resume, cfg=, save=False, time= and batch=-1."""
 
 
 def main(words: list[str]) -> None:
-    pairs = [parse_key_value_pair(word) for word in merge_equals_args(words)]
-    texts = [str(value) for name, value in pairs if name == "loss"] or ["ciou", "smooth_ciou"]
-    arguments = {name: value for name, value in pairs if name != "loss"}
-    shared = {name: arguments.pop(name) for name in MACHINERY if name in arguments}
-    arms = [make_arm(_options(text), shared) for text in texts]
-    study = Study(Path(str(arguments.pop("project", "study"))), arms, arguments.pop("seeds", 3), arguments, Layers({}))
-    study.train(lambda run: None)
-    print(f"The report is {write_report(study)}")
+    if "--help" in words:
+        print(HELP)
+        return
+    given = pairs(words)
+    losses = [str(value) for name, value in given if name == "loss"]
+    imports = [module for name, value in given if name == "import" for module in re.findall(r"[^][,'\" ]+", str(value))]
+    arguments: dict[str, Any] = {name: value for name, value in given if name not in ("loss", "import")}
+    for name in arguments.keys() & {"losses", "imports"}:
+        raise ValueError(f"there is no argument {name}: write loss= for each loss, and import= for your modules")
+    project = Path(str(arguments.pop("project", DEFAULT_PROJECT)))
+    model, data = (arguments.pop(name, None) for name in ("model", "data"))
+    report = compare(model, data, losses or DEFAULT_LOSSES, project=project, imports=imports, **arguments)
+    print(f"{report['answer']}\nThe report is {project.resolve() / 'report.md'}")

@@ -30,7 +30,9 @@ class Detections(NamedTuple):
     @classmethod
     def from_lists(cls, columns: list[list[Any]]) -> "Detections":
         image, boxes, scores, classes, best_iou, best_box = (np.array(column, float) for column in columns)
-        return cls(image.astype(int), boxes.reshape(-1, 4), scores, classes.astype(int), best_iou, best_box.reshape(-1, 4))
+        return cls(
+            image.astype(int), boxes.reshape(-1, 4), scores, classes.astype(int), best_iou, best_box.reshape(-1, 4)
+        )
 
     @property
     def confident(self) -> np.ndarray:

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..functional import box_loss_and_grad
+from .. import kinds
+from ..functional import box_loss
 from ..yolo.settings import LossSettings
 from .dataset import Sample
 from .detections import Detections
+from .recipe import DEFAULTS
 from .runs import Run
 
 COORDINATES = ("x", "y", "w", "h")
@@ -18,25 +20,38 @@ GRADIENT_EDGES = np.logspace(-3, 1, 41)
 HARD_IMAGES = 4
 
 
-def loss_curves(run: Run) -> dict[str, dict[int, float]]:
+def loss_curves(run: Run) -> dict[str, dict[str, float]]:
     """Each logged loss by epoch. Ultralytics logs 0 for a validation that it skipped."""
-    curves: dict[str, dict[int, float]] = {}
+    curves: dict[str, dict[str, float]] = {}
     with (run.folder / "results.csv").open(newline="") as file:
         for row in csv.DictReader(file):
             for name, value in row.items():
                 if name and name.endswith("_loss") and value and 0 < float(value) < np.inf:
-                    curves.setdefault(name, {})[int(row["epoch"])] = float(value)
+                    curves.setdefault(name, {})[row["epoch"].strip()] = float(value)
     return curves
 
 
-def _hits(found: Detections) -> tuple[torch.Tensor, torch.Tensor]:
-    """The confident detections that meet an object, and those objects, as cxcywh."""
-    rows = found.confident & found.on_target
+def _hits(found: Detections, scales: np.ndarray) -> tuple[torch.Tensor, ...]:
+    """The detections that meet an object and those objects, as cxcywh in the network's pixels, and their images."""
+    image = found.image[found.on_target]
     pred, target = (
-        torch.from_numpy(np.hstack(((boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2])))
-        for boxes in (found.boxes[rows], found.best_box[rows])
+        np.hstack(((boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2])) * scales[image, None]
+        for boxes in (found.boxes[found.on_target], found.best_box[found.on_target])
     )
-    return pred, target
+    return tuple(map(torch.from_numpy, (pred, target, image)))
+
+
+def _gradients(
+    pred: torch.Tensor, target: torch.Tensor, kind: Any, settings: dict[str, Any], size: int
+) -> torch.Tensor:
+    """What the criterion fills in is taken from these boxes, and from a square image."""
+    mean = box_loss(pred, target, box_format="cxcywh", kind="iou").item()
+    filled = {"running_mean": max(mean, 1e-6), "image_diagonal": size * 2**0.5}
+    settings = {name: filled[name] for name in filled if name in kinds.resolve(kind).defaults} | settings
+    with torch.enable_grad():
+        pred = pred.clone().requires_grad_()
+        loss = box_loss(pred, target, box_format="cxcywh", kind=kind, reduction="sum", **settings)
+        return torch.autograd.grad(loss, pred)[0]
 
 
 def _histogram(values: torch.Tensor, edges: np.ndarray) -> dict[str, Any]:
@@ -46,14 +61,18 @@ def _histogram(values: torch.Tensor, edges: np.ndarray) -> dict[str, Any]:
     return {"edges": edges.tolist(), "counts": counts.tolist(), "median_size": median}
 
 
-def histograms(run: Run, seeds: list[Detections]) -> dict[str, dict[str, Any]]:
-    """The error in ln(w/h), and the size of this loss's gradient times the object's size, over all seeds."""
-    pred, target = (torch.cat(parts) for parts in zip(*map(_hits, seeds), strict=True))
+def histograms(
+    run: Run, seeds: list[Detections], samples: list[Sample], contrasts: list[float]
+) -> dict[str, dict[str, Any]]:
+    """The error in ln(w/h), and the size of the last epoch's gradient times the object's size, over all seeds."""
+    size = int(np.max(run.arguments.get("imgsz", DEFAULTS["imgsz"])))
+    scales = size / np.array([max(sample.shape) for sample in samples])
+    pred, target, image = (torch.cat(parts) for parts in zip(*(_hits(found, scales) for found in seeds), strict=True))
     loss = run.arm.loss or LossSettings("ciou")
-    options: dict[str, Any] = {"kind": loss.kind, "eps_shape": loss.eps_shape, "diagonal": loss.diagonal}
-    _, grad = box_loss_and_grad(
-        pred, target, box_format="cxcywh", reduction="sum", lambda_dist=loss.lambda_at(1, 2), **options
-    )
+    grad = _gradients(pred, target, loss.kind, loss.at(1, 2), size)
+    if loss.contrast_below is not None:
+        faint = torch.tensor(contrasts)[image, None] < loss.contrast_below
+        grad = grad.where(faint, _gradients(pred, target, loss.otherwise, loss.otherwise_at(1, 2), size))
     sizes = grad.abs() * target[:, 2:].prod(1, keepdim=True).sqrt()
     shape_error = (pred[:, 2] / pred[:, 3] * target[:, 3] / target[:, 2]).log()
     by_coordinate = {f"gradient {name}": _histogram(sizes[:, i], GRADIENT_EDGES) for i, name in enumerate(COORDINATES)}

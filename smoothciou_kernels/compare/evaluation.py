@@ -9,7 +9,7 @@ import numpy as np
 from filelock import FileLock
 from ultralytics.utils import LOGGER
 
-from ..yolo.settings import read_versioned, write_versioned
+from ..yolo.files import read_versioned, write_versioned
 from .dataset import Split
 from .detections import Detections, detect, prediction_options
 from .digests import digest, file_digest

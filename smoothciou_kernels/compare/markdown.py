@@ -46,7 +46,13 @@ def _duration(figure: dict[str, Any]) -> str:
     seconds = figure["mean"]
     if seconds is None:
         return "unknown"
-    return f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 90
+        else f"{seconds / 60:.1f} min"
+        if seconds < 5400
+        else f"{seconds / 3600:.1f} h"
+    )
 
 
 def _on_cpu(report: dict[str, Any]) -> bool:
@@ -86,7 +92,9 @@ def _notes(report: dict[str, Any]) -> str:
     for name, run in runs.items():
         for argument, value in run["deviations"].items():
             unplanned[f"{argument}={value}"].append(name)
-    notes += [f"Trained with {what}, which is not what was asked: {'; '.join(names)}." for what, names in unplanned.items()]
+    notes += [
+        f"Trained with {what}, which is not what was asked: {'; '.join(names)}." for what, names in unplanned.items()
+    ]
     for condition, title in _CONDITIONS.items():
         groups = defaultdict(list)
         for name, run in runs.items():

@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from ultralytics.utils import RANK
 from ultralytics.utils.torch_utils import get_cpu_info
 
-from ..yolo.settings import write_versioned
+from ..yolo.files import write_versioned
 
 RECORD_NAME = "run.json"
 RECORD_VERSION = 1

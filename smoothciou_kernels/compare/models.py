@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from torch import nn
-from ultralytics import YOLO
 from ultralytics.nn import tasks
 from ultralytics.utils import LOGGER
 
+from ..yolo.words import load_model
 from .digests import digest, file_digest
 
 _LIBRARIES = ("torch", "torchvision", "ultralytics")
@@ -68,13 +68,13 @@ def _is_own(layer: type) -> bool:
     return layer.__module__.partition(".")[0] not in _LIBRARIES
 
 
-def load_model(name: str | Path, task: str | None = None) -> Any:
+def starting_model(arguments: dict[str, Any]) -> Any:
     try:
-        return YOLO(name, task=task)
-    except KeyError as error:
-        if error.args[0] in ("backbone", "head"):
-            raise ValueError(f"model={name} is not a model: it has no {error}. A data set goes in data=") from error
-        raise ValueError(f"{name} has the unknown layer {error}: give its module, as in import=my_modules") from error
+        return load_model(arguments["model"], arguments.get("task"))
+    except ValueError as error:
+        if isinstance(error.__cause__, KeyError) and error.__cause__.args[0] not in ("backbone", "head"):
+            raise ValueError(f"{error}. If it is your own layer, name its module: import=my_modules") from error
+        raise
 
 
 def _code(layer: type) -> str:

@@ -89,7 +89,9 @@ def plot_curves(report: dict[str, Any], path: Path) -> None:
     for axes, name in zip(panels.flat, logged, strict=False):
         for arm, (loss, runs) in enumerate(curves.items()):
             for curve in (run.get(name, {}) for run in runs):
-                (legend[loss],) = axes.plot(list(map(int, curve)), list(curve.values()), marker=".", lw=1, ms=2, **_style(arm))
+                (legend[loss],) = axes.plot(
+                    list(map(int, curve)), list(curve.values()), marker=".", lw=1, ms=2, **_style(arm)
+                )
         axes.set(title=name, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     for axes in panels.flat[len(logged) :]:

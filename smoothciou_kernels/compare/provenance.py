@@ -7,12 +7,12 @@ from typing import Any
 
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
-from ..yolo.settings import FILE_NAME, LossSettings
-from .arms import loss_name
+from ..yolo.records import is_finished, read_record
+from .arms import STOCK
 from .dataset import Split
 from .digests import file_digest
 from .recipe import DEFAULTS, changed_arguments, changes, settled
-from .runs import Run, is_finished
+from .runs import Run
 
 _LARGEST_STRIDE = 64
 
@@ -24,6 +24,8 @@ def verified(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]
     if stored and "weights" in stored:
         if stored["weights"] != weights:
             found.append("a last.pt that has been replaced since")
+        elif not found and run.arm.loss and run.arm.loss.fingerprint():
+            found += _changed_loss(run, saved)
     else:
         found += _changes_in_checkpoint(run, saved, stored)
     if found:
@@ -44,9 +46,7 @@ def _changes_in_checkpoint(run: Run, saved: dict[str, Any], record: dict[str, An
     wanted = {name: run.arguments.get(name, DEFAULTS[name]) for name in had}
     same = {name: wanted[name] for name in had if _is_adjusted(name, had[name], wanted)}
     found = changed_arguments(settled(had | same), settled(wanted))
-    loss = loss_name(LossSettings.load(run.folder) if (run.folder / FILE_NAME).exists() else None)
-    if loss != run.recipe["loss"]:
-        found.append(f"loss={loss}")
+    found += _changed_loss(run, saved)
     if had["seed"] != run.seed:
         found.append(f"seed={had['seed']}")
     # A record vouches for the data at the places where the study found it.
@@ -56,6 +56,17 @@ def _changes_in_checkpoint(run: Run, saved: dict[str, Any], record: dict[str, An
     if not record and not had["resume"] and not _is_same_file(had["model"], run.arguments["model"]):
         found.append(f"model={had['model']}")
     return found
+
+
+def _changed_loss(run: Run, saved: dict[str, Any]) -> list[str]:
+    trained, wanted = read_record(run.checkpoint, saved), run.arm.loss
+    if trained is None or wanted is None:
+        return [] if trained is wanted else [f"loss={trained.loss['kind'] if trained else STOCK}"]
+    if conflicts := trained.conflicts(wanted):
+        return [f"another loss than {', '.join(conflicts)}"]
+    if trained.unrecorded_epochs:
+        return [f"{trained.unrecorded_epochs} epoch(s) of an unknown loss"]
+    return [] if trained.has_fingerprint_of(wanted) else [f"an earlier formula for {wanted.name}"]
 
 
 def _is_same_file(stored: str, given: str) -> bool:

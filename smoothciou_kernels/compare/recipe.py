@@ -16,7 +16,6 @@ DEFAULTS = DEFAULT_CFG_DICT | {"patience": 0}
 _DIGESTS = {
     "data": "other training images or labels",
     "model": "another model file",
-    "formula": "another formula for its kind",
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from ..yolo.settings import write_versioned
+from ..yolo.files import write_versioned
 from . import diagnostics, markdown, plots, spreadsheet, verdicts
 from .evaluation import Evaluator, Scored
 from .provenance import conditions
@@ -73,7 +73,9 @@ def _judge(overall: dict[str, Any], arms: dict[str, Any], early_stopping: bool) 
 
 
 def _mean_precision(seeds: list[Scored]) -> dict[str, list[float]]:
-    return {name: np.mean([seed.slices[0]["precision"][name] for seed in seeds], 0).round(2).tolist() for name in CURVES}
+    return {
+        name: np.mean([seed.slices[0]["precision"][name] for seed in seeds], 0).round(2).tolist() for name in CURVES
+    }
 
 
 def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:

@@ -1,18 +1,18 @@
 """One run of a study, and its training."""
 
-import pickle
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..yolo import patch
-from ..yolo.settings import read_versioned, write_versioned
+from ..yolo.files import read_versioned, write_versioned
+from ..yolo.patching import keep_stock
+from ..yolo.records import is_finished, load_checkpoint
+from ..yolo.words import load_model
 from .arms import Arm
 from .digests import file_digest
 from .meter import RECORD_NAME, RECORD_VERSION, Meter
-from .models import Layers, load_model
+from .models import Layers
 from .recipe import DEFAULTS, MACHINERY, SCORING
 
 
@@ -35,14 +35,11 @@ class Run:
     def saved(self) -> dict[str, Any] | None:
         """The checkpoint's contents, if there is one."""
         try:
-            return torch.load(self.checkpoint, map_location="cpu", weights_only=False)
+            return load_checkpoint(self.checkpoint)
         except FileNotFoundError:
             return None
-        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
-            raise ValueError(
-                f"{self.checkpoint} is damaged, as by a kill while it was written. Put best.pt in its place to go "
-                "on from there, or delete the run's folder to train it again."
-            ) from error
+        except ValueError as error:
+            raise ValueError(f"{error}. Delete the run's folder to train it again.") from error
 
     def record(self) -> dict[str, Any] | None:
         """None for a run that `compare` 0.1 trained, or that was put there by hand."""
@@ -63,15 +60,12 @@ class Run:
         source = arguments.pop("model")
         if record:
             machinery = {name: value for name, value in arguments.items() if name in (*MACHINERY, "cache")}
-            # The checkpoint remembers its old folder, and the study may have been moved.
-            places = {"data": arguments["data"], "save_dir": str(self.folder)}
-            source, arguments = self.checkpoint, {"resume": True, **places, **machinery}
+            source, arguments = self.checkpoint, {"resume": True, "data": arguments["data"], **machinery}
         else:
             places = {"project": str(self.folder.parent), "name": self.folder.name}
             arguments = {"patience": DEFAULTS["patience"], **arguments, **places, "exist_ok": True, "seed": self.seed}
-        model, meter = load_model(source, self.arguments["task"]), Meter(record or {**self.recipe, "sittings": []})
-        if self.arm.loss is not None:
-            patch(model, **asdict(self.arm.loss))
+        model, meter = load_model(source), Meter(record or {**self.recipe, "sittings": []})
+        model = patch(model, **self.arm.loss.options()) if self.arm.loss else keep_stock(model)
         model.add_callback("on_pretrain_routine_start", layers)
         meter.attach(model)
         try:
@@ -82,7 +76,3 @@ class Run:
         if not (saved and record and is_finished(saved)):
             raise RuntimeError(f"training ended, but {self.checkpoint} is not a finished run's")
         self.keep(record | {"weights": file_digest(self.checkpoint)})
-
-
-def is_finished(saved: dict[str, Any]) -> bool:
-    return not 0 <= saved["epoch"] < saved["train_args"]["epochs"] - 1

@@ -11,19 +11,20 @@ from typing import Any
 
 import ultralytics
 from filelock import FileLock, Timeout
-from ultralytics.cfg import get_cfg
 from ultralytics.utils import LOGGER
 from ultralytics.utils.checks import check_version
 
 from ..core import backends
 from ..yolo import patch
-from ..yolo.settings import read_versioned, write_versioned
+from ..yolo.files import check_folder, version_and_content, write_versioned
+from ..yolo.records import is_finished
+from ..yolo.words import check_training
 from .arms import Arm, loss_name
 from .dataset import load_split, narrow_range_warning
-from .models import Layers, load_model, model_digest
+from .models import Layers, model_digest, starting_model
 from .provenance import verified
 from .recipe import DEFAULTS, SET_FOR_EACH_RUN, changed_arguments, changes, settled
-from .runs import Run, is_finished
+from .runs import Run
 
 FORMAT_VERSION = 2
 OLDEST_ULTRALYTICS = "8.4.190"
@@ -44,6 +45,7 @@ class Study:
         if isinstance(seeds, bool) or not isinstance(seeds, int) or seeds < 1:
             raise ValueError(f"seeds must be the number of seeds, at least 1, not {seeds!r}")
         _check_arms(arms)
+        check_folder(project)
         self.project, self.arms, self.seeds, self.layers = project.resolve(), arms, seeds, layers
         self.given = _checked(arguments)
         self.arguments, model = self._completed(self.given)
@@ -64,8 +66,8 @@ class Study:
 
     def _completed(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
         """The arguments with those that the model's file brings, and the model's digest."""
-        model = patch(load_model(arguments["model"], arguments.get("task")))
-        if model.task not in _TASKS or arguments.get("task", model.task) != model.task:
+        model = patch(starting_model(arguments))
+        if model.task not in _TASKS:
             raise ValueError(f"compare takes detect, segment and pose models, and this is a {model.task} model")
         self.layers.warn_of_clashes(model)
         brought = {name: model.overrides[name] for name in ("imgsz", "single_cls") if name in model.overrides}
@@ -78,29 +80,24 @@ class Study:
             shared = {name: self.arguments.get(name, DEFAULTS[name]) for name in ("task", "single_cls", "imgsz")}
             arguments, model = self._completed(shared | arguments)
         _refuse_unequal(arm.training)
-        loss = {"loss": loss_name(arm.loss), **({"formula": arm.formula} if arm.formula else {})}
-        return arguments, {**self.recipe, **loss, "training": settled(arguments), "model": model}
+        return arguments, {**self.recipe, "loss": loss_name(arm.loss), "training": settled(arguments), "model": model}
 
     def _claim_project(self) -> None:
-        path = self.project / "study.json"
-        if not any(self.project.glob("*/seed*/weights/last.pt")):
+        path, checkpoints = self.project / "study.json", "*/seed*/weights/last.pt"
+        if not any(self.project.glob(checkpoints)):
             _refuse_unequal(self.arguments)  # a study that 0.1 began with them may go on
-        try:
-            self.project.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.project / "study.lock"):
-                has_runs = any(self.project.glob("*/seed*/weights/last.pt"))
-                in_use = has_runs or any(map(_is_held, self.project.glob("*/seed*.lock")))
-                if in_use and path.exists() and (found := self._changes_since(path)):
-                    raise ValueError(
-                        f"{self.project} holds runs with {', '.join(found)}. Put that back as it was, or name "
-                        "another project."
-                    )
-                for run in self.runs:
-                    run.folder.parent.mkdir(exist_ok=True)
-                self.pending = [run for run in self.runs if not self._is_done(run)]
-                write_versioned(path, FORMAT_VERSION, self.recipe)
-        except OSError as error:
-            raise ValueError(f"cannot write a study in project={self.project}: {error.strerror or error}") from error
+        self.project.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.project / "study.lock"):
+            in_use = any(self.project.glob(checkpoints)) or any(map(_is_held, self.project.glob("*/seed*.lock")))
+            if in_use and path.exists() and (found := self._changes_since(path)):
+                raise ValueError(
+                    f"{self.project} holds runs with {', '.join(found)}. Put that back as it was, or name another "
+                    "project."
+                )
+            for run in self.runs:
+                run.folder.parent.mkdir(exist_ok=True)
+            self.pending = [run for run in self.runs if not self._is_done(run)]
+            write_versioned(path, FORMAT_VERSION, self.recipe)
 
     def _changes_since(self, path: Path) -> list[str]:
         version, stored = _read_study(path)
@@ -142,7 +139,7 @@ class Study:
         record = self.record_of(run)
         if record and "weights" in record:
             return 0
-        model = model_digest(load_model(run.arguments["model"], run.arguments["task"]), run.arguments.get("pretrained"))
+        model = model_digest(starting_model(run.arguments), run.arguments.get("pretrained"))
         now = {"model": model, "data": load_split(self.arguments, "train").digest()}
         if changed := [name for name in now if now[name] != run.recipe[name]]:
             raise ValueError(f"the files of {changed[0]}= changed while the study was training. Put them back.")
@@ -174,10 +171,7 @@ def _is_held(lock: Path) -> bool:
 
 
 def _read_study(path: Path) -> tuple[int, dict[str, Any]]:
-    try:
-        version, stored = 1, read_versioned(path, 1)
-    except ValueError:
-        version, stored = FORMAT_VERSION, read_versioned(path, FORMAT_VERSION)
+    version, stored = version_and_content(path, 1, FORMAT_VERSION)
     if not isinstance(stored.get("training"), dict):
         raise ValueError(f"{path} is damaged: it lacks 'training'. Delete it, and each run is checked by itself.")
     if version == 1:
@@ -213,9 +207,6 @@ def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"compare does not take {name}={value}")
     if arguments.get("split", "val") not in ("train", "val", "test"):
         raise ValueError(f"split must be val, test or train, not {arguments['split']!r}")
-    try:
-        get_cfg(overrides=dict(arguments))
-    except TypeError as error:
-        raise ValueError(error) from error
+    check_training(arguments)
     files = {name: os.path.abspath(arguments[name]) for name in ("model", "data") if Path(arguments[name]).exists()}
     return arguments | files

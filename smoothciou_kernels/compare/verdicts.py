@@ -48,7 +48,9 @@ def answer(baseline: str, figures: dict[str, dict[str, Any]], seeds: int, reach:
         return f"One seed cannot show whether any arm differs from {against}. Run it again with seeds=3."
 
     def listed(verdict: str) -> str:
-        chosen = sorted((name for name in others if others[name]["verdict"] == verdict), key=lambda n: -others[n]["mean"])
+        chosen = sorted(
+            (name for name in others if others[name]["verdict"] == verdict), key=lambda n: -others[n]["mean"]
+        )
         return " and ".join(f"{name} ({others[name]['difference']:+.1f})" for name in chosen)
 
     unequal = f"no verdict is given on {listed(UNEQUAL)}, since the training was unequal" if UNEQUAL in verdicts else ""
