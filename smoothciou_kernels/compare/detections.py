@@ -63,8 +63,23 @@ def prediction_options(arguments: dict[str, Any], samples: list[Sample]) -> dict
     return {"conf": 0.001, "max_det": max(300, 3 * crowd)} | given
 
 
+def _boxes_only(head: Any, _inputs: Any, output: Any) -> torch.Tensor:
+    while not isinstance(output, torch.Tensor):
+        output = output[0]
+    return output[..., :6] if head.end2end else output[:, : 4 + head.nc]
+
+
+def _detector(checkpoint: Path) -> Any:
+    """Without masks or keypoints. Masks would take most of the time, and a box whose mask is empty would be lost."""
+    model = YOLO(checkpoint)
+    if model.task != "detect":
+        model.task = model.overrides["task"] = "detect"
+        model.model.model[-1].register_forward_hook(_boxes_only)
+    return model
+
+
 def detect(run: Run, samples: list[Sample], options: dict[str, Any], soft: bool) -> Detections:
-    model = use_soft_nms(YOLO(run.checkpoint)) if soft else YOLO(run.checkpoint)
+    model = use_soft_nms(_detector(run.checkpoint)) if soft else _detector(run.checkpoint)
     device = run.arguments.get("device")
     if "," in str(device):  # several GPUs trained it, and one is enough here
         device = str(device).strip("[(").split(",")[0]

@@ -17,7 +17,7 @@ Values = Sequence[float | None]
 
 
 def _critical(seeds: int, comparisons: int) -> float:
-    """Bonferroni's share of the error rate. Unlike a pooled variance, it holds when one arm is noisier than the rest."""
+    """Bonferroni's share of the error rate. Unlike a pooled variance, it holds when one arm is noisier."""
     return float(stats.t.isf(ERROR_RATE / 2 / comparisons, seeds - 1))
 
 

@@ -1,5 +1,13 @@
+"""Whole studies on a tiny model."""
+
+import csv
 import json
+import os
+import shutil
+import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,59 +18,326 @@ from .helpers import QUICK, TINY, KilledError, as_words, kill_at_epoch, logged, 
 
 pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")
+import cv2
 from ultralytics import YOLO
+from ultralytics.nn import tasks
 
 from smoothciou_kernels.cli import main
-from smoothciou_kernels.compare import study
-from smoothciou_kernels.compare.dataset import Sample
-from smoothciou_kernels.compare.detections import matched
-from smoothciou_kernels.compare.scoring import Scorer
-from smoothciou_kernels.compare.statistics import summary
-from smoothciou_kernels.yolo import use_soft_nms
+from smoothciou_kernels.compare import api, compare, detections, evaluation, plots, runs
+from smoothciou_kernels.compare.arms import make_arms
+from smoothciou_kernels.compare.dataset import load_split
+from smoothciou_kernels.compare.models import Layers
+from smoothciou_kernels.compare.study import Study
 from smoothciou_kernels.yolo.settings import LossSettings
 
 NAMES = ("007", r"a|b <i> $\x$ *c*")
+SCHEDULED = "smooth_ciou,lambda_dist=5to2,eps_shape=0.3"
+LOSSES = ["loss=stock", "loss=ciou", "loss=lambda_dist=(5,2),eps_shape=0.3"]
+OWN = """
+from torch import nn
+from smoothciou_kernels import kinds
+
+class Doubled(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+def my_iou(pair, gain=0.5):
+    return kinds.diou(pair) + gain * (pair.w / pair.target_w).log() ** 2
+"""
+
+
+def command(data, *extra):
+    given = QUICK | {"model": TINY, "data": data, "epochs": 2, "seeds": 1, "val": False, "conf": 0.01}
+    return ["compare", *as_words(given), *extra]
+
+
+def weights(folder):
+    return torch.load(Path(folder, "weights/last.pt"), weights_only=False)["model"].state_dict()
+
+
+def edit_checkpoint(folder, change):
+    file = Path(folder, "weights/last.pt")
+    saved = torch.load(file, weights_only=False)
+    change(saved)
+    torch.save(saved, file)
+
+
+def report_of(project="study"):
+    return json.loads(Path(project, "report.json").read_text()), Path(project, "report.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """A study whose third run was killed after its first epoch."""
+    root = tmp_path_factory.mktemp("compare")
+    data, load = make_data(root / "data", names=NAMES), runs.load_model
+
+    def killed_in_the_third_run(name):
+        model = load(name)
+        if (root / "study/ciou/seed0/scores.json").exists():
+            model.add_callback("on_train_epoch_start", kill_at_epoch(1))
+        return model
+
+    with pytest.MonkeyPatch.context() as patched, pytest.raises(KilledError):
+        patched.setattr(runs, "load_model", killed_in_the_third_run)
+        main(command(data, *LOSSES, f"project={root / 'study'}"))
+    return SimpleNamespace(data=data, project=root / "study")
 
 
 @pytest.fixture
-def words(tmp_path):
-    data = make_data(tmp_path / "data", names=NAMES)
-    return ["compare", *as_words(QUICK | {"model": TINY, "data": data, "epochs": 2, "seeds": 2, "project": "study"})]
+def words(interrupted):
+    """The command for a copy of that study, in another place."""
+    shutil.copytree(interrupted.project, "study")
+    return command(interrupted.data, *LOSSES)
+
+
+@pytest.fixture
+def own_data(interrupted, tmp_path):
+    """A copy of the data set, which a test may edit."""
+    shutil.copytree(Path(interrupted.data).parent, "data")
+    Path("data/data.yaml").write_text(json.dumps({"train": "images", "val": "images", "names": NAMES}))
+    return tmp_path / "data/data.yaml"
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    for name in ("plot_figures", "plot_images"):
+        monkeypatch.setattr(plots, name, lambda *_: None)
+
+
+def as_release_wrote_it(data):
+    """Turns ./study into the files of release 0.1."""
+    shutil.rmtree("study/stock")
+    given = QUICK | {"model": TINY, "data": data, "epochs": 2, "val": False, "conf": 0.01}
+    training = {name: repr(value) for name, value in given.items() if name not in ("device", "workers", "plots")}
+    Path("study/study.json").write_text(json.dumps({"format_version": 1, "training": training}))
+    Path("study/report.json").write_text(json.dumps({"format_version": 1, "seeds": 1}))
+    losses = {"ciou": ("ciou", 3.0, 0.1), SCHEDULED: ("smooth_ciou", [5.0, 2.0], 0.3)}
+
+    def without_record(saved):
+        del saved["smoothciou"]
+        saved["train_args"]["exist_ok"] = True
+
+    for name, values in losses.items():
+        run = Path("study", name, "seed0")
+        for file in ("run.json", "scores.json", "weights/best.pt"):
+            (run / file).unlink(missing_ok=True)
+        edit_checkpoint(run, without_record)
+        loss = dict(zip(("kind", "lambda_dist", "eps_shape"), values, strict=True))
+        rest = {"diagonal": "max", "backend": "auto", "scope": "criterion"}
+        (run / "smoothciou.json").write_text(json.dumps({"format_version": 1, **loss, **rest}))
 
 
 @pytest.mark.slow
-def test_a_study_goes_on_after_a_kill_and_reports(words, monkeypatch, log):
-    words += ["loss=ciou", "loss=lambda_dist=(5,2),eps_shape=0.3"]
-    other, models = "smooth_ciou,lambda_dist=5to2,eps_shape=0.3", []
-
-    def killed_in_the_second_run(name):
-        models.append(YOLO(name))
-        if len(models) == 3:  # the first is only checked
-            models[-1].add_callback("on_train_epoch_start", kill_at_epoch(1))
-        return models[-1]
-
-    monkeypatch.setattr(study, "YOLO", killed_in_the_second_run)
-    with pytest.raises(KilledError):
-        main(words)
-    Path("study").rename("moved")
-    words.append("project=moved")
-    finished = Path("moved/ciou/seed0/weights/last.pt")
+def test_a_study_goes_on_after_a_kill_and_reports(words, log, capsys):
+    finished = Path("study/ciou/seed0/weights/last.pt")
     written = finished.stat().st_mtime_ns
-    with pytest.raises(SystemExit, match="holds runs with epochs=2"):
-        main([*words, "epochs=3"])
-    main(words)
+    main([*words, "seeds=2"])
     assert finished.stat().st_mtime_ns == written and "seed 0: resuming" in log.text
-    assert logged(Path("moved", other, "seed0"), "epoch") == [1, 2]
-    first, second = (logged(Path("moved/ciou", seed), "train/box_loss") for seed in ("seed0", "seed1"))
-    assert first != second and not Path("study").exists()
+    assert "the other 3 run(s) will take about 0:00:" in log.text
+    assert "scoring ciou, seed 1" in log.text and "scoring ciou, seed 0" not in log.text
+    assert logged(Path("study", SCHEDULED, "seed0"), "epoch") == [1, 2]
+    stock, first, second = (
+        logged(Path("study", run), "train/box_loss") for run in ("stock/seed0", "ciou/seed0", "ciou/seed1")
+    )
+    assert first != second and first == pytest.approx(stock, rel=1e-2)
 
-    report, text = json.loads(Path("moved/report.json").read_text()), Path("moved/report.md").read_text()
+    report, text = report_of()
     assert [part["name"] for part in report["slices"] if part["by"] == "class"] == list(NAMES)
-    assert list(report["slices"][0]["losses"]) == ["ciou", other, "ciou + Soft-NMS", f"{other} + Soft-NMS"]
-    assert {part["by"] for part in report["slices"]} == {"all", "class", "aspect ratio", "contrast"}
-    assert "| 007 | 8 |" in text and r"a\|b \<i\> \$\\x\$ \*c\*" in text and r"\_\*.png" in text
-    for plot in ("loss_curves", "shape_error", "gradients", "hard_images"):
-        assert f"({plot}.png)" in text and Path(f"moved/{plot}.png").read_bytes().startswith(b"\x89PNG")
+    assert list(report["slices"][0]["losses"]) == list(report["soft_nms"]) == ["stock", "ciou", SCHEDULED]
+    assert {part["by"] for part in report["slices"]} == {"all", "size", "class", "aspect ratio", "contrast"}
+    assert [run["resumed"] for arm in report["arms"].values() for run in arm["runs"]] == [0, 0, 0, 0, 1, 0]
+    for arm in report["arms"].values():
+        assert all(0 < run["seconds"] < 600 and 1e5 < run["peak_bytes"] < 1e8 for run in arm["runs"])
+    assert text.split("\n\n")[1] == report["answer"] and report["answer"] in capsys.readouterr().out
+    assert report["answer"].startswith("No arm has learned enough") and f"| {SCHEDULED} † | 2 |" in text
+    assert "| 007 | 8 |" in text and r"a\|b \<i\> \$\\x\$ \*c\*" in text and "<br>" not in text
+    for plot in ("differences", "precision_recall", "loss_curves", "shape_error", "gradients", "hard_images"):
+        assert f"({plot}.png)" in text and Path(f"study/{plot}.png").read_bytes().startswith(b"\x89PNG")
+    with Path("study/report.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert len({(row["arm"], row["seed"], row["slice"]) for row in rows}) == len(rows) == 6 * len(report["slices"])
+    assert {"class 007", f"class {NAMES[1]}", "size small"} <= {row["slice"] for row in rows}
+
+
+@pytest.mark.slow
+def test_stock_trains_the_weights_of_plain_ultralytics(interrupted, tmp_path):
+    YOLO(TINY).train(**QUICK, data=interrupted.data, epochs=2, val=False, project=tmp_path, name="plain")
+    torch.testing.assert_close(weights(interrupted.project / "stock/seed0"), weights("plain"), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_study_file", [True, False])
+def test_a_study_of_the_release_resumes_and_extends(words, interrupted, has_study_file, no_plots):
+    as_release_wrote_it(interrupted.data)
+    if not has_study_file:
+        Path("study/study.json").unlink()
+    words.remove("loss=stock")
+    for change, message in (("epochs=3", "epochs=2"), ("model=yolo11n.yaml", "model=.*tiny.yaml")):
+        with pytest.raises(SystemExit, match=message):
+            main([*words, change])
+    before = weights("study/ciou/seed0")
+    main([*words, *["loss=giou"] * has_study_file])
+    torch.testing.assert_close(weights("study/ciou/seed0"), before, rtol=0, atol=0)
+    assert logged(Path("study", SCHEDULED, "seed0"), "epoch") == [1, 2]
+    report, text = report_of()
+    assert list(report["arms"]) == ["ciou", SCHEDULED, *["giou"] * has_study_file]
+    assert report["arms"]["ciou"]["seconds"]["mean"] > 0 and report["arms"][SCHEDULED]["seconds"]["mean"] is None
+    assert "No record of the files' contents exists for ciou seed 0" in text
+    assert json.loads(Path("study/study.json").read_text())["format_version"] == report["format_version"] == 2
+
+
+@pytest.mark.slow
+def test_labels_corrected_after_a_study_of_the_release_are_noticed(words, interrupted):
+    as_release_wrote_it(interrupted.data)
+    label = Path(interrupted.data).with_name("labels") / "3_*.txt"
+    times = label.stat()
+    os.utime(label, (time.time() + 9,) * 2)
+    try:
+        with pytest.raises(SystemExit, match="labels that have changed since"):
+            main(words)
+    finally:
+        os.utime(label, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+def _relabel(data):
+    label = data.with_name("labels") / "3_*.txt"
+    label.write_text("1" + label.read_text()[1:])
+
+
+def _swap_in(source, target, *files):
+    for file in files:
+        shutil.copy(Path("study", source, "seed0", file), Path("study", target, "seed0", file))
+
+
+def _edit_model(_data):
+    Path("tiny.yaml").write_text(Path(TINY).read_text().replace("[8, 3, 2]", "[16, 3, 2]"))
+    return ["model=tiny.yaml"]
+
+
+def _foreign(**arguments):
+    def put_there(_data):
+        Path("study/ciou/seed0/run.json").unlink()
+        edit_checkpoint("study/ciou/seed0", lambda saved: saved["train_args"].update(arguments))
+
+    return put_there
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_study_file", [True, False])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (_relabel, "other training images or labels"),
+        (lambda data: cv2.imwrite(str(data.with_name("images") / "3_*.png"), np.zeros((64, 64), np.uint8)), "images"),
+        (_edit_model, "another model file"),
+        (lambda _: ["epochs=3"], "with epochs=2"),
+        (lambda _: ["cache=ram"], "with cache=False"),
+        (lambda _: _swap_in("stock", "ciou", "run.json", "weights/last.pt"), "loss=stock"),
+        (lambda _: _swap_in("stock", "ciou", "weights/last.pt"), "replaced"),
+        (lambda _: _swap_in("ciou", SCHEDULED, "weights/last.pt"), "the run has 'ciou'"),
+        (lambda _: shutil.copytree("study/ciou/seed0", "study/ciou/seed1") and ["seeds=2"], "seed=0"),
+        (_foreign(epochs=7), "epochs=7"),
+        (_foreign(data="day.yaml"), "data=day.yaml"),
+        (_foreign(box=10), "box=10"),
+        (lambda _: Path("study/ciou/seed0/weights/last.pt").write_bytes(b"PK"), "damaged"),
+    ],
+)
+def test_runs_that_the_study_did_not_train_are_refused(words, own_data, change, message, has_study_file):
+    extra = change(own_data)
+    if not has_study_file:
+        Path("study/study.json").unlink()
+    with pytest.raises(SystemExit, match=message):
+        main([*words, f"data={own_data}", *(extra if isinstance(extra, list) else [])])
+    assert not Path("study/report.json").exists()
+
+
+@pytest.mark.slow
+def test_scores_are_kept_until_what_they_rest_on_changes(words, own_data, monkeypatch, no_plots):
+    scored = []
+    monkeypatch.setattr(evaluation, "detect", lambda *given: scored.append(given) or detections.detect(*given))
+    make_data(Path("data/held_out").absolute(), images=3)
+    own_data.write_text(json.dumps(json.loads(own_data.read_text()) | {"test": "held_out/images"}))
+
+    def predictions(*extra):
+        scored.clear()
+        main([*words[:-1], f"data={own_data}", *extra])
+        return len(scored)
+
+    assert predictions() == 0  # the data set has moved, and is the same
+    assert predictions("split=test") == 4 and report_of()[0]["images"] == 3
+    assert predictions("split=test") == 0
+    Path("data/held_out/labels/1_*.txt").write_text("")
+    assert predictions("split=test") == 4 and report_of()[0]["slices"][0]["objects"] == 4
+    assert predictions("split=test", "iou=0.5") == 4
+
+
+@pytest.mark.slow
+def test_unequal_training_is_shown(words, no_plots):
+    edit_checkpoint("study/ciou/seed0", lambda saved: saved["train_args"].update(batch=2))  # as when memory runs out
+    file = Path("study/ciou/seed0/run.json")
+    record = json.loads(file.read_text())
+    del record["weights"]
+    record["sittings"][0] |= {"workers": 2, "cache": "ram"}
+    file.write_text(json.dumps(record))
+    main(words[:-1])
+    report, text = report_of()
+    assert report["arms"]["ciou"]["runs"][0]["deviations"] == {"batch": 2, "cache": "ram"}
+    assert "batch=2, which is not what was asked: ciou seed 0" in text and "different loader workers" in text
+
+
+@pytest.mark.slow
+def test_a_users_own_layer_and_kind_from_python(interrupted, monkeypatch, no_plots):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("own_parts.py").write_text(OWN)
+    Path("own.yaml").write_text(
+        Path(TINY).read_text().replace("head:\n", "head:\n  - [-1, 1, Doubled, []]\n").replace("3, 4]", "3, 5]")
+    )
+    losses = {"=mine": "my_iou,gain=0.2", "wise": {"kind": "wiou_v3", "alpha": (1.9, 1.7), "box": 10}}
+
+    def study(**more):
+        sys.modules.pop("own_parts", None)
+        return compare(Path("own.yaml"), interrupted.data, losses, seeds=1, **QUICK, epochs=1, conf=0.01, **more)
+
+    with pytest.raises(ValueError, match=r"Doubled.*import=my_modules"):
+        compare("own.yaml", interrupted.data)
+    try:
+        report = study(imports="own_parts")
+        assert report == report_of()[0] and report["baseline"] == "=mine"
+        assert [arm["loss"] for arm in report["arms"].values()] == [
+            "own_parts:my_iou,gain=0.2",
+            "wiou_v3,alpha=1.9to1.7",
+        ]
+        assert torch.load("study/wise/seed0/weights/last.pt", weights_only=False)["train_args"]["box"] == 10
+        assert "\n'=mine,0,all," in Path("study/report.csv").read_text(encoding="utf-8")
+        for old, new, message in (("** 2", "** 4", "an earlier formula"), ("2 * x", "30 * x", "another model")):
+            Path("own_parts.py").write_text(OWN.replace(old, new))
+            with pytest.raises(ValueError, match=message):
+                study(imports=["own_parts"])
+    finally:
+        vars(tasks).pop("Doubled", None)
+        sys.modules.pop("own_parts", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "head", "labels", "classes"),
+    [
+        ("segment", "Segment, [nc, 4, 8]", {"classes": [1]}, {"post": 8}),
+        ("pose", "Pose, [nc, [1, 2]]", {"single_cls": True}, {"item": 16}),
+    ],
+)
+def test_segment_and_pose_models_are_scored_on_their_boxes(task, head, labels, classes, tmp_path, no_plots):
+    Path("tiny.yaml").write_text(Path(TINY).read_text().replace("Detect, [nc]", head) + "kpt_shape: [1, 2]\n")
+    data = make_data(tmp_path / "data", task)
+    report = compare("tiny.yaml", data, ["stock", "nwd"], seeds=1, epochs=1, conf=0.01, **QUICK, **labels)
+    assert {part["name"]: part["objects"] for part in report["slices"] if part["by"] == "class"} == classes
+
+    run = SimpleNamespace(checkpoint=Path("study/nwd/seed0/weights/last.pt"), arguments={})
+    samples = load_split({"data": data, "task": task}, "val").samples[:1]
+    found = detections.detect(run, samples, {"conf": 1e-4}, soft=False)
+    own = YOLO(run.checkpoint).predict(samples[0].file, conf=1e-4)[0].boxes.xyxy.numpy()
+    assert len(own) and all(np.isclose(found.boxes, box, atol=1e-3).all(1).any() for box in own)
 
 
 @pytest.mark.parametrize(
@@ -70,80 +345,83 @@ def test_a_study_goes_on_after_a_kill_and_reports(words, monkeypatch, log):
     [
         (["loss=ciou"], "two or more different losses"),
         (["loss=ciou", "loss=smooth_ciou", "loss=lambda_dist=3"], "two or more different losses"),
-        (["loss=ciou,eps_shape=0.3", "loss=giou"], "would not change ciou"),
-        (["loss=ciou", "loss=lambda=3"], "has no setting lambda"),
+        (["loss=ciou,eps_shape=0.3", "loss=giou"], "ciou has no setting eps_shape"),
+        (["loss=ciou", "loss=stock,lambda_dist=2"], "has no setting lambda_dist"),
+        (["loss=ciou", "loss=lambda=3"], "no argument lambda"),
         (["loss=ciou", "loss=smooth_ciou,giou"], "gives a setting twice"),
+        (["loss=ciou", "loss=lambda_dist=5,2"], r"needs brackets, as in \"loss=lambda_dist=\(5,2\)\""),
+        (["loss=ciou", "loss=giou,single_cls=True"], "cannot have its own single_cls"),
+        (["loss=ciou", "loss=giou,seed=3"], "does not take seed"),
+        (["loss=ciou", "loss=giou,batch=-1"], "give a number"),
         (["epochs=3.5"], "epochs=3.5"),
         (["lambda_dist=5"], "belongs to one loss"),
         (["seeds=0"], "seeds must be"),
         (["seed=3"], "does not take seed"),
+        (["time=0.1"], "use epochs="),
+        (["batch=-1"], "give a number"),
         (["epoks=3"], "epoks"),
-        (["model=yolo11n-seg.yaml"], "detection model"),
+        (["split=test"], "'test:' images not found"),
+        (["import=nothing_here"], "import=nothing_here"),
+        (["model=data/data.yaml"], "goes in data="),
+        (["project=data/data.yaml"], "is a file"),
         (["data=missing.yaml"], "missing.yaml"),
     ],
 )
-def test_a_bad_setting_is_refused_before_anything_trains(words, extra, message):
-    with pytest.raises(SystemExit, match=message):
-        main([*words, *extra])
+def test_a_bad_setting_is_refused_in_one_line_before_anything_trains(extra, message, tmp_path):
+    with pytest.raises(SystemExit, match=message) as refusal:
+        main(command(make_data(tmp_path / "data"), *extra))
+    assert "\n" not in str(refusal.value) and not Path("study").exists()
+
+
+@pytest.mark.skipif(not Path("/sys").is_dir(), reason="needs a folder that even root cannot write to")
+def test_a_read_only_folder_is_refused(tmp_path):
+    with pytest.raises(SystemExit, match="not writable"):
+        main(command(make_data(tmp_path / "data"), "project=/sys/study"))
+
+
+def test_a_data_set_without_objects_is_refused(tmp_path):
+    with pytest.raises(SystemExit, match=r"no labelled object|No labels"):
+        main(command(make_data(tmp_path / "empty", labelled=0)))
     assert not Path("study").exists()
+
+
+def test_help_lists_the_commands_own_arguments(capsys):
+    main(["compare", "--help"])
+    text = capsys.readouterr().out
+    assert all(word in text for word in ("loss=stock", "seeds=", "project=", "split=", "import="))
+
+
+def test_arms_take_every_kind_with_settings_and_training_arguments():
+    texts = ["SIoU", "nwd,constant=(20,10),lr0=0.1,box=10", "shape_iou,kind_scale=1,yolo_scale=0.2", "stock,box=9"]
+    arms = make_arms([*texts, "contrast_below=0.15,class_loss=focal"], {"scope": "criterion"}, [])
+    assert [(arm.name, arm.loss, arm.training) for arm in arms] == [
+        ("siou", LossSettings("siou"), {}),
+        ("nwd,constant=20to10,box=10,lr0=0.1", LossSettings("nwd", constant=(20, 10)), {"box": 10, "lr0": 0.1}),
+        ("shape_iou,scale=1,scale=0.2", LossSettings("shape_iou", scale=1), {"scale": 0.2}),
+        ("stock,box=9", None, {"box": 9}),
+        ("smooth_ciou,contrast_below=0.15,class_loss=focal", LossSettings(contrast_below=0.15, class_loss="focal"), {}),
+    ]
+    assert [arm.folder_name for arm in make_arms({"../a:b": "iou"}, {}, [])] == ["_._a_b"]
 
 
 def test_a_second_process_cannot_change_the_training_before_a_checkpoint_exists(tmp_path):
-    arguments = {"model": TINY, "data": make_data(tmp_path / "data"), "epochs": 2}
-    losses = [LossSettings("ciou"), LossSettings()]
-    study.Study(tmp_path, losses, 1, arguments | {"epochs": 9})
-    run = study.Study(tmp_path, losses, 1, arguments).runs[0]  # nothing has started, so this is allowed
-    with FileLock(run.folder.with_suffix(".lock")), pytest.raises(ValueError, match="holds runs with epochs=2"):
-        study.Study(tmp_path, losses, 1, arguments | {"epochs": 50})
+    arguments = {"model": TINY, "data": make_data(tmp_path / "data")}
+
+    def study(epochs):
+        return Study(tmp_path, make_arms(api.DEFAULT_LOSSES, {}, []), 1, arguments | {"epochs": epochs}, Layers({}))
+
+    study(9)
+    run = study(2).runs[0]  # nothing has started, so this is allowed
+    with FileLock(run.lock), pytest.raises(ValueError, match="holds runs with epochs=2"):
+        study(50)
 
 
-def test_a_data_set_without_objects_is_refused(words, tmp_path):
-    with pytest.raises(SystemExit, match=r"no labelled object|No labels"):
-        main([*words, f"data={make_data(tmp_path / 'empty', labelled=0)}"])
-    assert not Path("study").exists()
-
-
-def test_scores_of_a_scene_worked_out_by_hand():
-    square, slender = [0, 0, 10, 10], [20, 0, 60, 10]
-    samples = [
-        Sample("a", np.array([square], float), np.array([0])),
-        Sample("b", np.array([slender], float), np.array([1])),
-    ]
-    # The square is found exactly, the slender box with an IoU of 0.62, and one weaker box is astray.
-    found = [np.array([[*square, 0.9, 0], [50, 50, 60, 60, 0.5, 0]]), np.array([[20, 0, 44.8, 10, 0.8, 1]])]
-    scorer = Scorer(samples, {0: "square", 1: "slender", 2: "absent"}, [0.1, 0.2])
-    scores = {
-        part.name: list(row.values())
-        for (part, _), row in zip(scorer.slices, scorer.score(matched(samples, found)), strict=True)
-    }
-    exact, loose = pytest.approx([100, 100, 100, 100, 50]), pytest.approx([30, 100, 0, 30, 0])
-    assert scores == {
-        "all": pytest.approx([65, 100, 50, 65, 100 / 3]),
-        **dict.fromkeys(["square", "1 to 1.5", "0.100 to 0.100"], exact),
-        **dict.fromkeys(["slender", "3 and over", "0.200 to 0.200"], loose),
-    }
-    nothing = scorer.score(matched(samples, [np.zeros((0, 6))] * 2))[0]
-    assert list(nothing.values()) == [0, 0, 0, 0, None]
-
-
-def test_intervals_pair_runs_by_seed():
-    clear = summary([11.0, 22.0, 31.5], [10.0, 20.0, 30.0])
-    assert clear["interval"] == pytest.approx([0.258, 2.742], abs=1e-3) and clear["verdict"] == "higher"
-    assert summary([11.0, 19.0, 31.0], [10.0, 20.0, 30.0])["verdict"] == "no clear difference"
-    assert summary([11.0, None], [10.0, 20.0])["verdict"] == "too few seeds to tell"
-    assert summary([11.0, 21.0], [10.0, 20.0])["verdict"] == "too few seeds to tell"
-
-
-def test_soft_nms_when_predicting_and_validating(tmp_path):
-    data, model = make_data(tmp_path / "data"), YOLO(TINY)
-    for branch in model.model.model[-1].cv3:
-        branch[-1].bias.data = torch.tensor([0.0, -9.0])
-    hard = model.predict(tmp_path / "data/images", imgsz=64, conf=0.05)[0].boxes
-    soft = use_soft_nms(model, sigma=2.0).predict(tmp_path / "data/images", imgsz=64, conf=0.05)[0].boxes
-    assert soft.conf[0] == hard.conf[0] and soft.conf.min() < 0.2 < 0.4 < hard.conf.min()
-    assert not len(model.predict(tmp_path / "data/images", imgsz=64, conf=0.05, classes=[1])[0].boxes)
-
-    validated = []
-    model.add_callback("on_val_end", lambda validator: validated.append((type(validator).__name__, validator.seen)))
-    model.val(data=data, imgsz=64, plots=False, project=tmp_path)
-    assert validated == [("SoftNMSDetectionValidator", 8)]
+def test_narrow_16_bit_images_are_named_before_training_and_a_later_edit_stops_it(tmp_path, log):
+    data = Path(make_data(tmp_path / "data"))
+    cv2.imwrite("data/images/3_*.png", np.linspace(7700, 8100, 64 * 64).reshape(64, 64).astype(np.uint16))
+    cv2.imwrite("data/images/4_*.png", np.linspace(0, 65535, 64 * 64).reshape(64, 64).astype(np.uint16))
+    study = Study(Path("study"), make_arms(api.DEFAULT_LOSSES, {}, []), 1, {"model": TINY, "data": data}, Layers({}))
+    assert "1 of 8 sampled images are 16-bit" in log.text and "3_*.png reaches the model as 2 grey" in log.text
+    _relabel(data)
+    with pytest.raises(ValueError, match="files of data= changed while the study was training"):
+        study.train(print)

@@ -1,0 +1,139 @@
+"""A study's scores, intervals and verdicts, without any training."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+pytest.importorskip("ultralytics", minversion="8.4.190")
+pytest.importorskip("faster_coco_eval")
+from smoothciou_kernels import kinds
+from smoothciou_kernels.compare import diagnostics, verdicts
+from smoothciou_kernels.compare.dataset import Sample, Split
+from smoothciou_kernels.compare.detections import matched, prediction_options
+from smoothciou_kernels.compare.scoring import METRICS, Scorer
+from smoothciou_kernels.compare.spreadsheet import as_text
+from smoothciou_kernels.compare.statistics import detectable, seeds_needed, spread, summary
+from smoothciou_kernels.yolo.settings import LossSettings
+
+
+def sample(*boxes, classes=None):
+    return Sample("image", np.array(boxes, float), np.array(classes or [0] * len(boxes)), (640, 640))
+
+
+def scores(samples, found, names):
+    scorer = Scorer(samples, dict(enumerate(names)), [0.1 * (1 + image) for image in range(len(samples))])
+    rows = scorer.score(matched(samples, found))
+    return {part.name: row for (part, _), row in zip(scorer.slices, rows, strict=True)}
+
+
+def test_scores_of_a_scene_worked_out_by_hand():
+    square, slender = [0, 0, 10, 10], [20, 0, 100, 20]
+    samples, names = [sample(square), sample(slender, classes=[1])], ("square", "slender", "absent")
+    # The square is found exactly, the slender box with an IoU of 0.62, and one weaker box is astray.
+    found = [np.array([[*square, 0.9, 0], [50, 50, 60, 60, 0.5, 0]]), np.array([[20, 0, 69.6, 20, 0.8, 1]])]
+    rows = scores(samples, found, names)
+    exact, loose = pytest.approx([100, 100, 100, 100, 50, 2]), pytest.approx([30, 100, 0, 30, 0, 1])
+    assert {name: [row[key] for key in (*METRICS, "detections")] for name, row in rows.items()} == {
+        "all": pytest.approx([65, 100, 50, 65, 100 / 3, 3]),
+        **dict.fromkeys(["square", "small", "1 to 1.5", "0.100 to 0.100"], exact),
+        **dict.fromkeys(["slender", "medium", "3 and over", "0.200 to 0.200"], loose),
+    }
+    assert rows["all"]["precision"] == {"IoU 0.5": pytest.approx([100] * 101), "IoU 0.75": pytest.approx([50] * 101)}
+    nothing = scores(samples, [np.zeros((0, 6))] * 2, names)["all"]
+    assert [nothing[metric] for metric in METRICS] == [0, 0, 0, 0, None]
+
+
+def test_a_perfect_detector_scores_100_in_a_crowd():
+    grid = [[20 * (at % 30), 20 * (at // 30), 20 * (at % 30) + 10, 20 * (at // 30) + 10] for at in range(450)]
+    samples = [sample(*grid[:count]) for count in (148, 219, 277, 450)]
+    found = [np.hstack((each.boxes, np.tile([0.9, 0], (len(each.boxes), 1)))) for each in samples]
+    assert scores(samples, found, ["cell"])["all"]["AP"] == pytest.approx(100)
+    assert prediction_options({}, samples)["max_det"] > 450
+    assert prediction_options({"max_det": 50, "conf": 0.1}, samples) == {"max_det": 50, "conf": 0.1}
+
+
+def test_contrast_is_that_of_the_image_as_the_model_gets_it():
+    flat, striped = np.zeros((8, 8), np.uint8), np.tile(np.array([0, 255], np.uint8), (8, 4))
+    Image.fromarray(flat).save("pages.tif", save_all=True, append_images=[Image.fromarray(striped)] * 3)
+    Image.fromarray(np.dstack((striped, flat, flat))).save("red.png")
+    assert Split([], {}, 4).contrast("pages.tif") == pytest.approx(0.5 * 3 / 4)
+    assert Split([], {}, 3).contrast("red.png") == pytest.approx(0.5 * 0.299)
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_every_kind_has_its_gradients_shown(kind):
+    samples = [sample([10, 10, 50, 30])] * 2
+    found = matched(samples, [np.array([[13, 11, 50, 32, 0.9, 0]])] * 2)
+    loss = LossSettings(kind, contrast_below=0.15, otherwise="giou")
+    run = SimpleNamespace(arguments={"imgsz": 320}, arm=SimpleNamespace(loss=loss))
+    shown = diagnostics.histograms(run, [found], samples, [0.1, 0.1])
+    assert shown["shape error"]["median_size"] == pytest.approx(-np.log(37 / 21 / 2))
+    assert sum(shown["gradient y"]["counts"]) == 2 and 0 < shown["gradient y"]["median_size"] < 10
+
+
+def test_intervals_pair_runs_by_seed():
+    clear = summary([11.0, 22.0, 31.5], [10.0, 20.0, 30.0])
+    assert clear["interval"] == pytest.approx([0.258, 2.742], abs=1e-3) and clear["verdict"] == "higher"
+    assert summary([11.0, 22.0, 31.5], [10.0, 20.0, 30.0], comparisons=2)["verdict"] == "no clear difference"
+    assert summary([11.0, 19.0, 31.0], [10.0, 20.0, 30.0])["verdict"] == "no clear difference"
+    assert summary([11.0, None], [10.0, 20.0])["verdict"] == "too few seeds to tell"
+    assert summary([11.0, 21.0], [10.0, 20.0])["verdict"] == "too few seeds to tell"
+
+
+def simulated(studies, seeds, gains, noise):
+    """Each study's verdicts on the arms after the first. A seed's luck is shared by its arms."""
+    rng = np.random.default_rng(0)
+    for _ in range(studies):
+        baseline, *arms = (35 + rng.normal(size=(seeds, 1)) + gains + noise * rng.normal(size=(seeds, len(gains)))).T
+        yield [summary(arm, baseline, len(arms))["verdict"] for arm in arms]
+
+
+@pytest.mark.parametrize(("seeds", "noise"), [(3, [0.4] * 2), (3, [0.4] * 8), (5, [0.1, 0.01, 0.4, 0.4, 3])])
+def test_equal_arms_name_a_winner_in_at_most_one_report_of_twenty(seeds, noise):
+    reports = list(simulated(1000, seeds, np.zeros(len(noise)), np.array(noise)))
+    assert 0 < np.mean(["higher" in report for report in reports]) <= 0.05
+    # A loser counts here too. Two arms use the whole 5%, so the simulation's own error is allowed for.
+    assert np.mean([bool({"higher", "lower"} & set(report)) for report in reports]) <= 0.05 + 2 * 0.007
+
+
+def test_the_difference_that_could_be_shown_and_the_seeds_needed_hold_in_simulation():
+    def found(seeds, gain):
+        reports = simulated(400, seeds, np.array([0, gain, gain, gain]), 0.5)
+        return np.mean([verdict == "higher" for report in reports for verdict in report])
+
+    sd = 0.5 * 2**0.5
+    needed = seeds_needed(1.0, sd, 3)
+    assert found(3, detectable(sd, 3, 3)) == pytest.approx(0.8, abs=0.04)
+    assert found(needed, 1.0) > 0.78 > found(needed - 2, 1.0)
+    assert detectable(sd, needed, 3) <= 1 < detectable(sd, needed - 1, 3)
+
+
+def answer(equal=True, **arms):
+    baseline, *others = arms
+    figures = {baseline: spread(arms[baseline])}
+    for name in others:
+        figure = figures[name] = summary(arms[name], arms[baseline], len(others))
+        figure["verdict"] = verdicts.withheld(figure, figures[baseline], equal) or figure["verdict"]
+    seeds = len(arms[baseline])
+    return verdicts.answer(baseline, figures, seeds, verdicts.sensitivity({n: figures[n] for n in others}, seeds))
+
+
+def test_the_answer_says_what_the_figures_allow():
+    base, better, same = [30, 31, 32], [33, 34.1, 34.9], [30.5, 30.5, 32]
+    assert answer(a=base, b=better, c=same) == (
+        "Against a (31.0 AP), over 3 seeds, AP is clearly higher with b (+3.0); no other arm differs clearly."
+    )
+    assert answer(a=base, c=same) == (
+        "No arm differs clearly from a (31.0 AP). These 3 seeds could have shown a difference of about 1.6 AP; "
+        "one point would need 5 seeds."
+    )
+    assert "no verdict is given on b" in answer(equal=False, a=base, b=better)
+    assert answer(a=[1.0, 1.1, 1.2], b=[1.5, 1.61, 1.7]).startswith("No arm has learned enough")
+    assert answer(a=[30], b=[40]).startswith("One seed cannot show")
+
+
+def test_names_stay_text_in_a_spreadsheet():
+    risky, plain = ["=1+1", "+a", "-a", "@a", "007", "1e3", "TRUE", "March 1", "\t=a"], ["ciou,box=10", "decay", "夜"]
+    assert [as_text(name) for name in risky + plain] == [f"'{name}" for name in risky] + plain
