@@ -80,6 +80,7 @@ def _detector(checkpoint: Path) -> Any:
 
 def detect(run: Run, samples: list[Sample], options: dict[str, Any], soft: bool) -> Detections:
     model = use_soft_nms(_detector(run.checkpoint)) if soft else _detector(run.checkpoint)
+    options = {name: options[name] for name in options if not (soft and name == "iou")}  # that is NMS's threshold
     device = run.arguments.get("device")
     if "," in str(device):  # several GPUs trained it, and one is enough here
         device = str(device).strip("[(").split(",")[0]

@@ -1,7 +1,5 @@
 """Notes what a run's training costs, and under which conditions it really ran."""
 
-import json
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from ultralytics.utils import RANK
 from ultralytics.utils.torch_utils import get_cpu_info
 
 from ..yolo.files import write_versioned
+from ..yolo.memory import cpu_peak_bytes
 
 RECORD_NAME = "run.json"
 RECORD_VERSION = 1
@@ -63,7 +62,7 @@ class Meter:
 
     def on_train_batch_end(self, _trainer: Any) -> None:
         if profiler := self.stop():
-            self.sitting["peak_bytes"] = _peak_bytes(profiler)
+            self.sitting["peak_bytes"] = cpu_peak_bytes(profiler)
 
     def stop(self) -> profile | None:
         profiler, self.profiler = self.profiler, None
@@ -82,17 +81,3 @@ class Meter:
     def _save(self, trainer: Any) -> None:
         if RANK in (-1, 0):
             write_versioned(Path(trainer.save_dir) / RECORD_NAME, RECORD_VERSION, self.record)
-
-
-def _peak_bytes(profiler: profile) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "trace.json")
-        profiler.export_chrome_trace(str(trace))
-        events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if event.get("name") == "[memory]"]
-    live: dict[int, int] = {}
-    total = peak = 0
-    for event in sorted(events, key=lambda event: event["ts"]):
-        address, size = event["args"]["Addr"], max(event["args"]["Bytes"], 0)
-        total += size - live.get(address, 0)
-        live[address], peak = size, max(peak, total)
-    return peak
