@@ -78,7 +78,8 @@ def _arm(description: Description, name: str | None, shared: dict[str, Any], mod
         raise ValueError(f"stock is Ultralytics' own loss, and has no setting {', '.join(options)}")
     check_training(training)
     loss = None if stock else LossSettings(**shared | options)
-    words = (_word(argument, training[argument], "+") for argument in sorted(training))
+    taken = loss.options() if loss else ()
+    words = (_word("yolo_" * (key in taken) + key, training[key], "+") for key in sorted(training))
     return Arm(name or ",".join([loss_name(loss), *words]), loss, training)
 
 

@@ -397,7 +397,7 @@ def test_arms_take_every_kind_with_settings_and_training_arguments():
     assert [(arm.name, arm.loss, arm.training) for arm in arms] == [
         ("siou", LossSettings("siou"), {}),
         ("nwd,constant=20to10,box=10,lr0=0.1", LossSettings("nwd", constant=(20, 10)), {"box": 10, "lr0": 0.1}),
-        ("shape_iou,scale=1,scale=0.2", LossSettings("shape_iou", scale=1), {"scale": 0.2}),
+        ("shape_iou,scale=1,yolo_scale=0.2", LossSettings("shape_iou", scale=1), {"scale": 0.2}),
         ("stock,box=9", None, {"box": 9}),
         ("smooth_ciou,contrast_below=0.15,class_loss=focal", LossSettings(contrast_below=0.15, class_loss="focal"), {}),
     ]
