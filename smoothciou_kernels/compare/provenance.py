@@ -44,7 +44,7 @@ def verified(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]
 def _changes_in_checkpoint(run: Run, saved: dict[str, Any], record: dict[str, Any] | None) -> list[str]:
     had = {name: value for name, value in saved["train_args"].items() if name in DEFAULT_CFG_DICT}
     wanted = {name: run.arguments.get(name, DEFAULTS[name]) for name in had}
-    same = {name: wanted[name] for name in had if _is_adjusted(name, had[name], wanted)}
+    same = {name: wanted[name] for name in had if _is_adjusted(name, had, wanted)}
     found = changed_arguments(settled(had | same), settled(wanted))
     found += _changed_loss(run, saved)
     if had["seed"] != run.seed:
@@ -74,8 +74,9 @@ def _is_same_file(stored: str, given: str) -> bool:
     return Path(given) in (Path(stored), Path(stored).parent, Path(Path(stored).name), Path(Path(stored).stem))
 
 
-def _is_adjusted(name: str, value: Any, wanted: dict[str, Any]) -> bool:
-    """Whether the trainer itself may have put `value` in the place of what was wanted."""
+def _is_adjusted(name: str, had: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """Whether the trainer itself may have put what the run had in the place of what was wanted."""
+    value = had[name]
     if name == "batch":
         return wanted[name] < 1 or value in [max(wanted[name] // 2**halvings, 1) for halvings in (1, 2, 3)]
     if name == "imgsz":
@@ -83,8 +84,8 @@ def _is_adjusted(name: str, value: Any, wanted: dict[str, Any]) -> bool:
         return isinstance(value, int) and (value == size or (size % 32 != 0 and 0 < value - size < _LARGEST_STRIDE))
     if name == "epochs":
         return bool(wanted.get("time"))
-    if name == "warmup_bias_lr":
-        return wanted["optimizer"] == "auto"
+    if name in ("optimizer", "lr0", "warmup_bias_lr"):
+        return wanted["optimizer"] == "auto" and had["warmup_bias_lr"] == 0  # as "auto" leaves it
     if name == "rect":
         return wanted[name] and "," in str(wanted["device"])
     return name == "cache"  # 0.1 let it change within a study: the report shows that
