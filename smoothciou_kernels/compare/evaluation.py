@@ -9,6 +9,7 @@ import numpy as np
 from filelock import FileLock
 from ultralytics.utils import LOGGER
 
+from .. import __version__
 from ..yolo.files import read_versioned, write_versioned
 from .dataset import Split
 from .detections import Detections, detect, prediction_options
@@ -17,7 +18,6 @@ from .runs import Run
 from .scoring import Scorer
 
 FORMAT_VERSION = 1
-_PACKAGES = ("smoothciou_kernels", "ultralytics", "faster_coco_eval")
 
 
 class Scored(NamedTuple):
@@ -29,8 +29,7 @@ class Scored(NamedTuple):
 class Evaluator:
     def __init__(self, split: Split) -> None:
         self.split = split
-        releases = [found.version for name in _PACKAGES for found in metadata.distributions(name=name)]
-        self.basis = [split.digest(), releases]
+        self.basis = [split.digest(), __version__, *map(metadata.version, ("ultralytics", "faster_coco_eval"))]
 
     @cached_property
     def contrasts(self) -> list[float]:

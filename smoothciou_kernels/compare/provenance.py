@@ -64,6 +64,8 @@ def _changed_loss(run: Run, saved: dict[str, Any]) -> list[str]:
         return [] if trained is wanted else [f"loss={trained.loss['kind'] if trained else STOCK}"]
     if conflicts := trained.conflicts(wanted):
         return [f"another loss than {', '.join(conflicts)}"]
+    if trained.edits:
+        return [f"a criterion that a callback edited ({', '.join(trained.edits)})"]
     if trained.unrecorded_epochs:
         return [f"{trained.unrecorded_epochs} epoch(s) of an unknown loss"]
     return [] if trained.has_fingerprint_of(wanted) else [f"an earlier formula for {wanted.name}"]
