@@ -23,7 +23,7 @@ def guard(checkpoint: dict[str, Any], loss: str) -> None:
     """Stops a plain resume, which would go on with Ultralytics' own loss."""
     checkpoint["train_args"][_GUARDED] = (
         f"[This run trains with {loss}, and a plain resume would go on with another loss. Resume it with "
-        "`smoothciou train resume model=path/to/last.pt`, or `smoothciou_kernels.yolo.patch(model).train(resume=True)`]"
+        "`smoothciou train resume model=path/to/last.pt`, or in Python with `patch(YOLO(last)).train(resume=True)`]"
     )
 
 

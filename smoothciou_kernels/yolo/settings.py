@@ -79,7 +79,7 @@ class _Term:
             return []
         filled = dict(zip(_FILLED, (0.5, 400.0), strict=True))
         defaults = kinds.resolve(self.function).defaults
-        settings = {name: value for name, value in filled.items() if name in defaults} | self.at(0, 1)
+        settings: dict[str, Any] = {name: value for name, value in filled.items() if name in defaults} | self.at(0, 1)
         with torch.inference_mode(False), torch.enable_grad():
             # Near and far pairs of many shapes, from a sequence that no release of torch can change.
             spread = (torch.arange(1, 129, dtype=torch.float64, device="cpu").square() * 0.618034 % 1).view(2, 16, 4)
@@ -163,8 +163,9 @@ class LossSettings:
 
     def differences(self) -> dict[str, Any]:
         """The options, beside `kind`, that are not the defaults."""
-        defaults = {"backend": "auto", "scope": "criterion", "otherwise": "ciou", "class_loss": "bce"}
-        defaults |= zip(("class_gamma", "class_alpha"), CLASS_LOSSES[self.class_loss], strict=True)
+        gamma, alpha = CLASS_LOSSES[self.class_loss]
+        defaults: dict[str, Any] = {"backend": "auto", "scope": "criterion", "otherwise": "ciou", "class_loss": "bce"}
+        defaults |= {"class_gamma": gamma, "class_alpha": alpha}
         for prefix, term in (("", self._main), (OTHERWISE, self._other)):
             defaults |= {prefix + name: value for name, value in kinds.resolve(term.kind).defaults.items()}
         options = self.options(named=True)
