@@ -42,7 +42,12 @@ def loss(
             key = key_of(choices, pred, target, weight, mask, avg_factor, settings)
             plan = plans[key]
             launch, inputs = plan.launch, plan.inputs(pred, target, weight, mask, avg_factor, settings)
-        except (KeyError, TypeError, RuntimeError):  # a new key, or a bad argument, which is named below
+        except (
+            LookupError,
+            AttributeError,
+            TypeError,
+            RuntimeError,
+        ):  # a new key, or a bad argument, which is named below
             pass
     if inputs is None:
         formula, numbers = resolve(choices[0]).bind(settings)

@@ -3,9 +3,10 @@
 Where one is missing, a public way round takes its place, or else the answer that sends a call to the reference.
 """
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,8 +26,13 @@ def _assumed(*_: object) -> bool:
     return True
 
 
-def _public_empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+def _empty_on(device: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """As Inductor's generated code allocates: without the dispatcher, and on the current GPU."""
+    return _private(
+        "torch._C",
+        f"_dynamo.guards._empty_strided_{device}",
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device),
+    )
 
 
 _dispatch_modes = _private("torch._C", "_len_torch_dispatch_stack", _assumed)
@@ -38,8 +44,7 @@ if not hasattr(forward_ad, "_current_level"):
 
 # True of the upstream gradient under `autograd.grad(is_grads_batched=True)`.
 is_batched: Callable[[Tensor], bool] = _private("torch._C", "_functorch.is_legacy_batchedtensor", _assumed)
-# As Inductor's generated code allocates: without the dispatcher.
-empty_on_cpu: Callable[..., Tensor] = _private("torch._C", "_dynamo.guards._empty_strided_cpu", _public_empty)
+empty_on_cpu, empty_on_gpu = _empty_on("cpu"), _empty_on("cuda")
 current_device: Callable[[], int] = _private("torch._C", "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = _private(
     "torch._C", "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -53,7 +58,7 @@ def is_transformed() -> bool:
 
 def is_observed() -> bool:
     """Whether a compiler, a tracer or a mode needs to see, as an op, what is done with tensors."""
-    return bool(is_dynamo_compiling() or _dispatch_modes() or _function_modes() or _is_tracing())
+    return is_dynamo_compiling() or _dispatch_modes() > 0 or _function_modes() or _is_tracing()
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -64,6 +69,47 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def triton_is_interpreted(function: Any) -> bool:
     """Of a function under `triton.jit`."""
     return type(function).__name__ == "InterpretedFunction"
+
+
+def _llvm_with_slp_switch() -> Any:
+    llvm = _private("triton._C.libtriton", "llvm", None)
+    return (
+        llvm
+        if "disable_slp_vectorizer" in (getattr(getattr(llvm, "optimize_module", None), "__doc__", None) or "")
+        else None
+    )
+
+
+def _triton_targets_blackwell() -> bool:
+    target = _private("triton.runtime", "driver.active.get_current_target", None)
+    return target is None or (target().backend == "cuda" and target().arch >= 100)
+
+
+def triton_may_abort(version: tuple[int, ...]) -> bool:
+    """Whether compiling a formula that nobody has tried could end the process, `triton_compiling` notwithstanding."""
+    return version >= (3, 8) and _triton_targets_blackwell() and _llvm_with_slp_switch() is None
+
+
+@contextlib.contextmanager
+def triton_compiling() -> Iterator[None]:
+    """For Blackwell, Triton 3.8's LLVM packs scalar arithmetic into vectors, on some of which it then aborts the
+    process: `a + b + c + d` can be enough. Inside this, it packs none.
+    """
+    llvm = _llvm_with_slp_switch()
+    if llvm is None or not _triton_targets_blackwell():
+        yield
+        return
+    optimise = llvm.optimize_module
+
+    @functools.wraps(optimise)
+    def without_packing(*arguments: Any, **options: Any) -> Any:
+        return optimise(*arguments, **options | {"disable_slp_vectorizer": True})
+
+    llvm.optimize_module = without_packing
+    try:
+        yield
+    finally:
+        llvm.optimize_module = optimise
 
 
 def triton_launch_of(variant: Any, version: tuple[int, ...]) -> Callable[..., bool] | None:
@@ -77,7 +123,7 @@ def triton_launch_of(variant: Any, version: tuple[int, ...]) -> Callable[..., bo
         return None
     run, function, metadata = (getattr(variant, name) for name in names)
 
-    def launch(grid: tuple[int, int, int], stream: int, arguments: tuple[Any, ...]) -> bool:
+    def launch(grid: tuple[int, int, int], stream: int, arguments: Iterable[Any]) -> bool:
         hook = knobs.launch_enter_hook
         if getattr(hook, "calls", hook):  # a profiler's, which only Triton's own launch serves
             return False

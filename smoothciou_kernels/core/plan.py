@@ -6,7 +6,7 @@ shapes and values fit, needs no other check.
 
 from typing import Any
 
-from torch import Tensor, strided
+from torch import Tensor
 from torch.nn import Parameter
 
 from ..kinds.pair import AT_LEAST_0, Range, Scalar
@@ -20,22 +20,23 @@ plans: dict[tuple[Any, ...], "Plan"] = {}
 def _traits(value: Any) -> Any:
     of = type(value)
     if of is Tensor or of is Parameter:
-        return value.dtype, value.device, value.requires_grad, value.ndim, value.layout is strided
+        return value.dtype, value.is_cpu or value.device, value.requires_grad, value.layout
     return value if of is str else of
 
 
 def key_of(
     choices: tuple[Any, ...], pred: Any, target: Any, weight: Any, mask: Any, avg_factor: Any, settings: dict[str, Any]
 ) -> tuple[Any, ...]:
+    """Boxes are written out, since a function call costs as much as all that it would read."""
     return (
         choices,
-        _traits(pred),
-        _traits(target),
+        type(pred), pred.dtype, pred.is_cpu or pred.device, pred.layout,
+        type(target), target.dtype, target.is_cpu or target.device, target.layout,
         None if weight is None else _traits(weight),
         None if mask is None else _traits(mask),
         None if avg_factor is None else _traits(avg_factor),
         (*settings, *map(_traits, settings.values())) if settings else None,
-    )
+    )  # fmt: skip
 
 
 def can_be_planned(launch: Launch, pred: Tensor, target: Tensor, *others: Any) -> bool:
@@ -63,8 +64,10 @@ class Plan:
 
     def _scalar(self, value: Any, allowed: Range) -> Scalar | None:
         """A tensor on the kernel's GPU stays one, and anything else becomes a number. None if it is out of range."""
-        if isinstance(value, Tensor):
-            if self.kernel.holds(value):
+        if type(value) is Tensor or type(value) is Parameter:
+            if value.ndim:
+                return None
+            if self.kernel.is_on_gpu and self.kernel.holds(value):
                 return value
             value = value.tolist()
         return float(value) if allowed.lowest <= value <= allowed.highest else None
@@ -82,9 +85,9 @@ class Plan:
         shape = pred.shape
         if shape != target.shape or shape[-1] != 4:
             return None
-        if weight is not None and (found := weight.shape) != shape[:-1] and found != (*shape[:-1], 1):
+        if weight is not None and (*weight.shape, 4) != shape and weight.shape != (*shape[:-1], 1):
             return None
-        if mask is not None and mask.shape != shape[:-1]:
+        if mask is not None and (*mask.shape, 4) != shape:
             return None
         if avg_factor is not None and (avg_factor := self._scalar(avg_factor, AT_LEAST_0)) is None:
             return None

@@ -153,9 +153,11 @@ class Gpu(Emulator):
         backends.choose("triton", torch.device("cpu"))
 
         def compile_only(launcher: Launcher, _: int, grid: Any, warps: int, arguments: Any) -> None:
-            kernels.append(launcher.function.warmup(grid=grid, **launcher.for_triton(warps, arguments)))
+            with compat.triton_compiling():
+                kernels.append(launcher.function.warmup(grid=grid, **launcher.for_triton(warps, arguments)))
 
         arch = int(target.removeprefix("sm_")) if target.startswith("sm_") else target
+        plan.plans.clear()  # or a launch would be replayed
         with mock.patch.object(self, "arch", arch), mock.patch.object(Launcher, "__call__", compile_only):
             work()
         return kernels

@@ -12,7 +12,7 @@ class Tuning(NamedTuple):
     warps: int
     # Up to here one block loops over all rows and reduces them, which saves a launch.
     single_block_rows: int = 8192
-    # More rows than fit in this many blocks are looped over, which keeps the second launch tiny.
+    # A power of two. More rows than fit in this many blocks are looped over, which keeps the second launch tiny.
     max_blocks: int = 8192
 
     def blocks(self, rows: int, reduces: bool) -> int:

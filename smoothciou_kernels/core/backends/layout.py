@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 # Beyond any offset into a storage, so an address above this cannot be one that counts from null.
-_SURELY_ALLOCATED = 1 << 40
+SURELY_ALLOCATED = 1 << 40
 
 
 class Layout(NamedTuple):
@@ -22,7 +23,7 @@ PACKED = Layout((4, 1, 0, 0), (4, 1, 0, 0))
 
 def address_of(tensor: Tensor) -> int:
     address = tensor.data_ptr()
-    if address < _SURELY_ALLOCATED:
+    if address < SURELY_ALLOCATED:
         _check_allocated(tensor)
     return address
 
@@ -63,6 +64,13 @@ def lay_out(pred: Tensor, target: Tensor, size: int) -> tuple[Tensor, Tensor, La
     inner, middle, outer = (*levels, (1, 0, 0), (1, 0, 0), (1, 0, 0))[:3]
     strides = [(inner[at], boxes.stride(-1), middle[at], outer[at]) for at, boxes in ((1, pred), (2, target))]
     return pred, target, Layout(*strides, inner[0], middle[0]) if len(levels) > 1 else Layout(*strides[:2])
+
+
+def empty_gradient(boxes: Tensor, dtype: torch.dtype, layout: Layout) -> Tensor:
+    """Contiguous."""
+    if layout is not PACKED:
+        return boxes.new_empty(boxes.shape, dtype=dtype)
+    return torch.empty_like(boxes) if dtype is boxes.dtype else torch.empty_like(boxes, dtype=dtype)
 
 
 def as_column(tensor: Tensor, rows: int) -> tuple[Tensor, int]:

@@ -9,17 +9,16 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, float64
 
 from ...kinds import printing
 from ...kinds.pair import Scalar
 from ...kinds.registry import FORMULAS
 from .. import compat
-from ..compat import empty_on_cpu
 from ..options import BOX_FORMATS, REDUCTIONS, Options
 from . import gpu
-from .interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted, compute_dtype
-from .layout import PACKED, address_of, as_column, lay_out
+from .interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
+from .layout import address_of, as_column, empty_gradient, lay_out
 
 # In the order of DType in csrc/call.h.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.int32, torch.int64)
@@ -27,6 +26,11 @@ _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _ROWS_FOR_ONE_THREAD = 16384  # up to here, not worth asking torch how many there are
 _PACKAGE = Path(__file__).parents[2]
 _REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder (with -e if it was so)"
+
+
+def _scalar(tensor: Tensor, alive: list[Tensor]) -> tuple[int, int]:
+    alive.append(tensor.resolve_neg() if tensor.is_neg() else tensor)
+    return address_of(alive[-1]), _CODES[tensor.dtype]
 
 
 class NativeLaunch(Launch):
@@ -41,19 +45,23 @@ class NativeLaunch(Launch):
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
         """An operand is a number, or (address, dtype, strides...). The locals keep any copy alive until the launch."""
         pred, target, weight, mask, settings, divisor = inputs
-        kernel, size, dtype = self.kernel, pred.numel(), compute_dtype(pred, target)
+        kernel, size, pred_dtype, target_dtype = self.kernel, pred.numel(), pred.dtype, target.dtype
+        if kernel.is_on_gpu and compat.current_device() != kernel.index:
+            with torch.cuda.device(kernel.index):
+                return self.run(inputs, upstream, wanted)
+        dtype = float64 if pred_dtype is float64 or target_dtype is float64 else float32
         rows = size // 4
         pred, target, layout = lay_out(pred, target, size)
         loss = count = grad_pred = grad_target = weights = masks = upstreams = None
         if divisor is None:
             divisor = self.default_divisor(rows, mask, wanted)
         if wanted.loss:
-            loss = kernel.scalar(pred, dtype) if self.reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
-            count = kernel.scalar(pred, dtype) if divisor is None else None
+            loss = kernel.empty((), (), dtype) if self.reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
+            count = kernel.empty((), (), dtype) if divisor is None else None
         if wanted.pred:
-            grad_pred = kernel.gradient(pred, dtype if wanted.wide else pred.dtype, layout is PACKED)
+            grad_pred = empty_gradient(pred, dtype if wanted.wide else pred_dtype, layout)
         if wanted.target:
-            grad_target = kernel.gradient(target, target.dtype, layout is PACKED)
+            grad_target = empty_gradient(target, target_dtype, layout)
         if weight is not None:
             weight, stride = as_column(weight, rows)
             weights = address_of(weight), _CODES[weight.dtype], stride
@@ -63,21 +71,21 @@ class NativeLaunch(Launch):
         if upstream is not None:
             upstream, stride = as_column(upstream, 1 if self.reduces else rows)
             upstreams = address_of(upstream), _CODES[upstream.dtype], 0 if self.reduces else stride
-        divisors = divisor
-        if kernel.is_on_gpu or isinstance(divisor, Tensor):
-            scalars = [x.resolve_neg() if isinstance(x, Tensor) else x for x in (divisor, *settings)]
-            divisors, *numbers = [(address_of(x), _CODES[x.dtype]) if isinstance(x, Tensor) else x for x in scalars]
-            settings = tuple(numbers)
+        alive: list[Tensor] = []
+        if type(divisor) is not float and divisor is not None:
+            divisor = _scalar(divisor, alive)
+        if kernel.is_on_gpu:
+            settings = tuple([value if type(value) is float else _scalar(value, alive) for value in settings])
         driver, _partials = kernel.driver(pred, rows, self.reduces and wanted.loss)
         kernel.launch(
             options=self.codes,
             shape=(rows, layout.inner, layout.middle),
-            pred=(address_of(pred), _CODES[pred.dtype], *layout.pred),
-            target=(address_of(target), _CODES[target.dtype], *layout.target),
+            pred=(address_of(pred), _CODES[pred_dtype], *layout.pred),
+            target=(address_of(target), _CODES[target_dtype], *layout.target),
             weight=weights,
             mask=masks,
             settings=settings,
-            divisor=divisors,
+            divisor=divisor,
             upstream=upstreams,
             loss=None if loss is None else (loss.data_ptr(), _CODES[dtype], 1),
             count=None if count is None else (count.data_ptr(), _CODES[dtype], 1),
@@ -90,20 +98,16 @@ class NativeLaunch(Launch):
 
 class NativeKernel(Kernel):
     name = "native"
+    index = -1
 
     def __init__(self, module: ModuleType, device: torch.device) -> None:
         self.launch, self.device = module.run, device
+        self.empty = compat.empty_on_gpu if device.type == "cuda" else compat.empty_on_cpu
 
     def prepare(self, options: Options, settings: Sequence[Scalar]) -> Launch:
         if not options.formula.kind.built_in:
             raise UnusableError(f"the extension holds only our own kinds, and {options.formula.kind.name} needs Triton")
         return NativeLaunch(self, options)
-
-    def scalar(self, boxes: Tensor, dtype: torch.dtype) -> Tensor:
-        return boxes.new_empty((), dtype=dtype)
-
-    def gradient(self, boxes: Tensor, dtype: torch.dtype, packed: bool) -> Tensor:
-        return boxes.new_empty(boxes.shape, dtype=dtype)
 
     def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
         """The driver's own arguments, and memory that they name."""
@@ -116,14 +120,6 @@ class CpuKernel(NativeKernel):
         self.instruction_set = instruction_set
         self.detail = f"C++, {module.instruction_sets()[instruction_set]}"
 
-    def scalar(self, boxes: Tensor, dtype: torch.dtype) -> Tensor:
-        return empty_on_cpu((), (), dtype)
-
-    def gradient(self, boxes: Tensor, dtype: torch.dtype, packed: bool) -> Tensor:
-        if packed:
-            return empty_on_cpu(tuple(boxes.shape), boxes.stride(), dtype)
-        return super().gradient(boxes, dtype, packed)
-
     def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
         return (self.instruction_set, torch.get_num_threads() if rows > _ROWS_FOR_ONE_THREAD else 1), None
 
@@ -135,14 +131,7 @@ class CudaKernel(NativeKernel):
 
     def __init__(self, module: ModuleType, device: torch.device, index: int) -> None:
         super().__init__(module, device)
-        self.module, self.index, self.launch = module, index, self._launch_on_its_device
-
-    def _launch_on_its_device(self, **call: Any) -> None:
-        if compat.current_device() == self.index:
-            self.module.run(**call)
-        else:
-            with torch.cuda.device(self.index):
-                self.module.run(**call)
+        self.index = index
 
     def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
         blocks = self.tuning.blocks(rows, reduces)

@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 import triton
-from torch import Tensor
+from torch import Tensor, float32, float64
 
 from ....kinds.derivatives import derive
 from ....kinds.pair import Scalar
 from ....kinds.tracer import UnfusableError, trace
+from ... import compat
 from ...options import Options
 from .. import gpu, proof
-from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted, compute_dtype
-from ..layout import PACKED, Layout, as_column, lay_out
+from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
+from ..layout import PACKED, Layout, as_column, empty_gradient, lay_out
 from . import formulas
 from .kernel import box_loss_kernel, finish_kernel
-from .launcher import INTERPRETED
+from .launcher import INTERPRETED, VERSION, Replay
 
 # Of one function. Each takes a second to compile, so a constant that changes at every step must not go on doing so.
 MOST_VERSIONS = 16
@@ -38,60 +39,64 @@ class TritonLaunch(Launch):
     def __init__(self, kernel: "TritonKernel", options: Options, function: Any) -> None:
         super().__init__(kernel, options)
         self.function = function  # the formula, for `geometry.pair_loss`
-        self.arguments = {
+        self.fixed = {
             **dict.fromkeys(box_loss_kernel.pointers),
             **dict.fromkeys(("weight_stride", "mask_stride", "upstream_stride"), 0),
-            **_layout_arguments(PACKED),
             **{"FORMULA": function, "BOX_FORMAT": options.box_format, "REDUCE": self.reduces},
         }
+        self.replays: dict[tuple[Any, ...], Replay | None] = {}
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
+        kernel = self.kernel
+        if not INTERPRETED and compat.current_device() != kernel.index:
+            with torch.cuda.device(kernel.index):
+                return self.run(inputs, upstream, wanted)
         pred, target, weight, mask, settings, divisor = inputs
-        size, tuning, arguments = pred.numel(), self.kernel.tuning, self.arguments.copy()
+        size, pred_dtype, target_dtype, weight_dtype = pred.numel(), pred.dtype, target.dtype, None
         rows = size // 4
         pred, target, layout = lay_out(pred, target, size)
-        if layout is not PACKED:
-            arguments |= _layout_arguments(layout)
+        tensors, numbers = {"pred": pred, "target": target}, {"rows": rows}
         if weight is not None:
-            arguments["weight"], arguments["weight_stride"] = as_column(weight, rows)
+            tensors["weight"], numbers["weight_stride"] = as_column(weight, rows)
+            weight_dtype = weight.dtype
         if mask is not None:
-            arguments["mask"], arguments["mask_stride"] = as_column(mask, rows)
+            tensors["mask"], numbers["mask_stride"] = as_column(mask, rows)
         if upstream is not None:
-            arguments["upstream"], arguments["upstream_stride"] = as_column(upstream, 1 if self.reduces else rows)
+            tensors["upstream"], numbers["upstream_stride"] = as_column(upstream, 1 if self.reduces else rows)
         if divisor is None:
             divisor = self.default_divisor(rows, mask, wanted)
-        arguments["pred"], arguments["target"], arguments["rows"] = pred, target, rows
-        arguments["settings"], arguments["divisors"] = settings, (1.0 if divisor is None else divisor,)
-        arguments["BLOCK"] = tuning.block_rows
+        tuples = {"divisors": (1.0 if divisor is None else divisor,), "settings": settings}
 
         loss = count = grad_pred = grad_target = None
+        reduces = wanted.loss and self.reduces
+        blocks = kernel.tuning.blocks(rows, reduces)
         if wanted.pred:
-            arguments["grad_pred"] = grad_pred = _gradient(pred, layout)
+            tensors["grad_pred"] = grad_pred = empty_gradient(pred, pred_dtype, layout)
         if wanted.target:
-            arguments["grad_target"] = grad_target = _gradient(target, layout)
+            tensors["grad_target"] = grad_target = empty_gradient(target, target_dtype, layout)
         if wanted.loss:
-            shape = () if self.reduces else pred.shape[:-1]
-            arguments["loss"] = loss = pred.new_empty(shape, dtype=compute_dtype(pred, target))
-            arguments["count"] = count = torch.empty_like(loss) if divisor is None else None
-        blocks = tuning.blocks(rows, self.reduces and wanted.loss)
-        if blocks > 1 and self.reduces and loss is not None:
-            self._reduce_in_two(blocks, arguments)
-        else:
-            box_loss_kernel(self.kernel.index, (blocks, 1, 1), tuning.warps, arguments)
+            dtype = float64 if pred_dtype is float64 or target_dtype is float64 else float32
+            loss = kernel.empty((), (), dtype) if reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
+            tensors["loss"] = loss.new_empty(blocks) if reduces and blocks > 1 else loss
+            if divisor is None:
+                count = kernel.empty((), (), dtype)
+                tensors["count"] = count.new_empty(blocks) if blocks > 1 else count
+
+        # The plan has fixed all else that picks a variant. Dtypes can still be swapped between forward and backward.
+        key = (wanted, pred_dtype, target_dtype, weight_dtype) if layout is PACKED else ()
+        replay = self.replays.get(key)
+        if not (replay and replay((blocks, 1, 1), tensors, tuples, numbers)):
+            fixed = self.fixed | _layout_arguments(layout) | {"BLOCK": kernel.tuning.block_rows}
+            replay = box_loss_kernel(
+                kernel.index, (blocks, 1, 1), kernel.tuning.warps, fixed | tensors | tuples | numbers
+            )
+            if key and replay:
+                self.replays[key] = replay
+        if reduces and blocks > 1:
+            partials = {"totals": tensors["loss"], "counts": tensors.get("count"), "blocks": blocks}
+            results = {"loss": loss, "count": count, "divisors": tuples["divisors"]}
+            finish_kernel(kernel.index, (1, 1, 1), 16, partials | results | {"BLOCK": kernel.tuning.max_blocks})
         return loss, count, grad_pred, grad_target
-
-    def _reduce_in_two(self, blocks: int, arguments: dict[str, Any]) -> None:
-        index, tuning, loss, count = self.kernel.index, self.kernel.tuning, arguments["loss"], arguments["count"]
-        totals, counts = loss.new_empty(blocks), None if count is None else loss.new_empty(blocks)
-        box_loss_kernel(index, (blocks, 1, 1), tuning.warps, arguments | {"loss": totals, "count": counts})
-        tensors = {"totals": totals, "counts": counts, "loss": loss, "count": count, "divisors": arguments["divisors"]}
-        finish_kernel(
-            index, (1, 1, 1), 16, tensors | {"blocks": blocks, "BLOCK": triton.next_power_of_2(tuning.max_blocks)}
-        )
-
-
-def _gradient(boxes: Tensor, layout: Layout) -> Tensor:
-    return torch.empty_like(boxes) if layout is PACKED else boxes.new_empty(boxes.shape)
 
 
 class TritonKernel(Kernel):
@@ -102,6 +107,7 @@ class TritonKernel(Kernel):
 
     def __init__(self, device: torch.device, index: int) -> None:
         self.device, self.index = device, index
+        self.empty = compat.empty_on_gpu if device.type == "cuda" else compat.empty_on_cpu
         self.own: dict[tuple[Any, ...], Any] = {}  # users' formulas by their trace, or why one failed
         self.versions: Counter[Any] = Counter()
 
@@ -122,6 +128,8 @@ class TritonKernel(Kernel):
             raise FailedError(found)
         if found is not None:
             return found
+        if not INTERPRETED and compat.triton_may_abort(VERSION):
+            raise UnusableError(f"{self.detail} could abort while it compiles {kind.name} for this GPU")
         code = getattr(kind.function, "__code__", None) or getattr(kind.function, "func", type(kind.function))
         if self.versions[code] >= MOST_VERSIONS:
             raise UnusableError(f"{kind.name} has changed {MOST_VERSIONS} times; make what changes one of its settings")

@@ -1,5 +1,6 @@
 """Launches Triton kernels by their parameters' names, without Triton's per-call search for the compiled variant."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -14,9 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ... import compat
-from ..layout import address_of
+from ..layout import SURELY_ALLOCATED, address_of
 
 VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+Grid = tuple[int, int, int]
 
 
 @triton.jit
@@ -50,13 +52,45 @@ def _number_parts(value: float) -> tuple[None, float, float]:
 
 
 def _parts(value: float | Tensor) -> tuple[Any, float, float]:
-    return (value.resolve_neg(), 0.0, 0.0) if isinstance(value, Tensor) else _number_parts(value)
+    if not isinstance(value, Tensor):
+        return _number_parts(value)
+    address_of(value)
+    return value.resolve_neg(), 0.0, 0.0
 
 
-def _getter(names: Sequence[str]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
-    if len(names) > 1:
-        return operator.itemgetter(*names)
-    return lambda arguments: tuple([arguments[name] for name in names])
+def _specialisation(member: float | Tensor) -> Any:
+    """In a tuple Triton always notes a pointer's alignment. It changes nothing in the load of one value."""
+    return (member.dtype, member.data_ptr() % 16 == 0) if isinstance(member, Tensor) else None
+
+
+class Replay:
+    """Launches a compiled variant again, with some arguments replaced by others of the same types."""
+
+    def __init__(self, launch: Callable[..., bool], index: int, values: dict[str, Any], aligned: Sequence[str]) -> None:
+        self.launch, self.index, self.values, self.aligned = launch, index, values, aligned
+
+    def __call__(
+        self, grid: Grid, tensors: Mapping[str, Tensor], tuples: Mapping[str, Any], numbers: dict[str, Any]
+    ) -> bool:
+        """Says whether it could. Its GPU must be the current one."""
+        values = self.values | numbers
+        for name, tensor in tensors.items():
+            values[name] = address = tensor.data_ptr()
+            if address < SURELY_ALLOCATED:
+                address_of(tensor)
+            if address % 16 and name in self.aligned:
+                return False
+        for name, members in tuples.items():
+            parts: tuple[Any, ...] = ()
+            for member in members:
+                if isinstance(member, float):
+                    parts += (_number_parts(member),)
+                elif member.is_neg():
+                    return False
+                else:
+                    parts += ((address_of(member), 0.0, 0.0),)
+            values[name] = parts
+        return self.launch(grid, compat.current_stream(self.index), values.values())
 
 
 class Launcher:
@@ -73,66 +107,54 @@ class Launcher:
 
     def __init__(self, function: Callable[..., None], aligned: Sequence[str], fuse_multiply_add: bool) -> None:
         types = {name: parameter.annotation for name, parameter in inspect.signature(function).parameters.items()}
-        self.pointers, self.tuples, constants = (
+        self.pointers, self.tuples, self.constants = (
             [name for name, found in types.items() if found is wanted] for wanted in (tl.tensor, tl.tuple, tl.constexpr)
         )
-        numbers = [name for name, found in types.items() if isinstance(found, tl.dtype)]
-        assert list(types) == [*self.pointers, *self.tuples, *numbers, *constants]
-        self.pointers_of, self.numbers_of, self.constants_of = map(_getter, (self.pointers, numbers, constants))
-        self.aligned = [self.pointers.index(name) for name in aligned]
+        self.names, self.numbers = list(types), [name for name, found in types.items() if isinstance(found, tl.dtype)]
+        assert self.names == [*self.pointers, *self.tuples, *self.numbers, *self.constants]
+        self.constants_of, self.aligned = operator.itemgetter(*self.constants), aligned
         self.function = triton.jit(
             function,
-            do_not_specialize=numbers,
+            do_not_specialize=self.numbers,
             do_not_specialize_on_alignment=[name for name in self.pointers if name not in aligned],
         )
         self.fuse_multiply_add = fuse_multiply_add
-        self.variants: dict[tuple[Any, ...], Callable[..., bool] | None] = {}
+        self.variants: dict[tuple[Any, ...], Replay | None] = {}
 
-    def __call__(self, index: int, grid: tuple[int, int, int], warps: int, arguments: Mapping[str, Any]) -> None:
-        """Launches on the current stream of the GPU `index`."""
+    def __call__(self, index: int, grid: Grid, warps: int, arguments: Mapping[str, Any]) -> Replay | None:
+        """Launches on the current stream of the GPU `index`. A caller that knows the variant may keep the result."""
         if INTERPRETED:
-            return self._interpret(grid, arguments)
+            self._interpret(grid, arguments)
+            return None
         if compat.current_device() != index:
             with torch.cuda.device(index):
                 return self(index, grid, warps, arguments)
-        constants = self.constants_of(arguments)
-        key, values = [index, warps, constants], []
-        for tensor in self.pointers_of(arguments):
-            if tensor is None:
-                key.append(None)
-                values.append(0)
-            else:
-                key.append(tensor.dtype)
-                values.append(address_of(tensor))
-        for place in self.aligned:
-            key.append(values[place] % 16 == 0)
-        alive = []
-        for name in self.tuples:
-            members = []
-            for value in arguments[name]:
-                if type(value) is float:
-                    key.append(None)
-                    members.append(_number_parts(value))
-                else:
-                    alive.append(value := value.resolve_neg())
-                    members.append((address := address_of(value), 0.0, 0.0))
-                    key.append((value.dtype, address % 16 == 0))  # in a tuple, Triton always looks at that
-            key.append(name)
-            values.append(tuple(members))
-        launch = self.variants.get(found := tuple(key))
-        if not (
-            launch and launch(grid, compat.current_stream(index), (*values, *self.numbers_of(arguments), *constants))
-        ):
-            variant = self.function[grid](**self.for_triton(warps, arguments))
-            self.variants[found] = launch or compat.triton_launch_of(variant, VERSION)
-        return None
+        tensors = {name: tensor for name in self.pointers if (tensor := arguments[name]) is not None}
+        tuples = {name: arguments[name] for name in self.tuples}
+        aligned = tuple([name for name in self.aligned if name in tensors and tensors[name].data_ptr() % 16 == 0])
+        key = [index, warps, self.constants_of(arguments), aligned, *tensors]
+        key += [tensor.dtype for tensor in tensors.values()]
+        key += [tuple(map(_specialisation, members)) for members in tuples.values()]
+        numbers = {name: arguments[name] for name in self.numbers}
+        known = self.variants.get(found := tuple(key))
+        if not (known and known(grid, tensors, tuples, numbers)):
+            for tensor in tensors.values():
+                address_of(tensor)
+            with contextlib.nullcontext() if found in self.variants else compat.triton_compiling():
+                variant = self.function[grid](**self.for_triton(warps, arguments))
+            launch = None if known else compat.triton_launch_of(variant, VERSION)
+            values = {name: 0 for name in self.names} | {name: arguments[name] for name in self.constants}
+            known = self.variants[found] = Replay(launch, index, values, aligned) if launch else known
+        # A variant for misaligned tensors would serve aligned ones too, but more slowly.
+        is_usual = all(name in aligned for name in self.aligned if name in tensors)
+        return Replay(known.launch, index, known.values | numbers, aligned) if known and is_usual else None
 
     def for_triton(self, warps: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of Triton's own launch."""
         tuples = {name: tuple(map(_parts, arguments[name])) for name in self.tuples}
         return {**arguments, **tuples, "num_warps": warps, "enable_fp_fusion": self.fuse_multiply_add}
 
-    def _interpret(self, grid: tuple[int, int, int], arguments: Mapping[str, Any]) -> None:
+    def _interpret(self, grid: Grid, arguments: Mapping[str, Any]) -> None:
         """The interpreter rounds to bfloat16 wrongly, so it writes such a gradient in float32, and torch rounds it."""
         grads = {name: arguments[name] for name in self.pointers if name.startswith("grad_")}
         wide = {name: grad.float() for name, grad in grads.items() if grad is not None and grad.dtype is torch.bfloat16}
