@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.arguments import FLOATS
 from .box_term import BoxRule, box_rule
 from .class_term import ClassLoss, checked_class_loss
 from .types import Assigner, Head, Labels, Terms
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class CheckedTerms(NamedTuple):
@@ -31,7 +30,7 @@ def checked_head(head: Head) -> Head:
         ("box_logits", boxes, "4 * bins", 4),
         ("class_logits", classes, "classes", 1),
     ):
-        if logits.dtype not in _FLOATS:
+        if logits.dtype not in FLOATS:
             raise TypeError(f"{name} must be floating point, not {logits.dtype}")
         if logits.dim() != 3 or logits.shape[2] != anchors or logits.shape[1] % multiple or 0 in logits.shape:
             raise ValueError(

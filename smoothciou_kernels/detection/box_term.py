@@ -93,7 +93,7 @@ def _checked_contrast(terms: Terms, images: int, device: torch.device) -> Tensor
         raise ValueError(f"contrast_below must be a number of at least 0, not {terms.contrast_below!r}")
     if not isinstance(terms.contrast, Tensor) or terms.contrast.shape != (images,):
         raise ValueError(f"contrast_below needs contrast=image_contrast(images), a tensor of {images} values")
-    return terms.contrast.detach().to(device, torch.float32).contiguous()
+    return terms.contrast.detach().to(device, torch.float32).resolve_neg().contiguous()
 
 
 def _moving_mean(choices: list[Choice], device: torch.device) -> Tensor:

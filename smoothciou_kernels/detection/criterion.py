@@ -1,6 +1,5 @@
 """The criterion's public calls, and the choice between its two forms."""
 
-import importlib
 from types import ModuleType
 
 import torch
@@ -8,52 +7,71 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..core import backends
+from ..core.backends import gpu
+from ..core.backends.interface import FailedError, UnusableError
 from ..core.options import BACKENDS
-from . import pytorch
+from . import proof, pytorch
 from .arguments import check_assigner, checked_head, checked_labels, checked_terms
 from .types import Assigner, Assignment, Head, Labels, Terms
 
 _DEFAULT_ASSIGNER, _DEFAULT_TERMS = Assigner(), Terms()
-_ADVICE = {
-    "cuda": ". The fast criterion needs Triton: on Linux it comes with torch, on Windows run `pip install "
-    "triton-windows`, and `smoothciou check` says what stops it",
-    "mps": ". The fast criterion needs Triton, and so an NVIDIA or AMD GPU",
-}
 
 
-def _uses_triton(backend: str, device: torch.device) -> bool:
+def _form_on(device: torch.device, backend: str) -> ModuleType:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
-    return backends.choose(backend, device).name == "triton"
+    kernel = backends.choose(backend, device)
+    if kernel.name != "triton":
+        return pytorch
+    try:
+        return proof.triton_form(kernel)
+    except FailedError as error:
+        if backend != "auto":
+            raise FailedError(f"backend={backend!r} cannot run on {device}: {error}.") from error
+        backends.warn_once(f"is using its slower criterion in PyTorch: {error}.")
+        return pytorch
+
+
+def _advice(device: torch.device) -> str:
+    if gpu.index_of(device) is None:
+        return "" if device.type == "cpu" else ". The fast criterion needs Triton, on an NVIDIA or AMD GPU"
+    try:
+        backends.choose("triton", device)
+    except UnusableError as error:
+        return f". The fast criterion needs Triton, but {str(error).rstrip('.')}"
+    return ""
 
 
 def describe_backend(backend: str, device: torch.device, whole: bool = True) -> str:
     """What computes the whole criterion or its box term alone, and on a GPU how to get the fast one."""
-    uses_triton, kernel = _uses_triton(backend, device), backends.choose(backend, device)
-    how = kernel.detail if uses_triton or not whole else f"sparse PyTorch, with the box loss in {kernel.detail}"
-    advice = "" if uses_triton or backend != "auto" else _ADVICE.get(device.type, "")
-    return f"backend {kernel.name} ({how}){advice}"
+    in_pytorch, kernel = whole and _form_on(device, backend) is pytorch, backends.choose(backend, device)
+    how = f"sparse PyTorch, with the box loss in {kernel.detail}" if in_pytorch else kernel.detail
+    return f"backend {kernel.name} ({how}){_advice(device) if backend == 'auto' else ''}"
 
 
 def _form(backend: str, head: Head) -> ModuleType:
-    if not _uses_triton(backend, head.box_logits.device):
-        return pytorch
-    if (
+    form = _form_on(head.box_logits.device, backend)
+    if form is not pytorch and (
         torch.jit.is_tracing()
         or get_proxy_mode() is not None
-        or type(head.box_logits) not in (Tensor, torch.nn.Parameter)
+        or any(type(logits) not in (Tensor, torch.nn.Parameter) for logits in head[:2])
     ):
         raise RuntimeError("the Triton detection criterion takes plain tensors and cannot be traced")
-    return importlib.import_module(".triton", __package__)
+    return form
+
+
+@torch.no_grad()
+def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner) -> Assignment:
+    check_assigner(assigner)
+    has_kernels = assigner.overlap is None and assigner.level_range is None
+    return (form if has_kernels else pytorch).assign(head, labels, assigner)
 
 
 @torch.compiler.disable
-@torch.no_grad()
 def assign(head: Head, labels: Labels, assigner: Assigner = _DEFAULT_ASSIGNER, *, backend: str = "auto") -> Assignment:
     """Gives each anchor its object, if any, and a weight."""
     head = checked_head(head)
-    check_assigner(assigner)
-    return _form(backend, head).assign(head, checked_labels(labels, head.box_logits.device), assigner)
+    return _assignment(_form(backend, head), head, checked_labels(labels, head.box_logits.device), assigner)
 
 
 @torch.compiler.disable
@@ -67,11 +85,9 @@ def loss_and_assignment(
 ) -> tuple[Tensor, Assignment]:
     """`detection_loss` and the assignment under it, for further losses such as those of masks and keypoints."""
     head = checked_head(head)
-    check_assigner(assigner)
     labels, checked = checked_labels(labels, head.box_logits.device), checked_terms(terms, head)
     form = _form(backend, head)
-    with torch.no_grad():
-        assignment = form.assign(head, labels, assigner)
+    assignment = _assignment(form, head, labels, assigner)
     return form.losses(head, labels, assignment, checked, backend), assignment
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from ultralytics.utils import LOGGER
 
+from ..core.backends.interface import UnusableError
 from . import edits, probe
 from .fused import Fusion
 from .live import LiveLoss
@@ -17,6 +18,7 @@ from .terms import BoxTerm, ClassTerm
 
 # What calling a criterion the way we know it raises, once its internals have changed.
 _MISFITS = (AttributeError, TypeError, KeyError, IndexError, ValueError, RuntimeError)
+_NO_MISFITS = (UnusableError, torch.OutOfMemoryError)
 
 
 class Branch:
@@ -89,6 +91,8 @@ class Branch:
         try:
             self.small_box_rule = probe.small_box_rule(self._unedited(), self.strides, self.live.settings.backend)
             cause = "their results differ"
+        except _NO_MISFITS:
+            raise
         except _MISFITS as error:
             cause = f"{type(error).__name__}: {error}"
         if self.small_box_rule is None:
@@ -98,6 +102,8 @@ class Branch:
         try:
             self.box_term_fits = probe.box_term_fits(self._unedited(), self.strides, self.live.settings.backend)
             cause = "its box loss is not the CIoU and DFL that ours replaces"
+        except _NO_MISFITS:
+            raise
         except _MISFITS as error:
             cause = f"its box loss cannot be replaced ({type(error).__name__}: {error})"
         if not self.box_term_fits:

@@ -43,7 +43,6 @@ class Criterion:
     _first_settings: LossSettings
 
     def __init__(self, stock: Any, settings: LossSettings, device: torch.device) -> None:
-        describe_backend(settings.backend, device)  # a backend that cannot run raises here, and not as a misfit
         live = LiveLoss(settings)
         stock = stock if hasattr(stock, "one2many") else BranchView(Branch(stock, live))
         vars(self).update(live=live, stock=stock, _device=device, _first_settings=settings)
@@ -108,7 +107,7 @@ class Criterion:
             branch.box_term.running_mean.fill_(mean)
 
     def _use(self, settings: LossSettings) -> None:
-        describe_backend(settings.backend, self._device)
+        describe_backend(settings.backend, self._device, settings.scope == "criterion")  # raises if it cannot run
         earlier, self.live.settings = self.settings, settings
         for branch in self._branches():
             branch.follow_settings(earlier)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from bench import scenes
-from smoothciou_kernels.core.options import KINDS
 from smoothciou_kernels.detection import Assigner, Head, Labels, Terms, assign, detection_loss
 
 from ..routes import only_routes
@@ -36,10 +35,10 @@ def results(head, labels, backend, assigner=None, terms=None):
 @pytest.mark.parametrize(
     ("bins", "assigner", "terms"),
     [
-        *((16, Assigner(), Terms(kind)) for kind in KINDS),
+        (16, Assigner(), Terms()),
         (1, Assigner(7, one_to_one=True), Terms(lambda_dist=2.0, eps_shape=0.4, diagonal="enclosing")),
         (5, Assigner(13, 1.0, 2.5, small_sides=None), Terms(lambda_dist=torch.tensor(4.0), gains=(7.5, 0.5, 1.5))),
-        (16, Assigner(1, small_sides=(8, 16)), Terms(class_weights=torch.tensor([0.5, 1.0, 3.0]))),
+        (1, Assigner(1, small_sides=(8, 16)), Terms(class_weights=torch.tensor([0.5, 1.0, 3.0]), class_loss="focal")),
     ],
 )
 @triton_form
@@ -117,13 +116,19 @@ def test_a_nan_in_the_head_is_not_swallowed(route, which):
 
 
 @both_forms
-def test_views_are_read_in_place_and_little_is_saved(route):
+def test_views_give_the_same_results(route):
     head = head_on(route)
     expected = results(head, LABELS, route.backend)
     joined = Head(*torch.cat(head[:2], 1).split((64, 3), 1), *head[2:])
     permuted = Head(*(logits.mT.contiguous().mT for logits in head[:2]), *head[2:])
     for view in (joined, permuted):
         assert_same_results(results(view, LABELS, route.backend), expected)
+
+
+@triton_form
+def test_the_head_is_read_in_place_and_little_is_saved(route):
+    head = head_on(route)
+    joined = Head(*torch.cat(head[:2], 1).split((64, 3), 1), *head[2:])
     losses = detection_loss(joined, LABELS, backend=route.backend)
     box_logits, _, *rest = losses.grad_fn.saved_tensors
     assert box_logits.data_ptr() == joined.box_logits.data_ptr()
@@ -136,6 +141,18 @@ def test_faint_background_keeps_its_loss(route):
     head.class_logits.data -= 14
     expected = torch.nn.functional.softplus(head.class_logits.double()).sum()
     assert_close_to_largest(detection_loss(head, in_pixels(SQUARE), backend=route.backend)[1], expected)
+
+
+@triton_form
+def test_the_order_in_which_threads_run_changes_nothing(route):
+    head, labels, orders = head_on(route), scenes.random_labels(2, 20, 3), []
+    for order in ("forward", "reverse", "random"):
+        if route.name == "triton-ptx":
+            from ..rigs.gpu import the_gpu
+
+            the_gpu().settings.order = order
+        orders.append(results(head, labels, route.backend))
+    assert all(torch.equal(found, first) for other in orders for found, first in zip(other, orders[0], strict=True))
 
 
 @both_forms
@@ -158,12 +175,23 @@ def test_a_second_derivative_is_refused(route):
         (lambda a: a.update(head=a["head"]._replace(strides=(8, 0))), "positive integers"),
         (lambda a: a.update(labels=LABELS._replace(image=LABELS.image[:2])), "labels must have shapes"),
         (lambda a: a.update(assigner=Assigner(0)), "top_k"),
-        (lambda a: a.update(terms=Terms("eiou")), "kind must be one of"),
+        (lambda a: a.update(terms=Terms("fiou")), "kind must be one of"),
         (lambda a: a.update(terms=Terms(class_weights=torch.ones(2))), "class_weights must hold 3"),
         (
             lambda a: a.update(terms=Terms(lambda_dist=torch.ones((), requires_grad=True))),
             "no gradient for lambda_dist",
         ),
+        (lambda a: a.update(terms=Terms("ciou", lambda_dist=5)), "ciou has no setting lambda_dist"),
+        (lambda a: a.update(terms=Terms(lambda_dist=torch.tensor(-1.0))), "lambda_dist must be finite and at least 0"),
+        (lambda a: a.update(terms=Terms("wiou_v3")), "needs the setting running_mean"),
+        (lambda a: a.update(terms=Terms("wiou_v3", running_mean=1, update_mean=True)), "plain float32 tensor"),
+        (lambda a: a.update(terms=Terms(update_mean=True)), "a kind that has a running_mean"),
+        (lambda a: a.update(terms=Terms(otherwise="giou")), "need contrast_below"),
+        (lambda a: a.update(terms=Terms(contrast_below=0.15, contrast=torch.ones(3))), "a tensor of 2 values"),
+        (lambda a: a.update(terms=Terms(class_loss="hinge")), "class_loss must be one of"),
+        (lambda a: a.update(terms=Terms(class_gamma=2)), "need class_loss"),
+        (lambda a: a.update(terms=Terms(class_loss="focal", class_alpha=2)), "class_alpha must be"),
+        (lambda a: a.update(terms=Terms(gains=(torch.ones((), requires_grad=True), 1, 1))), "no gradient for gains"),
         (lambda a: a.update(backend="cuda"), "backend must be one of"),
     ],
 )

@@ -9,6 +9,7 @@ from bench import scenes
 from smoothciou_kernels import box_loss, kinds
 from smoothciou_kernels.detection import Labels, Terms, assign, detection_loss, image_contrast
 
+from ..routes import only_routes
 from .helpers import assert_close_to_largest, both_forms, in_pixels, triton_form
 
 SIZE, STRIDES = (48, 80), (8, 16)
@@ -67,7 +68,7 @@ def test_each_image_gets_its_kind_in_pixels_under_one_divisor(route, kind, other
     assert_box_term_is(route, head_on(route), terms, in_full(kind), in_full(otherwise))
 
 
-@both_forms
+@only_routes("reference", "triton-ptx", "triton-gpu")
 def test_a_users_kind_is_never_stale(route):
     def own(pair, image_diagonal, gain=0.5):
         return kinds.diou(pair) + gain * (pair.w - pair.target_w).abs() ** power / image_diagonal
@@ -82,9 +83,11 @@ def test_a_kind_that_no_kernel_can_run_still_gives_its_result(route):
     def own(pair):
         return kinds.iou(pair) + torch.erf(pair.dx / pair.hull_w) ** 2
 
+    with pytest.raises(RuntimeError, match="erf"):
+        detection_loss(head_on(route), LABELS, terms=Terms(own), backend="triton")
     with pytest.warns(RuntimeWarning, match="erf") as caught:
         for _ in range(2):
-            assert_box_term_is(route, head_on(route), Terms(own), (own, dict))
+            assert_box_term_is(route._replace(backend="auto"), head_on(route), Terms(own), (own, dict))
     assert len(caught) == 1
 
 

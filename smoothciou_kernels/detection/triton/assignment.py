@@ -4,17 +4,23 @@ Ranks are int64 keys: a positive float's bits, then an index counted downwards s
 wins. All atomics are on integers, so their order does not change the result.
 """
 
+import math
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
-from ...core.backends.triton import maths
+from ...core.backends.triton.formulas import atan
 from ...core.backends.triton.launcher import kernel
+from ...kinds import formulas
 from .. import types
 from ..types import Assigner, Assignment, Head, Labels
-from .geometry import anchor_points, decode, label_corners, load_four
-from .layout import ANCHOR_BLOCK, WARPS, anchor_grid, bin_constants, device_index, in_place
+from .geometry import anchor_points, boxes_in_pixels, decode, label_corners, load_four
+from .layout import launch, layout_of
 
+ALPHA_EPS = tl.constexpr(formulas.ALPHA_EPS)
+PI = tl.constexpr(math.pi)
 METRIC_EPS = tl.constexpr(types.METRIC_EPS)
 LAST_INDEX = tl.constexpr(2**31 - 1)
 LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
@@ -37,38 +43,46 @@ def key_index(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_finite(box: tl.tuple) -> tl.tensor:
-    return tl.abs(box[0]) + tl.abs(box[1]) + tl.abs(box[2]) + tl.abs(box[3]) <= LARGEST_FLOAT
+def total(box: tl.tuple) -> tl.tensor:
+    """In pairs: on Blackwell, Triton 3.8 aborts on a chain of four additions."""
+    return (box[0] + box[1]) + (box[2] + box[3])
 
 
 @triton.jit
-def power(x: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
-    """The usual exponents get forms that lose less than exp and log do."""
-    if EXPONENT == 0.5:
+def is_finite(box: tl.tuple) -> tl.tensor:
+    return tl.abs(total(box)) <= LARGEST_FLOAT
+
+
+@triton.jit
+def power(x: tl.tensor, exponent: tl.tensor, USUAL: tl.constexpr) -> tl.tensor:
+    """The usual exponents are compiled in, since their forms lose less than exp and log do."""
+    if USUAL is None:
+        result = tl.exp(exponent * tl.log(x))
+    elif USUAL == 0.5:
         result = tl.sqrt(x)
-    elif EXPONENT % 1 == 0:
-        result = tl.full(x.shape, 1, x.dtype)
-        for _ in tl.static_range(EXPONENT):
-            result *= x
     else:
-        result = tl.exp(EXPONENT * tl.log(x))
+        result = tl.full(x.shape, 1, x.dtype)
+        for _ in tl.static_range(USUAL):
+            result *= x
     return result
 
 
 @triton.jit
-def alignment(pred: tl.tuple, target: tl.tuple, logit: tl.tensor, ALPHA: tl.constexpr, BETA: tl.constexpr) -> tl.tuple:
-    """CIoU, at least 0, and the metric that ranks an object's anchors."""
-    w, W, low_x, high_x, shift_x = maths.measure(pred[0], pred[2], target[0], target[2], "xyxy")
-    h, H, low_y, high_y, shift_y = maths.measure(pred[1], pred[3], target[1], target[3], "xyxy")
-    overlap_x, hull_x = maths.intersect(W, low_x, high_x)
-    overlap_y, hull_y = maths.intersect(H, low_y, high_y)
-    intersection = overlap_x * overlap_y
+def ciou(pred: tl.tuple, target: tl.tuple) -> tl.tensor:
+    """At least 0, as it is for a collapsed or inverted box."""
+    w, h, W, H = pred[2] - pred[0], pred[3] - pred[1], target[2] - target[0], target[3] - target[1]
+    overlap_w = tl.maximum(tl.minimum(pred[2], target[2]) - tl.maximum(pred[0], target[0]), 0.0)
+    overlap_h = tl.maximum(tl.minimum(pred[3], target[3]) - tl.maximum(pred[1], target[1]), 0.0)
+    hull_w = tl.maximum(pred[2], target[2]) - tl.minimum(pred[0], target[0])
+    hull_h = tl.maximum(pred[3], target[3]) - tl.minimum(pred[1], target[1])
+    dx, dy = (pred[0] - target[0]) + (pred[2] - target[2]), (pred[1] - target[1]) + (pred[3] - target[3])
+    intersection = overlap_w * overlap_h
     iou = intersection / (w * h + W * H - intersection)
-    far = maths.distance(shift_x, shift_y, hull_x, hull_y, iou, False)[0]
-    shape = maths.angle_shape((w, h, W, H), tl.maximum(1 - iou, 0.0), w < 0)[0]
-    ciou = iou - (far + shape)
-    ciou = tl.where((ciou > 0) & (w > 0) & (h > 0), ciou, 0.0)
-    return ciou, power(tl.sigmoid(logit.to(tl.float32)), ALPHA) * power(ciou, BETA)
+    far = 0.25 * (dx * dx + dy * dy) / (hull_w * hull_w + hull_h * hull_h)
+    angle = atan((w * H - h * W) / (w * W + h * H))  # atan(w / h) - atan(W / H)
+    v = 4 / (PI * PI) * angle * angle
+    value = iou - (far + v * v / (tl.maximum(1 - iou, 0.0) + v + ALPHA_EPS))
+    return tl.where(value > 0, value, 0.0)
 
 
 @kernel(fuse_multiply_add=False)
@@ -78,8 +92,8 @@ def decode_kernel(
     votes: tl.tensor,
     closest: tl.tensor,
     fault: tl.tensor,
-    image_stride: tl.int64,
-    channel_stride: tl.int64,
+    box_image_stride: tl.int64,
+    box_channel_stride: tl.int64,
     anchors: tl.int32,
     height: tl.int32,
     width: tl.int32,
@@ -92,10 +106,10 @@ def decode_kernel(
     image, anchor = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     x, y, stride, _ = anchor_points(anchor, height, width, STRIDES)
-    reach = decode(box_logits + image * image_stride + anchor, channel_stride, inside, BINS, PADDED)
-    corners = x - reach[0], y - reach[1], x + reach[2], y + reach[3]
+    reach = decode(box_logits + image * box_image_stride + anchor, box_channel_stride, inside, BINS, PADDED)
+    corners = boxes_in_pixels(x, y, stride, reach)
     for i in tl.static_range(4):
-        tl.store(predicted + 4 * slot + i, corners[i] * stride, mask=inside)
+        tl.store(predicted + 4 * slot + i, corners[i], mask=inside)
     tl.store(votes + slot, 0, mask=inside)
     tl.store(closest + slot, 0, mask=inside)
     if (tl.program_id(0) == 0) & (image == 0):
@@ -155,13 +169,15 @@ def pick_kernel(
     closest: tl.tensor,
     peaks: tl.tensor,
     fault: tl.tensor,
-    image_stride: tl.int64,
-    channel_stride: tl.int64,
+    class_image_stride: tl.int64,
+    class_channel_stride: tl.int64,
     anchors: tl.int32,
     height: tl.int32,
     width: tl.int32,
     images: tl.int32,
     classes: tl.int32,
+    alpha: tl.float32,
+    beta: tl.float32,
     STRIDES: tl.constexpr,
     SMALL: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -175,13 +191,13 @@ def pick_kernel(
     tl.store(peaks + 2 * label + tl.arange(0, 2), 0)
     image_number, category = tl.load(label_images + label), tl.load(categories + label)
     box = label_corners(boxes, label, height, width)
-    padding = (image_number < 0) | (box[0] + box[1] + box[2] + box[3] <= 0)
+    padding = (image_number < 0) | (total(box) <= 0)
     sound = (image_number < images) & (category >= 0) & (category < classes) & is_finite(box)
     if ~padding & ~sound:
         tl.store(fault, 1)
     if ~padding & sound:
         image = image_number.to(tl.int64)
-        logits = class_logits + image * image_stride + category.to(tl.int64) * channel_stride
+        logits = class_logits + image * class_image_stride + category.to(tl.int64) * class_channel_stride
         rank = tl.arange(0, PADDED_K)
         best = tl.where(rank < TOP_K, (-1 - rank).to(tl.int64), 2**63 - 1)
         done, listed = 0, 1
@@ -191,7 +207,8 @@ def pick_kernel(
             inside, slot = place < listed, image * anchors + anchor
             pred = load_four(predicted, slot, inside)
             tl.store(fault + tl.zeros_like(place), 1, mask=~is_finite(pred))
-            overlap, metric = alignment(pred, box, tl.load(logits + anchor, mask=inside, other=0.0), ALPHA, BETA)
+            overlap, logit = ciou(pred, box), tl.load(logits + anchor, mask=inside, other=0.0).to(tl.float32)
+            metric = power(tl.sigmoid(logit), alpha, ALPHA) * power(overlap, beta, BETA)
             tl.atomic_max(closest + slot, rank_key(overlap, label), mask=inside & (overlap > 0), sem="relaxed")
             best = merge_best(best, tl.where(inside & (metric > 0), rank_key(metric, anchor), 0))
             done += BLOCK
@@ -209,13 +226,15 @@ def claim_kernel(
     votes: tl.tensor,
     closest: tl.tensor,
     peaks: tl.tensor,
-    anchor_labels: tl.tensor,
-    weights: tl.tensor,
-    image_stride: tl.int64,
-    channel_stride: tl.int64,
+    claims: tl.tensor,
+    metrics: tl.tensor,
+    class_image_stride: tl.int64,
+    class_channel_stride: tl.int64,
     anchors: tl.int32,
     height: tl.int32,
     width: tl.int32,
+    alpha: tl.float32,
+    beta: tl.float32,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
     ONE_TO_ONE: tl.constexpr,
@@ -229,16 +248,17 @@ def claim_kernel(
     winner = key_index(tl.load(closest + slot, mask=contested, other=0))
     label = tl.where(contested, winner, tl.where(claimed, (vote & LAST_INDEX).to(tl.int32), -1))
     category = tl.load(categories + label, mask=claimed, other=0.0).to(tl.int64)
-    logit = tl.load(class_logits + image * image_stride + category * channel_stride + anchor, mask=claimed, other=0.0)
-    pred, box = load_four(predicted, slot, claimed), label_corners(boxes, label, height, width)
-    overlap, metric = alignment(pred, box, logit, ALPHA, BETA)
+    logits = class_logits + image * class_image_stride + category * class_channel_stride
+    logit = tl.load(logits + anchor, mask=claimed, other=0.0)
+    overlap = ciou(load_four(predicted, slot, claimed), label_corners(boxes, label, height, width))
+    metric = power(tl.sigmoid(logit.to(tl.float32)), alpha, ALPHA) * power(overlap, beta, BETA)
     tl.atomic_max(peaks + 2 * label, rank_key(metric, anchor), mask=claimed, sem="relaxed")
     if ONE_TO_ONE:  # the one anchor that will be left has the best CIoU among those left
         metric *= overlap
     else:
         tl.atomic_max(peaks + 2 * label + 1, rank_key(overlap, anchor), mask=claimed, sem="relaxed")
-    tl.store(anchor_labels + slot, label, mask=inside)
-    tl.store(weights + slot, metric, mask=inside)
+    tl.store(claims + slot, label, mask=inside)
+    tl.store(metrics + slot, metric, mask=inside)
 
 
 @kernel()
@@ -269,45 +289,37 @@ def weigh_kernel(
     tl.store(weights + slot, tl.where(tl.load(fault) != 0, float("nan"), weight), mask=inside)
 
 
+def _exponent(name: str, value: float) -> dict[str, Any]:
+    """Any other than the usual ones is a number, so that a schedule of it does not compile at every step."""
+    return {name: float(value), name.upper(): int(value) if value in range(9) else 0.5 if value == 0.5 else None}
+
+
 def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
-    images, classes, anchors = head.class_logits.shape
-    box_logits, box_strides = in_place(head.box_logits)
-    class_logits, class_strides = in_place(head.class_logits)
-    index, grid, sizes = device_index(head), anchor_grid(head), (anchors, *head.image_size)
-    exponents = tuple(int(value) if value % 1 == 0 else value for value in (assigner.alpha, assigner.beta))
+    images, _, anchors = head.class_logits.shape
 
     def empty(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return class_logits.new_empty(shape, dtype=dtype)
+        return labels.box.new_empty(shape, dtype=dtype)
 
-    predicted, fault = empty(torch.float32, images, anchors, 4), empty(torch.int32)
-    votes, closest = empty(torch.int64, images, anchors), empty(torch.int64, images, anchors)
-    peaks = empty(torch.int64, len(labels.box), 2)
-    claims, metrics = empty(torch.int32, images, anchors), empty(torch.float32, images, anchors)
-    result = Assignment(torch.empty_like(claims), torch.empty_like(metrics))
-
-    pointers = (box_logits, predicted, votes, closest, fault)
-    constants = (head.strides, *bin_constants(head), ANCHOR_BLOCK)
-    decode_kernel(index, grid, WARPS, pointers, (*box_strides, *sizes), constants)
+    result = Assignment(empty(torch.int32, images, anchors), empty(torch.float32, images, anchors))
+    arguments = {
+        **layout_of(head, labels, result),
+        **_exponent("alpha", assigner.alpha),
+        **_exponent("beta", assigner.beta),
+        "predicted": empty(torch.float32, images, anchors, 4),
+        "votes": empty(torch.int64, images, anchors),
+        "closest": empty(torch.int64, images, anchors),
+        "peaks": empty(torch.int64, len(labels.box), 2),
+        "fault": empty(torch.int32),
+        "claims": empty(torch.int32, images, anchors),
+        "metrics": empty(torch.float32, images, anchors),
+        "SMALL": tuple(float(side) for side in assigner.small_sides or ()),
+        "TOP_K": assigner.top_k,
+        "PADDED_K": 1 << (assigner.top_k - 1).bit_length(),
+        "ONE_TO_ONE": bool(assigner.one_to_one),
+    }
+    launch(decode_kernel, arguments)
     if len(labels.box):
-        small_sides = tuple(float(side) for side in assigner.small_sides or ())
-        top_k = (assigner.top_k, 1 << (assigner.top_k - 1).bit_length())
-        pick_kernel(
-            index,
-            (len(labels.box), 1, 1),
-            8,
-            (class_logits, predicted, *labels, votes, closest, peaks, fault),
-            (*class_strides, *sizes, images, classes),
-            (head.strides, small_sides, *exponents, *top_k, SEARCH_BLOCK),
-        )
-    claim_kernel(
-        index,
-        grid,
-        WARPS,
-        (class_logits, predicted, labels.category, labels.box, votes, closest, peaks, claims, metrics),
-        (*class_strides, *sizes),
-        (*exponents, assigner.one_to_one, ANCHOR_BLOCK),
-    )
-    weigh_kernel(
-        index, grid, WARPS, (peaks, fault, claims, metrics, *result), (anchors,), (assigner.one_to_one, ANCHOR_BLOCK)
-    )
+        launch(pick_kernel, arguments | {"BLOCK": SEARCH_BLOCK}, (len(labels.box), 1, 1), warps=8)
+    launch(claim_kernel, arguments)
+    launch(weigh_kernel, arguments)
     return result

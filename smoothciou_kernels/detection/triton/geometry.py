@@ -55,7 +55,7 @@ def decode_side(
     else:
         bins = tl.arange(0, PADDED)[:, None]
         tile = tl.load(logits[None, :] + (SIDE * BINS + bins) * channel_stride, live[None, :] & (bins < BINS), 0.0)
-        tile = tl.where(bins < BINS, tile.to(tl.float32), -1e30)
+        tile = tl.where(bins < BINS, tile.to(tl.float32), float("-inf"))
         tile -= tl.max(tile, 0)[None, :]
         mass = tl.exp(tile)
         total = tl.sum(mass, 0)
@@ -74,3 +74,8 @@ def decode(
         decode_side(logits, channel_stride, live, 2, BINS, PADDED)[0],
         decode_side(logits, channel_stride, live, 3, BINS, PADDED)[0],
     )
+
+
+@triton.jit
+def boxes_in_pixels(x: tl.tensor, y: tl.tensor, stride: tl.tensor, reach: tl.tuple) -> tl.tuple:
+    return (x - reach[0]) * stride, (y - reach[1]) * stride, (x + reach[2]) * stride, (y + reach[3]) * stride

@@ -1,0 +1,66 @@
+"""Holds the Triton criterion against the PyTorch one on real rows, before a user's training depends on it."""
+
+import importlib
+import weakref
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..core.backends import gpu, proof
+from ..core.backends.interface import FailedError, Kernel
+from . import pytorch
+from .arguments import checked_terms
+from .types import Assigner, Head, Labels, Terms
+
+# A usual model's bins and strides, so that little is compiled for this alone, and more anchors than one block has.
+_IMAGES, _CLASSES, _BINS, _OBJECTS = 2, 3, 16, 6
+_IMAGE_SIZE, _STRIDES, _ANCHORS = (64, 112), (8, 16, 32), 8 * 14 + 4 * 7 + 2 * 4
+_RESULTS = ("an anchor's label", "an anchor's weight", "a loss", "a box gradient", "a class gradient")
+_outcomes: weakref.WeakKeyDictionary[Kernel, ModuleType | str] = weakref.WeakKeyDictionary()
+
+
+def _results(form: ModuleType, backend: str, device: torch.device, seed: int) -> tuple[Tensor, ...]:
+    generator = torch.Generator().manual_seed(seed)  # its own, so that the user's is left alone
+
+    def noise(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator, dtype=torch.float32)
+
+    box_logits = (2 * noise(_IMAGES, 4, _BINS, _ANCHORS) - torch.arange(_BINS)[:, None] // 2).flatten(1, 2)
+    logits = [part.to(device).requires_grad_() for part in (box_logits, 4 * noise(_IMAGES, _CLASSES, _ANCHORS) - 4)]
+    head, rows = Head(logits[0], logits[1], _IMAGE_SIZE, _STRIDES), torch.arange(_OBJECTS, dtype=torch.float32)
+    boxes = 0.3 + 0.4 * noise(_OBJECTS, 4)  # they overlap, so anchors are contested
+    labels = Labels((rows % _IMAGES).to(device), (rows % _CLASSES).to(device), boxes.to(device))
+    with torch.no_grad():
+        assignment = form.assign(head, labels, Assigner())
+    losses = form.losses(head, labels, assignment, checked_terms(Terms("ciou", gains=(7.5, 0.5, 1.5)), head), backend)
+    return *assignment, losses.detach(), *torch.autograd.grad(losses, logits, (0.5 + noise(3)).to(device))
+
+
+def _triton_form() -> ModuleType:
+    return importlib.import_module(".triton", __package__)
+
+
+def _compare(device: torch.device) -> None:
+    for seed in range(2):  # the second launches are cached ones, and their rows differ, so stale memory cannot pass
+        found = _results(_triton_form(), "triton", device, seed)
+        expected = _results(pytorch, "reference", torch.device("cpu"), seed)
+        for name, ours, theirs in zip(_RESULTS, found, expected, strict=True):
+            proof.require_close(name, ours, theirs)
+
+
+def triton_form(kernel: Kernel) -> ModuleType:
+    """Raises FailedError if it fails on the kernel's device. Under graph capture the proof waits for a later call."""
+    outcome = _outcomes.get(kernel)
+    if outcome is None:
+        if gpu.is_capturing(kernel.device):
+            return _triton_form()
+        try:
+            proof.attempt(f"the detection criterion in {kernel.detail}", lambda: _compare(kernel.device), kernel.device)
+            outcome = _triton_form()
+        except FailedError as error:
+            outcome = str(error)
+        _outcomes[kernel] = outcome
+    if isinstance(outcome, str):
+        raise FailedError(outcome)
+    return outcome

@@ -1,0 +1,86 @@
+"""Connects the terms' kernels to autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import backends
+from ...core.arguments import placed_scalar, read_scalars
+from ...core.backends.interface import Inputs
+from ...core.backends.triton import TritonLaunch
+from ...core.options import Options
+from .. import pytorch
+from ..arguments import CheckedTerms, refuse_second_derivative
+from ..box_term import Choice
+from ..types import Assignment, Head, Labels
+from . import running_mean
+from .layout import launch, layout_of
+from .terms import terms_kernel, total_kernel
+
+
+class _Losses(torch.autograd.Function):
+    """Beside its inputs it saves only the assignment and the divisor."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        box_logits, class_logits, geometry, labels, assignment, layout, terms = inputs
+        partials, values, divisor = (assignment.weight.new_empty(shape) for shape in ((layout["blocks"], 4), (3,), ()))
+        unused = dict.fromkeys(("upstream", "divisor", "grad_boxes", "grad_classes"))
+        launch(terms_kernel, {**layout, **terms, **unused, "partials": partials, "upstream_stride": 0})
+        totals = {"partials": partials, "losses": values, "divisor": divisor}
+        launch(total_kernel, {**layout, **terms, **totals}, (1, 1, 1), warps=8)
+        # Tensors among the settings are saved too, so that autograd notices if one is changed before backward.
+        read = (*terms["settings"], *terms["other_settings"], terms["class_weights"], terms["contrast"])
+        tensors = [value for value in read if isinstance(value, Tensor)]
+        ctx.save_for_backward(box_logits, class_logits, *labels, *assignment, divisor, *tensors)
+        ctx.geometry, ctx.terms = geometry, terms
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        box_logits, class_logits, image, category, box, label, weight, divisor, *_ = ctx.saved_tensors
+        head, upstream = Head(box_logits, class_logits, *ctx.geometry), upstream.resolve_neg()
+        grad_boxes, grad_classes = (logits.new_empty(logits.shape) for logits in (box_logits, class_logits))
+        arguments = layout_of(head, Labels(image, category, box), Assignment(label, weight)) | ctx.terms
+        arguments |= {"upstream": upstream, "upstream_stride": upstream.stride(0), "divisor": divisor, "partials": None}
+        launch(terms_kernel, arguments | {"grad_boxes": grad_boxes, "grad_classes": grad_classes})
+        return grad_boxes, grad_classes, None, None, None, None, None
+
+
+def _compiled(choice: Choice, like: Tensor, backend: str) -> tuple[Any, dict[str, Any]]:
+    """The kind's device function, or None if it can have none, and the numbers that it takes."""
+    formula, numbers = choice.kind.bind(choice.settings)
+    options = Options(formula, "xyxy", "sum", backend)
+    placed = tuple(placed_scalar(name, value, like) for name, value in formula.named(numbers).items())
+    kernel = backends.choose(backend, like.device)
+    numbers = read_scalars(options, Inputs(like, like, None, None, placed, None), kernel).settings
+    prepared = backends.prepare(options, numbers, like.device)
+    return prepared.function if isinstance(prepared, TritonLaunch) else None, formula.named(numbers)
+
+
+def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTerms, backend: str) -> Tensor:
+    rule, class_loss = terms.box, terms.class_loss
+    functions, numbers = zip(*(_compiled(choice, labels.box, backend) for choice in rule.choices), strict=True)
+    if any(function is None for function in functions):
+        return pytorch.losses(head, labels, assignment, terms, backend)
+    layout = layout_of(head, labels, assignment)
+    if rule.moving_mean is not None:
+        mean = running_mean.move(rule.moving_mean, rule, layout)
+        numbers = tuple(own | {"running_mean": mean} if "running_mean" in own else own for own in numbers)
+    arguments = {
+        "class_weights": terms.class_weights,
+        "contrast": rule.contrast,
+        "contrast_below": rule.contrast_below,
+        "settings": tuple(numbers[0].values()),
+        "other_settings": tuple(numbers[-1].values()),
+        "gamma": class_loss.gamma,
+        "background_factor": class_loss.background_factor,
+        "object_factor": class_loss.object_factor,
+        **dict(zip(("box_gain", "class_gain", "side_gain"), terms.gains, strict=True)),
+        "FORMULA": functions[0],
+        "OTHER_FORMULA": functions[-1],
+        "CLASS_LOSS": class_loss.name,
+    }
+    return _Losses.apply(head.box_logits, head.class_logits, head[2:], labels, assignment, layout, arguments)

@@ -1,0 +1,85 @@
+"""Moves Wise-IoU's running mean in two launches, as `modules.update_running_mean` does."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ... import kinds, modules
+from ...core.backends.triton import formulas
+from ...core.backends.triton.launcher import kernel
+from ..box_term import BoxRule
+from .geometry import anchor_points, boxes_in_pixels, decode, label_corners
+from .layout import launch
+from .terms import box_loss, column_sums
+
+MOMENTUM = tl.constexpr(modules.MOMENTUM)
+LEAST_MEAN = tl.constexpr(modules._LEAST_MEAN)
+_IOU, _ = kinds.resolve("iou").bind({})
+
+
+@kernel(fuse_multiply_add=False)
+def misses_kernel(
+    box_logits: tl.tensor,
+    boxes: tl.tensor,
+    anchor_labels: tl.tensor,
+    weights: tl.tensor,
+    contrast: tl.tensor,
+    partials: tl.tensor,
+    box_image_stride: tl.int64,
+    box_channel_stride: tl.int64,
+    anchors: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    contrast_below: tl.float32,
+    LOW_CONTRAST: tl.constexpr,
+    FORMULA: tl.constexpr,
+    STRIDES: tl.constexpr,
+    BINS: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A block's sum of 1 - IoU, and its count. With `contrast`, only the images on one side of the limit count."""
+    image, anchor = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot = image * anchors + anchor
+    weight = tl.load(weights + slot, mask=anchor < anchors, other=0.0)
+    counted = weight > 0
+    if contrast is not None:
+        low = tl.load(contrast + image) < contrast_below
+        counted &= low if LOW_CONTRAST else ~low
+    x, y, stride, _ = anchor_points(anchor, height, width, STRIDES)
+    reach = decode(box_logits + image * box_image_stride + anchor, box_channel_stride, counted, BINS, PADDED)
+    target = label_corners(boxes, tl.load(anchor_labels + slot, mask=counted, other=-1), height, width)
+    miss = box_loss(boxes_in_pixels(x, y, stride, reach), target, counted, weight, (), FORMULA)[0]
+    sums = partials + 2 * (image * tl.num_programs(0) + tl.program_id(0))
+    tl.store(sums, tl.sum(miss))
+    tl.store(sums + 1, tl.sum(counted.to(tl.float32)))
+
+
+@kernel()
+def mean_kernel(partials: tl.tensor, mean: tl.tensor, copy: tl.tensor, blocks: tl.int32) -> None:
+    before = tl.load(mean)
+    total, count = tl.split(column_sums(partials, blocks, 2))
+    batch = tl.minimum(tl.maximum(total / count, LEAST_MEAN), 1.0)
+    after = tl.where((count > 0) & (total < float("inf")), before + MOMENTUM * (batch - before), before)
+    tl.debug_barrier()  # every warp has read the mean
+    tl.store(mean, after)
+    tl.store(copy, after)
+
+
+def move(mean: Tensor, rule: BoxRule, layout: dict[str, Any]) -> Tensor:
+    """In place. It returns a copy, since another batch may move the mean before this one's backward."""
+    first, last = rule.choices[0].has_mean, rule.choices[-1].has_mean
+    arguments = layout | {
+        "contrast": None if first and last else rule.contrast,
+        "contrast_below": rule.contrast_below,
+        "partials": mean.new_empty(layout["blocks"], 2),
+        "mean": mean,
+        "copy": torch.empty_like(mean),
+        "LOW_CONTRAST": first,
+        "FORMULA": formulas.built_in(_IOU),
+    }
+    launch(misses_kernel, arguments)
+    launch(mean_kernel, arguments, (1, 1, 1), warps=8)
+    return arguments["copy"]
