@@ -16,7 +16,7 @@ HELP = f"""\
 usage: smoothciou bench model=yolo11n.pt data=night.yaml [batch=16 imgsz=640 device=0 steps=96 ...]
 
 Times real training steps, stock Ultralytics and ours in turns, and leaves no run behind. Give it the arguments that
-you train with.
+you train with, less those about the run itself, such as project= and resume.
 
   steps=               how many steps of each to time: 96 on a GPU and 12 on a CPU, rounded up to whole turns
 {LOSS_HELP}"""
@@ -36,7 +36,7 @@ def measure(words: list[str]) -> "Timings":
     from ultralytics.utils import LOGGER  # isort: skip  (after ours, which says how to install it)
     from ultralytics.utils.torch_utils import unset_deterministic  # isort: skip
 
-    if refused := [name for name, _ in pairs(words) if name in _REFUSED]:
+    if refused := [name for name, value in pairs(words) if name in _REFUSED and (name, value) not in _FIXED.items()]:
         raise ValueError(f"bench takes no {refused[0]}=: it times plain steps, and keeps no run")
     # A run's args.yaml, given as cfg=, holds all of those.
     arguments = {name: value for name, value in read_arguments(words).items() if name not in _REFUSED}

@@ -224,7 +224,7 @@ class TimingMixin:
             return torch.cuda.max_memory_allocated(self.device)
         if self.device.type != "cpu":
             return None
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        os.environ["KINETO_LOG_LEVEL"] = "6"  # Ultralytics' 5 lets the profiler print each start and stop
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             step()
         return cpu_peak_bytes(profiler)

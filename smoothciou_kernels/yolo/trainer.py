@@ -71,9 +71,18 @@ class SafeRunMixin:
         if arguments and _RECIPE not in os.environ:  # a rank is handed its arguments by the launching trainer
             self.args = get_cfg(DEFAULT_CFG_DICT | arguments)
         if RANK in (-1, 0):
+            self._check_folder()
+
+    def _check_folder(self) -> None:
+        # Ultralytics 8.3 makes the folder as it picks its name, so it must pick only once.
+        try:
             folder = get_save_dir(self.args)
-            check_folder(folder)
-            check_folder(folder / "weights")
+        except OSError as error:
+            check_folder(Path(error.filename))
+            raise
+        self.args.save_dir = str(folder)
+        check_folder(folder)
+        check_folder(folder / "weights")
 
     def train(self) -> Any:
         with _recipe_for_ranks(self.stock_trainer, self.job) if self.ddp else nullcontext():

@@ -9,6 +9,8 @@ def _isolated(tmp_path, monkeypatch):
     from ultralytics.utils import SETTINGS
 
     SETTINGS.update(sync=False)
+    for name in ("get_github_assets", "safe_download"):  # it looks for any missing .pt file there, offline or not
+        monkeypatch.setattr(f"ultralytics.utils.downloads.{name}", lambda *_, **__: pytest.fail("a file is missing"))
     monkeypatch.chdir(tmp_path)
     yield
     torch.use_deterministic_algorithms(False)

@@ -31,7 +31,7 @@ def words(tmp_path):
 def test_it_prints_every_ratio_and_leaves_no_run(device, words, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("ultralytics.engine.trainer.check_amp", lambda model: device != "cpu")  # it downloads a model
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    main(["bench", *words, "kind=siou", f"device={device}"])
+    main(["bench", *words, "kind=siou", "plots=False", f"device={device}"])
     output = capsys.readouterr().out
     for title in ("step", "  waiting for the loader", "criterion, forward and back", "peak memory"):
         assert re.search(rf"^{title} +[\d,.]+ (ms|MB) +[\d,.]+ (ms|MB) +\d+\.\d\dx$", output, re.MULTILINE), title

@@ -75,14 +75,14 @@ def test_a_file_that_is_no_model(name, content, message):
     assert message in mistake("train", f"model={name}", "data=night.yaml")
 
 
-def test_a_folder_that_cannot_be_written(arguments, tmp_path, monkeypatch):
+def test_a_folder_that_cannot_be_written(arguments, monkeypatch):
     assert "data.yaml is a file" in mistake("train", MODEL, *as_words(arguments | {"project": arguments["data"]}))
 
     def refuse(**_):  # root may write anywhere, so a folder's mode would not do
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
     monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
-    assert f"{tmp_path} is not writable (Permission denied)" in mistake("train", MODEL, *as_words(arguments))
+    assert "is not writable (Permission denied)" in mistake("train", MODEL, *as_words(arguments))
 
 
 def test_resuming_a_finished_run(arguments, tmp_path):
