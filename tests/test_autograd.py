@@ -77,14 +77,19 @@ def test_weights_and_settings_can_be_learned(route, boxes):
         options = {"weight": weight, "lambda_dist": lambda_dist, "eps_shape": eps_shape, "avg_factor": avg_factor}
         return route.loss(pred, target, mask=mask, **options)
 
-    assert torch.autograd.gradcheck(loss, (pred.requires_grad_(), *learned), fast_mode=route.name == "interpreter")
+    assert torch.autograd.gradcheck(loss, (pred.requires_grad_(), *learned), fast_mode=route.name == "triton-ptx")
     assert torch.autograd.gradgradcheck(loss, (pred, *learned), fast_mode=True)
 
 
-def test_a_setting_that_the_kind_ignores_has_gradient_zero(route, boxes):
-    lambda_dist = route.tensor(3.0, grad=True)
-    route.loss(*boxes, kind="iou", lambda_dist=lambda_dist).backward()
-    assert lambda_dist.grad == 0
+def test_a_setting_changed_before_backward_never_changes_the_gradient(route, boxes):
+    pred, lambda_dist = boxes[0].requires_grad_(), route.tensor(3.0)
+    loss = route.loss(pred, boxes[1], lambda_dist=lambda_dist, reduction="none").sum()
+    lambda_dist.fill_(1)
+    if route.name == "native":  # it was read in forward
+        assert_close(torch.autograd.grad(loss, pred), torch.autograd.grad(reference(*boxes, reduction="sum"), pred))
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -147,9 +152,9 @@ def test_nothing_of_size_n_is_allocated_but_gradients(route, masked):
     pred, target = (route.tensor(part) for part in pairs(10_000))
     options = {"mask": target[:, 0] > 100, "weight": target[:, 1]} if masked else {}
     pred.requires_grad_()
-    gradients = 2 if route.name in GPU and not masked else 1  # there one is saved, and another returned
+    route.loss(pred, target)  # the backend's proof allocates too
     spare = 5000 + (pred.nbytes if route.name in GPU and masked else 0)  # CUDA's count_nonzero widens the mask
     used = memory(lambda: (2 * route.loss(pred, target, **options)).backward(), pred.device)
-    assert pred.nbytes <= used.allocated < gradients * pred.nbytes + 5000
+    assert pred.nbytes <= used.allocated < pred.nbytes + 5000
     both = partial(box_loss_and_grad, pred, target, box_format="xyxy", backend=route.backend, **options)
     assert memory(both, pred.device).allocated < pred.nbytes + spare

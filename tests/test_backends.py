@@ -1,27 +1,32 @@
-"""The choice of a backend, where some are missing."""
+"""The choice of a backend, its proof at first use, and what happens where one is missing or wrong."""
 
+import re
 import shutil
 import sys
 import warnings
+from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
 
 from smoothciou_kernels import backends, box_loss
 from smoothciou_kernels.core import backends as kernels
-from smoothciou_kernels.core.backends import native
+from smoothciou_kernels.core.backends import gpu, native
 from smoothciou_kernels.core.backends.interface import UnusableError
 
-from .helpers import pairs, run_python
+from .helpers import differentiate, pairs, run_python
 from .rigs.builds import ROOT
+from .routes import CPU
 
-CUDA = torch.device("cuda", 0)
+loss = partial(box_loss, box_format="xyxy")
 
 
-@pytest.fixture
-def untried(monkeypatch):
-    monkeypatch.setattr(kernels, "_loaded", {})
+def assert_right(function):
+    assert_close(differentiate(function, *pairs(20)), differentiate(partial(loss, backend="reference"), *pairs(20)))
 
 
 def test_backends_says_where_each_runs():
@@ -52,31 +57,158 @@ def test_an_extension_that_will_not_load(tmp_path):
     assert "does not load" in output and "pip install --force-reinstall" in output.splitlines()[-1]
 
 
-def test_without_triton_a_gpu_takes_the_extension(untried, monkeypatch):
-    monkeypatch.setitem(sys.modules, "smoothciou_kernels.core.backends.triton", None)
-    monkeypatch.setattr(native, "load", lambda device: native.CudaKernel(None, device.index))
+def test_a_stale_extension_is_refused_with_the_cure(untried, monkeypatch):
+    monkeypatch.setattr("smoothciou_kernels._cpu.kinds_digest", "another")
+    with pytest.warns(RuntimeWarning, match="stale.*pip install"):
+        assert_right(loss)
+    monkeypatch.undo()
+    monkeypatch.setattr("smoothciou_kernels._cpu.sources_digest", "another")
+    with pytest.raises(UnusableError, match="stale"):
+        native.load(CPU)
+
+
+@pytest.fixture
+def extension(emulator):
+    try:
+        emulator.extension()
+    except UnusableError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("cause", ["None in sys.modules", "3.3.1 is older than 3.4"])
+def test_without_a_usable_triton_a_gpu_takes_the_extension(extension, untried, monkeypatch, cause):
+    if "None" in cause:
+        monkeypatch.setitem(sys.modules, "triton", None)
+    else:
+        monkeypatch.setattr("triton.__version__", "3.3.1")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert kernels.choose("auto", CUDA).name == "native"
-    with pytest.raises(UnusableError, match="Triton cannot be imported"):
-        box_loss(*pairs(1), box_format="xyxy", backend="triton")
+        assert_right(loss)
+    assert kernels.choose("auto", CPU).detail == "CUDA"
+    with pytest.raises(UnusableError, match=f"Triton cannot be imported.*{cause}.*triton-windows"):
+        loss(*pairs(1), backend="triton")
 
 
-def test_a_gpu_that_neither_backend_fits_warns_once_with_both_causes(untried, monkeypatch):
-    triton = pytest.importorskip("smoothciou_kernels.core.backends.triton")
+def plant(monkeypatch, emulator, old, new):
+    """A fault in each Triton kernel's machine code."""
+    run = emulator.run
+    monkeypatch.setattr(
+        emulator, "run", lambda ptx, name, *rest: run(ptx.replace(old, new) if name[0] != "_" else ptx, name, *rest)
+    )
 
-    def too_old(*_):
-        raise RuntimeError("PTX feature requires sm_70")
+
+def test_a_wrong_kernel_is_passed_over_with_one_warning(extension, emulator, untried, monkeypatch):
+    plant(monkeypatch, emulator, "0f3F000000", "0f3F008000")  # a half becomes 0.502
+    with pytest.warns(
+        RuntimeWarning, match="using backend='native'.*Triton.*failed its check.*reference has"
+    ) as caught:
+        assert_right(loss)
+        assert_right(loss)
+    assert len(caught) == 1
+    with pytest.raises(UnusableError, match="failed its check"):
+        loss(*pairs(1), backend="triton")
+
+
+def test_the_proof_reaches_the_cached_launcher(emulator, untried, monkeypatch):
+    from smoothciou_kernels.core.backends.triton.launcher import Replay
 
     def not_built(_):
         raise UnusableError("nvcc was not found")
 
-    monkeypatch.setattr(torch, "empty", lambda *_, **__: torch.zeros(0, 4))
-    monkeypatch.setattr(triton.TritonKernel, "run", too_old)
+    monkeypatch.setattr(Replay, "__call__", lambda *_: 1 / 0)
     monkeypatch.setattr(native, "load", not_built)
-    with pytest.warns(RuntimeWarning, match="requires sm_70.*nvcc was not found") as caught:
-        assert [kernels.choose("auto", CUDA).name for _ in range(2)] == ["reference"] * 2
+    with pytest.warns(RuntimeWarning, match="slow PyTorch reference.*ZeroDivisionError.*nvcc was not found") as caught:
+        assert_right(loss)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, FakeTensorMode, partial(torch.autocast, "cpu"), partial(torch.device, "meta")]
+)
+def test_the_first_use_may_come_under_any_mode_and_draws_no_random_number(emulator, untried, mode):
+    state, before = torch.get_rng_state(), emulator.launches
+    with warnings.catch_warnings(), mode():
+        warnings.simplefilter("error")
+        assert kernels.choose("auto", CPU).name == "triton"
+    assert emulator.launches - before == 2 and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        partial(torch.compile, backend="aot_eager", fullgraph=True),
+        lambda function: make_fx(function)(*pairs(20)),
+        lambda function: lambda pred, target: torch.func.vmap(function)(pred, target).mean(),
+    ],
+    ids=["compile", "make_fx", "vmap"],
+)
+def test_the_first_call_may_come_under_a_compiler(emulator, untried, wrap):
+    torch.compiler.reset()
+    assert_right(wrap(lambda pred, target: loss(pred, target, backend="triton")))
+
+
+def test_graph_capture_puts_the_proof_off_and_no_further(emulator, untried, monkeypatch):
+    with monkeypatch.context() as capture:
+        capture.setattr(gpu, "is_capturing", lambda _: True)
+        capture.setattr("smoothciou_kernels.core.backends.proof.require_close", lambda *_: pytest.fail("it waited"))
+        assert_right(loss)
+    plant(monkeypatch, emulator, "0f3F000000", "0f3F008000")
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        assert_right(loss)
+
+
+@pytest.mark.slow
+def test_each_private_name_of_torch_may_be_missing():
+    """Each is hidden while the package is imported, since torch itself still needs it."""
+    code = r"""if True:
+        import re, sys, torch
+        from functools import partial, reduce
+        from torch.fx.experimental.proxy_tensor import make_fx
+        source = open("smoothciou_kernels/core/compat.py").read()
+        paths = [f"_C.{path}" for path in re.findall(r'"torch._C",\s+"(.*?)"', source)]
+        pred, target = torch.rand(2, 9, 4) + 1
+        for path in [*paths, "_C._dynamo.guards._empty_strided_cpu", "autograd.forward_ad._current_level"]:
+            *owners, name = path.split(".")
+            owner = reduce(getattr, owners, torch)
+            hidden = vars(owner).pop(name, None)
+            for module in [module for module in sys.modules if module.startswith("smoothciou_kernels")]:
+                if ops := getattr(sys.modules.pop(module), "LIBRARY", None):
+                    ops._destroy()
+            from smoothciou_kernels import box_loss
+            if hidden is not None:
+                setattr(owner, name, hidden)
+            results = []
+            for backend in ("native", "reference"):
+                loss = partial(box_loss, box_format="cxcywh", backend=backend)
+                jacobian = torch.autograd.functional.jacobian
+                traced = make_fx(lambda p, t: loss(p, t))(target, target)
+                results.append([jacobian(loss, (pred, target), vectorize=many) for many in (False, True)])
+                results[-1] += [torch.func.grad(loss)(pred, target), traced(pred, target)]
+            torch.testing.assert_close(*results)
+            print("without", path)
+    """
+    assert run_python("-c", code).count("without") == 9
+
+
+def test_no_private_name_of_torch_is_used_elsewhere():
+    private = re.compile(r"\b(torch|triton|forward_ad)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\S* import .*\b_[a-z]")
+    files = [path for path in (ROOT / "smoothciou_kernels").rglob("*.py") if path.name != "compat.py"]
+    assert files and not [path for path in files if private.search(path.read_text(encoding="utf-8"))]
+
+
+@pytest.mark.slow
+def test_tritons_interpreter_runs_it_on_a_cpu():
+    pytest.importorskip("triton", minversion="3.4")
+    code = """if True:
+        import torch
+        from smoothciou_kernels import box_loss_and_grad, kinds
+        pred, target = torch.rand(2, 9, 4).add(1).bfloat16()
+        for kind in ("smooth_ciou", lambda pair: kinds.siou(pair) ** 2):
+            options = {"box_format": "cxcywh", "kind": kind}
+            results = [box_loss_and_grad(pred, target, backend=name, **options) for name in ("triton", "reference")]
+            torch.testing.assert_close(*results)
+    """
+    run_python("-c", code, env={"TRITON_INTERPRET": "1"})
 
 
 def test_a_named_backend_raises_on_a_device_that_it_does_not_serve(untried):
@@ -86,6 +218,6 @@ def test_a_named_backend_raises_on_a_device_that_it_does_not_serve(untried):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_cuda_module_reports_a_missing_driver():
-    module = pytest.importorskip("smoothciou_kernels._cuda", reason="built without nvcc")
-    with pytest.raises(RuntimeError, match="CUDA error"):
-        module.check(0)
+    pytest.importorskip("smoothciou_kernels._cuda", reason="built without nvcc")
+    code = "import smoothciou_kernels._cuda as module; module.check(0)"  # here the emulator may have loaded its driver
+    assert "RuntimeError: CUDA error" in run_python("-c", code, succeeds=False)

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
-from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad
+from smoothciou_kernels import BoxLoss, SmoothCIoULoss, box_loss, box_loss_and_grad, kinds
 from smoothciou_kernels.core import backends as kernels
 from smoothciou_kernels.core.backends import reference
 
@@ -78,6 +78,19 @@ def test_compiled_broadcasting_learned_settings_and_torch_func(route):
     assert_close(results(torch.compile(work, backend="aot_eager", fullgraph=True)), results(work))
 
 
+@pytest.mark.parametrize("kind", ["wiou_v3", "own"])
+@only_routes("native", *GPU)
+def test_a_compiled_box_loss_module_of_any_kind(route, kind):
+    def own(pair, gain=0.5):
+        return kinds.diou(pair) + gain * torch.log(pair.w / pair.target_w) ** 2
+
+    eager, twin = (BoxLoss(own if kind == "own" else kind, box_format="xyxy").to(route.device) for _ in range(2))
+    compiled = torch.compile(twin, backend="aot_eager", fullgraph=True)
+    for rows in (6, 6, 9):
+        pred, target, weight, _ = batch(route, rows)
+        assert_close(*(differentiate(partial(f, weight=weight), pred, target) for f in (compiled, eager)))
+
+
 @only_routes(*BACKENDS)
 def test_compiled_loss_and_grad(route):
     pred, target, _, mask = batch(route, 6)
@@ -109,26 +122,11 @@ def test_compiled_autograd(route, masked):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @only_routes("native", *GPU)
 def test_opcheck(route, reduction):
+    """It raises on what it finds."""
     pred, target, weight, mask = batch(route, 6)
-    rest = (
-        weight,
-        mask,
-        route.tensor(3.0),
-        route.tensor(0.1),
-        None,
-        "smooth_ciou",
-        "xyxy",
-        "max",
-        reduction,
-        route.backend,
-    )
-    results = torch.library.opcheck(
-        torch.ops.smoothciou.run.default, (pred, target.half(), *rest, None, [True, True, False])
-    )
-    results |= torch.library.opcheck(
-        torch.ops.smoothciou.box_loss.default, (pred.requires_grad_(), target.requires_grad_(), *rest)
-    )
-    assert set(results.values()) == {"SUCCESS"}
+    rest = (weight, mask, route.tensor([3.0, 0.1]), None, "smooth_ciou_max", "xyxy", reduction, route.backend)
+    torch.library.opcheck(torch.ops.smoothciou.run.v2, (pred, target.half(), *rest, None, [True, True, False]))
+    torch.library.opcheck(torch.ops.smoothciou.box_loss.v2, (pred.requires_grad_(), target.requires_grad_(), *rest))
 
 
 TRACERS = {

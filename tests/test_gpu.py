@@ -71,6 +71,20 @@ def test_no_host_sync(route, rows):
     assert pred.grad.isfinite().all()
 
 
+def test_the_first_call_may_come_under_capture_or_with_syncs_forbidden(route, untried):
+    pred, target = (route.tensor(part) for part in pairs(100))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = route.loss(pred, target)
+    graph.replay()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        proven = route.loss(pred, target)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(captured, proven) and kernels.choose(route.backend, pred.device).is_proven
+
+
 def test_more_rows_than_one_round_of_blocks(route):
     pred, target = (route.tensor(part) for part in pairs(4096))
     found = box_loss_and_grad(pred.repeat(1100, 1), target.repeat(1100, 1), box_format="xyxy", backend=route.backend)

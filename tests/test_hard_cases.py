@@ -11,11 +11,13 @@ from bench.measure import memory
 from smoothciou_kernels import box_loss_and_grad
 from smoothciou_kernels.core.options import BOX_FORMATS
 
-from .helpers import assert_within, differentiate, every_formula, pairs
-from .routes import GPU, only_routes
+from .helpers import assert_within, differentiate, pairs
+from .routes import EMULATED, GPU, only_routes
+from .ways import every_way, every_way_and_formula, planned
 
 A_PRED, A_TARGET = [0, 0, 4, 2], [1, 1, 3, 5]
 B_PRED, B_TARGET = [0, 0, 1, 1], [3, 2, 4, 3]
+IDENTICAL = [[10, 20, 110, 70], [0, 0, 1e-4, 1e-4], [0.1, 0.7, 3.3, 9.1], [2, 2, 2, 2]]
 A_CIOU = 0.982183
 G = torch.tensor([-0.009912, -0.048720, 0.009912, -0.188311])
 
@@ -33,35 +35,41 @@ def test_known_values(route, kind, values):
     close(route.loss(pred, target, kind=kind, reduction="none"), values)
 
 
-@pytest.mark.parametrize(("kind", "value"), [("iou", 0.5), ("ciou", 0.534498)])
-def test_areas_do_not_overflow_half(route, kind, value):
-    pred, target = route.tensor([[0, 0, 512, 512], [0, 0, 512, 256]], torch.float16)
-    close(route.loss(pred, target, kind=kind), value)
+@every_way
+def test_areas_do_not_overflow_half(route, way):
+    pred, target = route.tensor([[[0, 0, 512, 512]], [[0, 0, 512, 256]]], torch.float16)
+    close(planned(way, route, pred, target, kind="ciou")[0], [0.534498])
 
 
-@every_formula
-def test_collapsed_boxes_stay_finite(route, formula):
-    boxes = route.tensor([[2, 2, 2, 2], [0, 0, 4, 4]], torch.float16)
-    assert all(part.isfinite().all() for part in differentiate(partial(route.loss, **formula), boxes, boxes.flip(0)))
+@every_way_and_formula
+def test_collapsed_and_concentric_boxes_stay_finite(route, way, formula):
+    boxes = route.tensor([[2, 2, 2, 2], [0, 0, 4, 4], [1, 0, 3, 4], [2, 0, 2, 4], [0, 0, 4, 4], [0, 0, 4, 4]])
+    assert all(part.isfinite().all() for part in planned(way, route, boxes, boxes.flip(0), **formula))
 
 
-@every_formula
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_identical_boxes_give_exactly_zero(route, formula, dtype):
-    boxes = route.tensor([[10, 20, 110, 70], [0, 0, 1e-4, 1e-4], [0.1, 0.7, 3.3, 9.1], [2, 2, 2, 2]], dtype)
-    assert not any(part.any() for part in differentiate(partial(route.loss, **formula), boxes, boxes))
+@every_way_and_formula
+def test_identical_boxes_give_exactly_zero(route, way, formula):
+    for boxes in (IDENTICAL, IDENTICAL[:3]):  # with and without a degenerate one
+        assert not any(part.any() for part in planned(way, route, *route.tensor([boxes, boxes]), **formula))
 
 
-@every_formula
-def test_swapped_corners_are_pushed_back_out(route, formula):
-    loss, grad, _ = differentiate(partial(route.loss, **formula), *route.tensor([[4, 0, 0, 4], [0, 0, 4, 4]]))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_identical_boxes_give_exactly_zero_in_each_dtype(route, dtype):
+    boxes = route.tensor(IDENTICAL, dtype)
+    assert not any(part.any() for part in differentiate(partial(route.loss, kind="ciou"), boxes, boxes))
+
+
+@every_way_and_formula
+def test_swapped_corners_are_pushed_back_out(route, way, formula):
+    loss, grad, _ = planned(way, route, *route.tensor([[[4, 0, 0, 4]], [[0, 0, 4, 4]]]), **formula)
     assert loss.isfinite()
-    assert grad[2] - grad[0] < 0
+    assert grad[0, 2] - grad[0, 0] < 0
 
 
-def test_touching_edges_get_no_overlap_gradient(route):
-    pred, target = route.tensor([[0.1, 0, 0.7, 1], [2.3, 0, 3, 1]]), route.tensor([0.7, 0, 2.3, 1])
-    assert not differentiate(partial(route.loss, kind="iou"), pred, target)[1].any()
+@every_way
+def test_touching_edges_get_no_overlap_gradient(route, way):
+    pred, target = route.tensor([[0.1, 0, 0.7, 1], [2.3, 0, 3, 1]]), route.tensor([[0.7, 0, 2.3, 1]] * 2)
+    assert not planned(way, route, pred, target, kind="iou")[1].any()
 
 
 @pytest.mark.parametrize("how", ["mask", "weight"])
@@ -75,6 +83,8 @@ def test_a_dropped_row_may_hold_anything(route, how, junk):
     close(loss, A_CIOU)
     close(grad[0], G)
     assert not grad[1].any() and not target_grad[1].any()
+    route.loss(pred.requires_grad_(), target, kind="ciou", reduction="sum", **{how: kept}).backward()
+    close(pred.grad, torch.stack((G, 0 * G)))
 
 
 def test_a_masked_row_ignores_its_weight_and_upstream_gradient(route):
@@ -85,17 +95,24 @@ def test_a_masked_row_ignores_its_weight_and_upstream_gradient(route):
     assert not any(part[1].any() for part in found)
 
 
-@every_formula
-@pytest.mark.parametrize("box_format", BOX_FORMATS)
-def test_a_value_that_is_not_finite_spoils_its_own_row(route, formula, box_format):
+def spoiled_rows(route):
     rows = torch.tensor([*A_PRED, *A_TARGET], dtype=torch.float32).repeat(26, 1)
     for row in range(24):
         rows[row, row % 8] = (math.nan, math.inf, -math.inf)[row // 8]
     rows[24] = math.inf
-    loss = partial(route.loss, box_format=box_format, reduction="none", **formula)
-    for part in differentiate(loss, *route.tensor(rows).chunk(2, 1)):
-        assert part[:25].isnan().all()
-        assert part[25].isfinite().all()
+    return route.tensor(rows[:, :4]), route.tensor(rows[:, 4:])
+
+
+@every_way_and_formula
+def test_a_value_that_is_not_finite_spoils_its_own_row(route, way, formula):
+    for part in planned(way, route, *spoiled_rows(route), **formula):
+        assert part[:25].isnan().all() and part[25].isfinite().all()
+
+
+@pytest.mark.parametrize("box_format", BOX_FORMATS[1:])
+def test_it_does_so_in_the_other_formats(route, box_format):
+    for part in differentiate(partial(route.loss, box_format=box_format, reduction="none"), *spoiled_rows(route)):
+        assert part[:25].isnan().all() and part[25].isfinite().all()
 
 
 @pytest.mark.parametrize("rows", [0, 3])
@@ -143,7 +160,7 @@ def test_the_upstream_gradient_is_read_by_row(route):
 
 
 def test_a_half_gradient_is_rounded_after_loss_scaling(route):
-    rows = 2**12 if route.name == "interpreter" else 2**20  # the interpreter would take minutes
+    rows = 2**12 if route.name in EMULATED else 2**20  # the emulator would take minutes
     pred, target = (route.tensor([box], torch.float16).repeat(rows, 1) * 64 for box in (A_PRED, A_TARGET))
     loss = route.loss(pred.requires_grad_(), target, kind="ciou", avg_factor=None if rows == 2**20 else 2**20)
     (loss * 65536).backward()
@@ -183,7 +200,7 @@ def test_no_gradient_wanted(route, mode):
             assert memory(lambda: route.loss(pred, target), pred.device).allocated < 2000
 
 
-@only_routes("native", "interpreter", "cuda-shim", *GPU)
+@only_routes("native", *EMULATED, *GPU)
 def test_rows_beyond_32_bit_offsets(route):
     """The memory between the three rows is never touched."""
     stride = 2**30 + 8

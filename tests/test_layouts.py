@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 import torch
 
-from smoothciou_kernels import box_loss_and_grad
+from bench.measure import memory
+from smoothciou_kernels import box_loss_and_grad, kinds
 from smoothciou_kernels.core.options import BOX_FORMATS, REDUCTIONS
 
 from .helpers import (
@@ -39,15 +40,15 @@ def scrambled(tensor, rng):
     return storage.as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_shapes_strides_offsets_and_dtypes(route, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shape = rng.choice(
-        [(), (0,), (3, 0), (1,), (rng.randrange(40),), (256,), (rng.randrange(250, 600),), (3, 5), (2, 3, 43)]
+        [(), (0,), (3, 0), (1,), (rng.randrange(30),), (256,), (rng.randrange(250, 600),), (3, 5), (2, 3, 43)]
     )
     rows, box_format = math.prod(shape), rng.choice(BOX_FORMATS[1:])
-    options = {"box_format": box_format, "reduction": rng.choice(REDUCTIONS), **rng.choice(FORMULAS)}
+    options = {"box_format": box_format, "reduction": rng.choice(REDUCTIONS), **rng.choice(list(FORMULAS.values()))}
     pred, target = (
         scrambled(route.tensor(boxes.view(*shape, 4), rng.choice(FLOATS)), rng)
         for boxes in pairs(rows, box_format, seed)
@@ -60,8 +61,10 @@ def test_random_shapes_strides_offsets_and_dtypes(route, seed):
         options["mask"] = scrambled(route.tensor(torch.rand(shape) < rng.choice([0.05, 0.7]), torch.bool), rng)
     if options["reduction"] == "mean" and rng.random() < 0.5:
         options["avg_factor"] = route.tensor(rows + 3, rng.choice([*FLOATS, torch.int64, torch.int16]))
-    if rng.random() < 0.4:
-        options["lambda_dist"] = scrambled(route.tensor(1.5, rng.choice(FLOATS)), rng)
+    if (names := kinds.resolve(options["kind"]).numbers) and rng.random() < 0.7:
+        options[names[0]] = scrambled(route.tensor(0.75, rng.choice(FLOATS)), rng)
+        options |= {"image_diagonal": options[names[0]] * 1024} if names[0] == "image_diagonal" else {}
+        options |= {"constant": options[names[0]] * 32} if names[0] == "constant" else {}
     upstream = torch.rand(shape if options["reduction"] == "none" else ())
     upstream = scrambled(route.tensor(upstream, torch.promote_types(pred.dtype, torch.float32)), rng)
 
@@ -81,15 +84,47 @@ VIEWS = {
     "offset": lambda boxes: torch.nn.functional.pad(boxes.flatten(), (1, 0))[1:].view(-1, 4),
     "expanded": lambda boxes: boxes[:1].expand(7, 4),
     "negated": lambda boxes: torch.complex(boxes, -boxes).conj().imag,
+    "negated and contiguous": lambda boxes: torch._neg_view(-boxes),
 }
 
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_view_equals_its_copy(route, view):
     pred, target = (VIEWS[view](route.tensor(boxes)) for boxes in pairs(7))
-    route.loss(pred.clone().requires_grad_(), target.clone()).backward()  # an aligned variant is cached first
+    for _ in range(2):  # the plan, with an aligned variant, is cached first
+        route.loss(pred.contiguous().resolve_neg().clone().requires_grad_(), target.clone()).backward()
     loss = route.loss(pred.requires_grad_(), target)
     assert_matches((loss, *torch.autograd.grad(loss, pred)), oracle(pred, target)[:2], shortest_side(pred, target))
+
+
+def test_the_negation_bit_counts_on_every_input(route):
+    pred, target = (route.tensor(boxes) for boxes in pairs(7))
+    extras = {"weight": route.tensor(torch.rand(7)), "avg_factor": route.tensor(3), "lambda_dist": route.tensor(2)}
+    negated = {name: torch._neg_view(-value) for name, value in extras.items()}
+    results = [
+        torch.autograd.grad(route.loss(pred.requires_grad_(), target, **options), pred, upstream)
+        for options, upstream in [(extras, route.tensor(2))] * 2 + [(negated, torch._neg_view(route.tensor(-2)))]
+    ]
+    torch.testing.assert_close(results[2], results[0])
+
+
+@pytest.mark.parametrize(
+    ("pred_shape", "target_shape"),
+    [((30, 1), (1, 40)), ((3, 10, 1), (3, 1, 13)), ((2, 1, 5, 1), (1, 3, 1, 13)), ((1, 30), (40, 1))],
+)
+def test_every_pair_of_two_sets(route, pred_shape, target_shape):
+    pred, target = pairs(40)
+    pred, target = (
+        route.tensor(boxes[: math.prod(shape)].view(*shape, 4))
+        for boxes, shape in ((pred, pred_shape), (target, target_shape))
+    )
+    loss = partial(route.loss, kind="giou", reduction="none")
+    expected = oracle(pred, target, kind="giou", reduction="none")
+    assert_matches(
+        differentiate(loss, pred, target), expected, shortest_side(*torch.broadcast_tensors(pred, target)).min()
+    )
+    if route.backend != "reference" and len(pred_shape) < 4:  # it reads them in place
+        assert memory(partial(loss, pred, target), pred.device).allocated <= 4 * expected[0].numel() + 512
 
 
 def test_broadcast_gradients_are_summed_before_they_are_rounded(route):

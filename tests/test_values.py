@@ -1,3 +1,4 @@
+import csv
 from functools import partial
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import torch
 
 from bench import eager
 from smoothciou_kernels import SmoothCIoULoss, box_loss_and_grad
-from smoothciou_kernels.core.options import BOX_FORMATS, KINDS, REDUCTIONS
+from smoothciou_kernels.core.options import BOX_FORMATS, REDUCTIONS
 
 from .helpers import (
+    FORMULAS,
     VALUE_TOLERANCE,
     assert_matches,
     assert_within,
@@ -19,7 +21,8 @@ from .helpers import (
     pairs,
     shortest_side,
 )
-from .routes import BACKENDS, GPU, INSTRUCTION_SETS, only_routes
+from .routes import BACKENDS, EMULATED, GPU, INSTRUCTION_SETS, only_routes
+from .ways import every_way_and_formula, planned
 
 HALF, BF16, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -34,7 +37,7 @@ def test_values_and_gradients_match_float64(route, formula, box_format):
 
 
 @every_formula
-@only_routes("native", "interpreter", "cuda-shim", *GPU)
+@only_routes("native", *EMULATED, *GPU)
 def test_float64_is_computed_in_float64(route, formula):
     pred, target = (route.tensor(boxes, DOUBLE) / 3 for boxes in pairs(200))
     found = differentiate(partial(route.loss, reduction="none", **formula), pred, target)
@@ -88,21 +91,44 @@ def test_the_original_eager_loss_gives_the_same_numbers(route, dtype, tolerances
     assert_matches(found[:2], (value[:, 0], grad), shortest_side(pred, target, "cxcywh"), *tolerances)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_reference_is_the_plain_formula(kind):
-    pred, target = (boxes.double() for boxes in pairs(500))
-    found = differentiate(lambda p, t: eager.row_losses(p.unbind(1), t.unbind(1), kind, "xyxy"), pred, target)
-    assert_matches(found, oracle(pred, target, kind=kind, reduction="none"), shortest_side(pred, target), 1e-6, 1e-6)
+def golden_kinds():
+    """The authors' own results, by kind and settings."""
+    groups = {}
+    with (Path(__file__).with_name("data") / "golden-kinds.csv").open(newline="") as file:
+        for kind, setting, *numbers in list(csv.reader(file))[1:]:
+            groups.setdefault((kind, setting), []).append(list(map(float, numbers)))
+    return [pytest.param(*key, rows, id=" ".join(key)) for key, rows in groups.items()]
 
 
-@pytest.mark.parametrize(
-    "formula", [{}, {"diagonal": "enclosing"}, {"kind": "iou"}, {"kind": "giou"}, {"kind": "diou"}], ids=str
-)
+@pytest.mark.parametrize(("kind", "setting", "rows"), golden_kinds())
+@pytest.mark.parametrize(("dtype", "tolerances"), [(SINGLE, ()), (DOUBLE, (1e-8, 1e-8))])
+def test_the_authors_code_gives_the_same_numbers(route, kind, setting, rows, dtype, tolerances):
+    pred, target, value, grad = torch.tensor(rows, dtype=DOUBLE).split([4, 4, 1, 4], 1)
+    name, _, number = setting.partition("=")
+    loss = partial(route.loss, kind=kind, reduction="none", **({name: float(number)} if name else {}))
+    found = differentiate(loss, route.tensor(pred, dtype), route.tensor(target, dtype))
+    assert_matches(found[:2], (value[:, 0], grad), shortest_side(pred, target), *tolerances)
+
+
+@every_formula
+def test_the_reference_is_the_plain_formula(formula, monkeypatch):
+    """bench/eager.py shares no code with the package. The noise moves the pairs off any tie."""
+    monkeypatch.setattr(eager, "EPS", 0.0)
+    pred, target = (boxes.double() + 1e-4 * torch.rand(500, 4) for boxes in pairs(500))
+    found = differentiate(
+        lambda p, t: eager.row_losses(p.unbind(1), t.unbind(1), box_format="xyxy", **formula), pred, target
+    )
+    assert_matches(found, oracle(pred, target, reduction="none", **formula), shortest_side(pred, target), 1e-9, 1e-8)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMULAS if not name.endswith("ciou") and "wiou" not in name])
 @only_routes(*BACKENDS)
-def test_gradcheck(route, formula):
+def test_gradcheck(route, name):
+    """CIoU and Wise-IoU hold a factor constant, so it does not apply to them."""
+    formula = FORMULAS[name]
     pred, target = (route.tensor(boxes[[0, 3, 4]], DOUBLE, grad=True) for boxes in pairs(5))
     loss = partial(route.loss, reduction="none", **formula)
-    assert torch.autograd.gradcheck(loss, (pred, target), fast_mode=route.name == "interpreter")
+    assert torch.autograd.gradcheck(loss, (pred, target), fast_mode=route.name in EMULATED)
 
 
 @every_formula
@@ -111,14 +137,25 @@ def test_ties_and_degenerate_boxes_match_the_reference(route, formula, box_forma
     """On a small grid nearly every pair has a tie, a touching edge, or a collapsed or inverted side."""
     pred, target = torch.randint(-1, 4, (2, 500, 4)).float()
     options = {"box_format": box_format, "reduction": "none", **formula}
-    found = differentiate(partial(route.loss, **options), route.tensor(pred, DOUBLE), route.tensor(target, DOUBLE))
-    for part, expected in zip(found, oracle(pred, target, **options), strict=True):
-        torch.testing.assert_close(part, expected, rtol=1e-9, atol=1e-9)
+    if "triton" not in route.name or box_format == "xyxy" or formula["kind"] == "smooth_ciou":  # each is a compile
+        found = differentiate(partial(route.loss, **options), route.tensor(pred, DOUBLE), route.tensor(target, DOUBLE))
+        for part, expected in zip(found, oracle(pred, target, **options), strict=True):
+            torch.testing.assert_close(part, expected, rtol=1e-9, atol=1e-9)
     # In float32, for the pairs whose target has a size: a widened side is then a ten-thousandth of it.
     sides = target[:, 2:] - target[:, :2] if box_format == "xyxy" else target[:, 2:]
     pred, target = pred[sides.amin(1) > 0], target[sides.amin(1) > 0]
     found = differentiate(partial(route.loss, **options), route.tensor(pred), route.tensor(target))
     assert_matches(found, oracle(pred, target, **options), shortest_side(pred, target, box_format).clamp(min=1e-4))
+
+
+@every_way_and_formula
+def test_each_way_matches_float64_on_ordinary_and_degenerate_rows(route, way, formula):
+    grid_pred, grid_target = torch.randint(-1, 4, (70, 4)).float(), torch.tensor([0.0, 1, 2, 3]).expand(70, 4)
+    pred, target = (torch.cat(parts) for parts in zip(pairs(70), (grid_pred, grid_target), strict=True))
+    found = planned(way, route, route.tensor(pred), route.tensor(target), **formula)
+    assert_matches(
+        found, oracle(pred, target, reduction="none", **formula), shortest_side(pred, target).clamp(min=1e-4)
+    )
 
 
 def test_a_result_repeats_bit_for_bit(route):

@@ -57,7 +57,7 @@ def _distance_over_larger_sides(pair: Pair) -> Tensor:
 
 
 def _log_aspect(pair: Pair) -> Tensor:
-    return torch.log(pair.w * pair.target_h / (pair.h * pair.target_w))
+    return torch.log(pair.w / pair.h * (pair.target_h / pair.target_w))  # dividing by an area would overflow
 
 
 def _smooth_shape(pair: Pair, r2: Tensor, eps_shape: Scalar) -> Tensor:

@@ -1,103 +1,90 @@
 """What reaches the CUDA driver, through Triton's real cache and launcher."""
 
-import struct
 from functools import partial
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
-from bench import scenes
 from bench.counting import count
-from bench.stand_in import STREAM
-from smoothciou_kernels import box_loss, box_loss_and_grad
-from smoothciou_kernels.core.backends import triton as triton_backend
+from smoothciou_kernels import BoxLoss, backends, box_loss
+
+from ..helpers import assert_matches, differentiate, every_formula, oracle, pairs, shortest_side
+from ..routes import EMULATED, only_routes
+
+pytest.importorskip("triton", minversion="3.4")
 from smoothciou_kernels.core.backends.triton.kernel import box_loss_kernel
-from smoothciou_kernels.detection import detection_loss
-from smoothciou_kernels.detection.triton import assignment, terms
+
+from ..rigs.gpu import STREAM
 
 loss = partial(box_loss, box_format="xyxy", backend="triton")
 
 
-def variants(*launchers):
-    """As Triton counts them, and as we do."""
-    return [(len(launcher.function.device_caches[0][0]), len(launcher.variants)) for launcher in launchers]
-
-
 @pytest.mark.parametrize(("rows", "forward"), [(0, 1), (2000, 1), (134_400, 2)])
-def test_launches_and_syncs(driver, rows, forward):
+@pytest.mark.parametrize("backend", ["triton", "native"])
+def test_launches_and_syncs(emulator, backend, rows, forward):
+    if not backends()[backend].usable:
+        pytest.skip("needs nvcc")
     pred, target = torch.rand(rows, 4, requires_grad=True), torch.rand(rows, 4)
     extras = {"mask": torch.ones(rows, dtype=torch.bool), "weight": torch.rand(rows), "lambda_dist": torch.tensor(3.0)}
-    for options in ({}, extras):
-        assert count(partial(loss, pred, target, **options), driver)[:2] == (forward, 0)
-    backward = partial(torch.autograd.grad, loss(pred, target, **extras), pred, torch.ones(()), retain_graph=True)
-    assert count(backward, driver)[:2] == (1, 0)
-    value, before = loss(pred, target), driver.launches
-    value.backward()
-    assert driver.launches == before  # it only scales the gradient that forward wrote
+    with emulator.not_executing():
+        for options in ({}, extras):
+            call = partial(loss, pred, target, backend=backend, **options)
+            assert count(call, emulator)[:2] == (forward, 0)
+            assert count(partial(torch.autograd.grad, call(), pred, torch.ones(()), retain_graph=True), emulator)[:2] == (1, 0)
 
 
-def test_the_first_launch_may_come_under_a_transform(driver, monkeypatch):
-    empty, loaded = torch.empty, []
-    monkeypatch.setattr(torch, "empty", lambda *shape, device, **options: empty(*shape, **options))
-    monkeypatch.setattr(triton_backend.TritonKernel, "__init__", lambda self, _: setattr(self, "index", -1))
-
-    def load(x):
-        loaded.append(triton_backend.load(torch.device("cuda", 0)).name)
-        return x
-
-    torch.func.grad(load)(torch.ones(()))
-    with FakeTensorMode():
-        load(None)
-    assert loaded == ["triton"] * 2
+def test_the_running_mean_needs_no_sync(emulator):
+    module, (pred, target) = BoxLoss("wiou_v3", box_format="xyxy"), torch.rand(2, 9, 4)
+    assert count(partial(module, pred, target, mask=pred[:, 0] > 0.5), emulator).syncs == 0
 
 
-def test_no_compile_for_a_new_size_stride_or_setting(driver):
+def test_no_compile_for_a_new_size_stride_or_setting(emulator):
     def run(rows):
         pred = torch.rand(rows, 4, requires_grad=True)
         loss(pred, torch.rand(rows, 4), lambda_dist=rows / 7).backward()
         weight = torch.rand(rows * 17)[rows % 3 :: 1 + rows % 16][:rows]
         loss(pred, torch.rand(rows, 4), weight=weight, avg_factor=rows, reduction="mean").backward()
 
-    run(2)
-    before = variants(box_loss_kernel)
-    for rows in [*range(1, 301), 1024, 100_000]:
-        run(rows)
-    assert variants(box_loss_kernel) == before
+    run(9000)
+    before = len(emulator.kernels), len(box_loss_kernel.variants)
+    with emulator.not_executing():
+        for rows in [*range(1, 301), 1024, 100_000]:
+            run(rows)
+    assert (len(emulator.kernels), len(box_loss_kernel.variants)) == before
 
 
-def test_a_cached_launch_passes_what_tritons_own_does(driver):
-    pred, target = torch.rand(2, 700, 4, dtype=torch.float64)
-    options = {"box_format": "xywh", "backend": "triton", "reduction": "none", "lambda_dist": 0.7, "eps_shape": 0.3}
-    numbers = [struct.unpack("Q", struct.pack("d", value))[0] for value in (0.7, 0.3, 1.0)]
-    outputs = []
-    for new_variants in (1, 0):
-        known = len(box_loss_kernel.variants)
-        config, words = driver.last_launch(lambda: outputs.extend(box_loss_and_grad(pred, target, **options)), 15)
-        assert len(box_loss_kernel.variants) - known == new_variants
-        assert words == [*(t.data_ptr() for t in (pred, target, *outputs[-2:])), 700, 4, 1, 4, 1, 0, 0, 0, *numbers]
-        assert (list(config.grid), list(config.block), config.stream) == ([2, 1, 1], [256, 1, 1], STREAM)
+@only_routes(*EMULATED)
+def test_every_launch_goes_to_the_current_stream(route, emulator):
+    for _ in range(3):
+        emulator.last_stream = None
+        route.loss(*torch.rand(2, 9, 4))
+        assert emulator.last_stream == STREAM
 
 
-def test_a_misaligned_view_never_gets_the_aligned_variant(driver):
-    storage, target = torch.rand(41), torch.rand(10, 4)
-    loss(storage[:40].view(10, 4), target, kind="diou")
-    ((theirs, ours),) = variants(box_loss_kernel)
-    loss(storage[1:].view(10, 4), target, kind="diou")
-    assert variants(box_loss_kernel) == [(theirs + 1, ours + 1)]
+def test_a_profilers_hook_sees_every_launch(emulator, monkeypatch):
+    from triton import knobs
+
+    boxes, seen = torch.rand(2, 9, 4), []
+    expected = [loss(*boxes) for _ in range(2)]
+    monkeypatch.setattr(knobs.runtime, "launch_enter_hook", seen.append)
+    assert [loss(*boxes) for _ in range(2)] == expected and len(seen) == 2
 
 
-def test_the_criterion_meets_its_budgets(driver):
-    launchers = [assignment.decode_kernel, assignment.pick_kernel, assignment.claim_kernel, assignment.weigh_kernel]
-    launchers += [terms.terms_kernel, terms.total_kernel]
-    head = scenes.untrained_head(16, 80, (640, 640))
+@pytest.mark.parametrize("order", ["reverse", "random"])
+@only_routes(*EMULATED)
+def test_the_order_of_blocks_and_warps_changes_no_bit(route, emulator, order):
+    pred, target = pairs(8300)
+    expected = route.loss(pred, target, mask=pred[:, 0] > 300)
+    emulator.settings.order = order
+    assert route.loss(pred, target, mask=pred[:, 0] > 300) == expected
 
-    def step(head, labels):
-        torch.autograd.grad(detection_loss(head, labels, backend="triton").sum(), head[:2])
 
-    step(scenes.untrained_head(1, 1, (32, 64)), scenes.random_labels(1, 1, 1))
-    before = variants(*launchers)
-    for objects, megabytes in ((0, 150), (9, 150), (500, 200)):
-        found = count(partial(step, head, scenes.random_labels(16, objects, 80)), driver)
-        assert found.launches <= 15 and found.syncs == 0 and found.allocated <= megabytes * 1e6
-    assert variants(*launchers) == before
+@every_formula
+@only_routes(*EMULATED)
+def test_the_worst_errors_that_a_gpu_may_make_stay_within_the_tolerances(route, emulator, formula):
+    """Those that the PTX ISA allows its approximate instructions, with every multiply and add fused that may be."""
+    pred, target = pairs(500)
+    expected, emulator.settings.fuse = oracle(pred, target, reduction="none", **formula), True
+    for emulator.settings.approximation in ("high", "low", "mixed"):
+        found = differentiate(partial(route.loss, reduction="none", **formula), pred, target)
+        assert_matches(found, expected, shortest_side(pred, target))

@@ -99,7 +99,6 @@ def pair_loss(
     scale = tl.maximum(tl.maximum(tl.abs(raw_x[1]), tl.abs(raw_y[1])), tl.zeros_like(raw_x[0]) + MIN_SCALE)
     min_side = MIN_SIDE_RATIO * scale
     widened = tl.minimum(raw_x[0], raw_y[0]) < min_side
-    # In pairs: on Blackwell, Triton 3.8 aborts on a chain of four additions.
     apart = (tl.abs(raw_x[2]) + tl.abs(raw_x[3])) + (tl.abs(raw_y[2]) + tl.abs(raw_y[3]))
 
     w, W, low_x, high_x, shift_x = widen(raw_x, min_side)

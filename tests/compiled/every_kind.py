@@ -1,0 +1,48 @@
+"""Compiles every kind in every format for one target. A compiler may abort, so this is a process of its own."""
+
+import sys
+from functools import partial
+
+import torch
+
+from bench import machine_code
+from smoothciou_kernels import box_loss, box_loss_and_grad
+from smoothciou_kernels.core.backends import proof
+from smoothciou_kernels.core.options import BOX_FORMATS
+
+from ..helpers import FORMULAS
+from ..kinds.random_formulas import random_formula
+from ..rigs import gpu
+
+
+def main(target):
+    rig, boxes = gpu.install(), torch.rand(9000, 4)
+
+    def check(name, work, launches):
+        print(name, flush=True)
+        kernels = rig.compile(work, target)
+        assert [machine_code.spilled_bytes(kernel) for kernel in kernels] == [0] * launches
+
+    def with_everything():
+        pred, other = (boxes.to(dtype).requires_grad_() for dtype in (torch.bfloat16, torch.float16))
+        extras = {"weight": boxes[:, 0], "mask": boxes[:, 0] > 0, "lambda_dist": torch.tensor(3)}
+        box_loss(pred, other, box_format="xyxy", backend="triton", **extras).backward()
+
+    both = partial(box_loss_and_grad, boxes[:9], boxes[:9], backend="triton")
+    for name, formula in FORMULAS.items():
+        for box_format in BOX_FORMATS:
+            check(f"{name} {box_format}", partial(both, box_format=box_format, **formula), 1)
+    check("SmoothCIoULoss()", lambda: box_loss(boxes[:9].clone().requires_grad_(), boxes[:9], box_format="cxcywh").backward(), 2)
+    check("everything", with_everything, 3)
+    check("float64", partial(box_loss_and_grad, boxes[:9].double(), boxes[:9], box_format="xywh", kind="ciou"), 1)
+    if target == "sm_120":
+        proof.prove = lambda *_: True  # nothing runs here
+        chain = lambda pair: pair.dx1.abs() + pair.dx2.abs() + pair.dy1.abs() + pair.dy2.abs()  # noqa: E731
+        for kind in (chain, *map(random_formula, range(5))):
+            assert rig.compile(partial(box_loss, boxes, boxes, box_format="cxcywh", kind=kind, backend="triton"), target)
+            assert rig.compile(partial(both, box_format="cxcywh", kind=kind), target)
+    print("all compiled")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

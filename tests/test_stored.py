@@ -1,0 +1,50 @@
+"""What users stored with release 0.1.0 still opens."""
+
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from .helpers import assert_matches, differentiate, oracle, pairs, shortest_side
+
+SETTINGS = {"lambda_dist": 2.0, "eps_shape": 0.3, "diagonal": "enclosing"}
+
+
+def test_pickled_modules():
+    """That release wrote the file: one module with numbers, and one with a buffer and a parameter."""
+    plain, learned = torch.load(Path(__file__).with_name("data") / "modules-0.1.0.pt", weights_only=False)
+    pred, target = pairs(6)
+    for module in (plain, learned):
+        expected = oracle(pred, target, reduction="sum", **SETTINGS)
+        assert_matches(differentiate(module, pred, target), expected, shortest_side(pred, target))
+    assert list(learned.state_dict()) == ["eps_shape", "lambda_dist"]
+
+
+class AsRecorded(torch.nn.Module):
+    """The ops as that release recorded them. Its own files hold paths and suit one release of torch, so none is kept."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, pred, target):
+        one = torch.ones((), dtype=torch.float64)
+        settings = (one * 2.0, one * 0.3) if self.kind == "smooth_ciou" else (None, None)
+        call = (pred, target, None, None, *settings, None, self.kind, "xyxy", "enclosing", "sum", "auto")
+        grad = torch.ops.smoothciou.run.default(pred.detach(), target.detach(), *call[2:], None, [True, True, False])[2]
+        return torch.ops.smoothciou.box_loss.default(*call)[0], grad
+
+
+@pytest.mark.parametrize("kind", ["smooth_ciou", "giou"])
+def test_an_exported_graph(kind):
+    file, (pred, target) = io.BytesIO(), pairs(6)
+    exported = torch.export.export(AsRecorded(kind), pairs(6, seed=1))
+    assert "smoothciou.box_loss.default" in exported.graph_module.code
+    torch.export.save(exported, file)
+    file.seek(0)
+    graph = torch.export.load(file).module()
+    expected = oracle(pred, target, kind=kind, reduction="sum", **SETTINGS if kind == "smooth_ciou" else {})
+    assert_matches(differentiate(lambda p, t: graph(p, t)[0], pred, target), expected, shortest_side(pred, target))
+    assert_close(graph(pred, target)[1], expected[1].float())
