@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from smoothciou_kernels import backends, box_loss_and_grad
-from smoothciou_kernels.core.options import KINDS
+from smoothciou_kernels.kinds import KINDS
 
 from . import boxes, contenders, measure
 from .contenders import Batch, Case
@@ -21,12 +21,12 @@ MILLION = 1_000_000
 QUICK = [Case(2_000), Case(20_000), Case(MILLION)]
 FULL = [
     *(
-        Case(rows, peers=rows in (2_000, MILLION, 16 * MILLION))
-        for rows in (100, 2_000, 20_000, 200_000, MILLION, 16 * MILLION)
+        Case(rows, peers=rows in (2_000, 20_000, MILLION, 16 * MILLION))
+        for rows in (100, 2_000, 20_000, MILLION, 16 * MILLION)
     ),
     *(Case(rows, dtype="float16", peers=rows == MILLION) for rows in (100, 2_000, MILLION, 16 * MILLION)),
     Case(134_400, masked=True, peers=True),
-    *(Case(rows, kind) for kind in KINDS[1:] for rows in (2_000, 20_000, MILLION)),
+    *(Case(rows, kind) for kind in KINDS if kind != "smooth_ciou" for rows in (2_000, MILLION)),
 ]
 
 
@@ -48,6 +48,7 @@ def check(name: str, found: tuple[Tensor, Tensor | None], wanted: tuple[Tensor, 
     (loss, grad), (true_loss, true_grad) = found, wanted
     assert grad is not None
     loss_error = ((loss.detach() - true_loss) / true_loss).abs().item()
+    grad = grad if "loss_and_grad" in name else grad.float() / contenders.GAIN
     grad_error = ((grad - true_grad).abs_().sum() / true_grad.abs().sum()).item()
     if not (loss_error < 1e-4 and grad_error < 1e-3):
         sys.exit(f"{name} is wrong: relative error {loss_error:.1e} in the loss and {grad_error:.1e} in the gradient")

@@ -14,6 +14,8 @@ from smoothciou_kernels import backends, box_loss, box_loss_and_grad
 from . import boxes, eager
 
 UNMASKED_SHARE = 0.015
+GAIN = 7.5  # YOLO's. Real training scales its loss, so the upstream gradient is not 1.
+SETTINGS = {"wiou_v3": {"running_mean": 0.4}, "mpdiou": {"image_diagonal": 905.0}}  # those without a default
 _ROTATED_BYTES = 256 << 20  # several times any cache
 _SMALL_ROWS = 20_000  # a batch this small has just been computed, and is in the cache in real use too
 
@@ -42,7 +44,8 @@ RowLosses = Callable[[Tensor, Tensor], Tensor]
 
 def options_of(case: Case, batch: Batch) -> dict[str, Any]:
     box_format = "xyxy" if case.masked else eager.BOX_FORMATS[case.kind]
-    return {"box_format": box_format, "kind": case.kind, "reduction": "sum", "weight": batch.weight, "mask": batch.mask}
+    rows = {"reduction": "sum", "weight": batch.weight, "mask": batch.mask}
+    return {"box_format": box_format, "kind": case.kind, **rows, **SETTINGS.get(case.kind, {})}
 
 
 def batches(case: Case, pool: Tensor, device: torch.device) -> list[Batch]:
@@ -68,7 +71,7 @@ def rotating(step: Step, copies: list[Batch]) -> Callable[[], tuple[Tensor, Tens
 def _with_backward(loss_of: Callable[[Batch], Tensor]) -> Step:
     def step(batch: Batch) -> tuple[Tensor, Tensor | None]:
         loss = loss_of(batch)
-        loss.backward()
+        (GAIN * loss).backward()
         grad, batch.pred.grad = batch.pred.grad, None
         return loss, grad
 
@@ -98,13 +101,15 @@ def _peer(row_losses: RowLosses, **compiled: Any) -> Step:
 
 
 def peers(case: Case, batch: Batch) -> dict[str, Step]:
-    box_format = options_of(case, batch)["box_format"]
+    box_format, settings = options_of(case, batch)["box_format"], SETTINGS.get(case.kind, {})
 
     def plain(pred: Tensor, target: Tensor) -> Tensor:
-        return eager.row_losses(pred.unbind(1), target.unbind(1), case.kind, box_format)
+        return eager.row_losses(pred.unbind(1), target.unbind(1), case.kind, box_format, **settings)
 
     def transposed(pred: Tensor, target: Tensor) -> Tensor:
-        return eager.row_losses(pred.T.contiguous().unbind(), target.T.contiguous().unbind(), case.kind, box_format)
+        return eager.row_losses(
+            pred.T.contiguous().unbind(), target.T.contiguous().unbind(), case.kind, box_format, **settings
+        )
 
     found = {"eager": _peer(plain)}
     if case.peers:
@@ -118,7 +123,7 @@ def peers(case: Case, batch: Batch) -> dict[str, Step]:
         import torchvision.ops
 
         found["torchvision"] = _peer(getattr(torchvision.ops, f"{names[case.kind]}_box_iou_loss"))
-    if case.kind != "smooth_ciou" and importlib.util.find_spec("ultralytics"):
+    if case.kind in ("iou", *names) and importlib.util.find_spec("ultralytics"):
         from ultralytics.utils.metrics import bbox_iou
 
         flags = {flag: flag.lower() == case.kind for flag in ("GIoU", "DIoU", "CIoU")}

@@ -1,14 +1,11 @@
-"""Times contenders in turns, measures their memory, and records where that was done."""
+"""What the benchmarks share: arguments, memory, and a record of where they ran."""
 
 import argparse
 import json
 import os
 import platform
 import re
-import statistics
 import subprocess
-import time
-from collections.abc import Callable, Mapping
 from importlib import metadata
 from itertools import accumulate
 from pathlib import Path
@@ -16,23 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-RESULTS = Path(__file__).with_name("results")
-Work = Callable[[], object]
+from smoothciou_kernels.check.timing import Work as Work
+from smoothciou_kernels.check.timing import seconds as seconds
+from smoothciou_kernels.check.timing import take_turns as take_turns
 
-
-class Timing(NamedTuple):
-    """Microseconds a call: the median of the turns, and their quartiles."""
-
-    median_us: float
-    low_us: float
-    high_us: float
+ROOT = Path(__file__).parents[1]
 
 
 def add_arguments(parser: argparse.ArgumentParser, seconds: float = 0.5) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads (default 1)")
     parser.add_argument("--seconds", type=float, default=seconds, help="for each contender in each case")
-    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "runs" / "bench", help="the committed results are in bench/results"
+    )
 
 
 def prepare(args: argparse.Namespace) -> torch.device:
@@ -40,29 +34,6 @@ def prepare(args: argparse.Namespace) -> torch.device:
     device = torch.empty(0, device=args.device).device
     print(f"{device_name(device)}, {args.threads} CPU thread(s), torch {torch.__version__}")
     return device
-
-
-def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
-    """Wall time a call, until the device has finished."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
-    wait(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    wait(device)
-    return (time.perf_counter() - start) / calls
-
-
-def take_turns(contenders: Mapping[str, Work], device: torch.device, budget: float) -> dict[str, Timing]:
-    """Each gets about `budget` seconds, in 5 to 25 turns, so that a drift of the machine hits all alike."""
-    once = {name: seconds(work, device) for name, work in contenders.items()}
-    turns = max(5, min(25, int(budget / max(once.values()))))
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(turns):
-        for name, work in contenders.items():
-            samples[name].append(1e6 * seconds(work, device, max(1, int(budget / turns / once[name]))))
-    quartiles = {name: statistics.quantiles(values, n=4, method="inclusive") for name, values in samples.items()}
-    return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
 
 
 class Memory(NamedTuple):
@@ -98,7 +69,7 @@ def device_name(device: torch.device) -> str:
 def commit() -> str | None:
     try:
         command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-        return subprocess.run(command, cwd=RESULTS.parent, capture_output=True, text=True, check=True).stdout.strip()
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return None
 
@@ -107,7 +78,7 @@ def save(folder: Path, device: torch.device, section: str, results: Any) -> Path
     """Puts one benchmark's results into the device's file, beside those of the others."""
     name = device_name(device)
     path = folder / f"{re.sub('[^a-z0-9]+', '-', name.lower()).strip('-')}.json"
-    packages = ("smoothciou_kernels", "torch", "triton", "torchvision", "ultralytics")
+    packages = ("torch", "triton", "torchvision", "ultralytics")
     versions = {package: found.version for package in packages for found in metadata.distributions(name=package)}
     stamp = {"commit": commit(), "versions": {"python": platform.python_version(), **versions}}
     content = json.loads(path.read_bytes()) if path.exists() else {}

@@ -10,6 +10,7 @@ import torch
 
 from smoothciou_kernels import box_loss_and_grad
 from smoothciou_kernels.core import backends as kernels
+from smoothciou_kernels.core import plan
 from smoothciou_kernels.core.backends.gpu import Tuning
 
 from . import boxes, contenders, measure
@@ -56,6 +57,7 @@ def main(argv: list[str] | None = None) -> None:
         work = partial(box_loss_and_grad, pred, target, box_format="cxcywh", backend=backend)
         expected, times = work(), {}
         for tuning in candidates(backend):
+            plan.plans.clear()  # a plan keeps its launch
             with mock.patch.object(kernel, "tuning", tuning):
                 torch.testing.assert_close(work(), expected, rtol=1e-4, atol=1e-5 / rows)
                 times[tuning] = device_time(work, device, args.seconds)

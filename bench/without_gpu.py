@@ -1,31 +1,36 @@
 """Measures what decides a GPU's time and can be seen without one: host time, and the sm_90 machine code."""
 
 import argparse
+import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from smoothciou_kernels import box_loss, box_loss_and_grad
-from smoothciou_kernels.core.options import KINDS
+from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad
+from smoothciou_kernels.kinds import KINDS
+from tests.rigs import gpu
 
-from . import eager, machine_code, measure, stand_in
+from . import eager, machine_code, measure
+from .contenders import GAIN, SETTINGS
 
 # An H100 SXM: 132 multiprocessors issue for 128 threads a cycle at 1.755 GHz, and a copy moves 3 TB/s.
 INSTRUCTIONS_A_BYTE = 132 * 128 * 1.755e9 / 3e12
 BOXES_A_THREAD = 2
 
 
-def instructions(driver: stand_in.StandIn) -> list[dict[str, Any]]:
+def instructions(rig: gpu.Gpu) -> list[dict[str, Any]]:
     rows = []
     print(
         f"{'sm_90, loss and gradient':<28}{'registers':>10}{'load bits':>11}"
         f"{'instructions a box':>20}{'memory-bound below':>20}"
     )
-    for kind, dtype in [*((kind, torch.float32) for kind in KINDS), (KINDS[0], torch.float16)]:
+    for kind, dtype in [*((kind, torch.float32) for kind in KINDS), ("smooth_ciou", torch.float16)]:
         boxes = torch.ones(100, 4, dtype=dtype)
-        work = partial(box_loss_and_grad, boxes, boxes, box_format=eager.BOX_FORMATS[kind], kind=kind, backend="triton")
-        code = machine_code.of_triton(driver.compile(work, "sm_90")[0])
+        options: dict[str, Any] = {"box_format": eager.BOX_FORMATS[kind], "kind": kind, **SETTINGS.get(kind, {})}
+        work = partial(box_loss_and_grad, boxes, boxes, backend="triton", **options)
+        code = machine_code.of_triton(rig.compile(work, "sm_90")[0])
         row = {
             "case": f"{kind}, {str(dtype).removeprefix('torch.')}",
             "registers": code.registers,
@@ -33,48 +38,43 @@ def instructions(driver: stand_in.StandIn) -> list[dict[str, Any]]:
             "instructions_a_box": len(code.loop()) // BOXES_A_THREAD,
             "memory_bound_below": round(3 * boxes[0].nbytes * INSTRUCTIONS_A_BYTE),
         }
+        assert not code.spilled_bytes
         print("  {:<26}{:>10}{:>11}{:>20}{:>20}".format(*row.values()))
         rows.append(row)
     return rows
 
 
-class _Idle(torch.autograd.Function):
-    """The least that any op written in Python costs."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.grad = torch.empty_like(inputs[0])
-        return inputs[0].new_empty(())
-
-    @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> torch.Tensor:
-        grad, ctx.grad = ctx.grad, None
-        return grad
-
-
-def host_time(seconds: float) -> list[dict[str, Any]]:
+def host_time(backend: str, seconds: float, timing_only: Callable[[], Any]) -> list[dict[str, Any]]:
     """Few rows, so that the CPU tensors themselves cost next to nothing."""
-    pred, target, weight = torch.rand(100, 4, requires_grad=True), torch.rand(100, 4), torch.rand(100)
-    loss = partial(box_loss, pred, target, box_format="cxcywh")
-    extras: dict[str, Any] = {"weight": weight, "mask": weight > 0.5}
-    forwards = {"floor: sum().backward()": pred.sum, "a Function that only allocates": partial(_Idle.apply, pred)}
-    for backend in ("triton", "native"):
-        forwards[backend] = partial(loss, backend=backend)
-        forwards[f"{backend}, weight and mask"] = partial(loss, backend=backend, **extras)
+    pred, target, weight = torch.rand(100, 4).add(1).requires_grad_(), torch.rand(100, 4) + 1, torch.rand(100)
+    half, total, mask = pred.detach().half().requires_grad_(), weight.sum(), weight > 0.5
+    module = SmoothCIoULoss(backend=backend)
+    forwards: dict[str, Callable[[], torch.Tensor]] = {
+        "sum()": lambda: pred.sum(),
+        "plain": lambda: box_loss(pred, target, box_format="cxcywh", backend=backend),
+        "half, weight, avg_factor": lambda: box_loss(
+            half, target, box_format="cxcywh", weight=weight, avg_factor=total, backend=backend
+        ),
+        "weight, mask": lambda: box_loss(pred, target, box_format="cxcywh", weight=weight, mask=mask, backend=backend),
+        "SmoothCIoULoss": lambda: module(pred, target),
+    }
 
-    def step(forward: Any) -> None:
-        forward().backward()
-        pred.grad = None
+    def step(forward: Callable[[], torch.Tensor]) -> None:
+        (GAIN * forward()).backward()
+        pred.grad = half.grad = None
 
     works = {name: partial(step, forward) for name, forward in forwards.items()}
     for work in works.values():
         work()
-    timings = measure.take_turns(works, pred.device, seconds)
-    floor = next(iter(timings.values())).median_us
-    print(f"\n{'host time, forward and backward':<40}{'median us':>10}{'above the floor':>17}")
+    with timing_only():
+        timings = measure.take_turns(works, pred.device, seconds)
+    rows = []
+    print(f"\n{f'{backend}: host time, forward and backward':<44}{'median us':>10}{'over sum()':>12}")
     for name, timing in timings.items():
-        print(f"  {name:<38}{timing.median_us:>10.1f}{timing.median_us - floor:>17.1f}")
-    return [{"case": name, **timing._asdict()} for name, timing in timings.items()]
+        ratio = timing.median_us / timings["sum()"].median_us
+        print(f"  {name:<42}{timing.median_us:>10.1f}{ratio:>11.2f}x")
+        rows.append({"case": f"{backend}, {name}", **timing._asdict(), "over_sum": ratio})
+    return rows
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -84,7 +84,8 @@ def main(argv: list[str] | None = None) -> None:
     device = measure.prepare(args)
     if torch.cuda.is_available():
         parser.error("this machine has a GPU: use python -m bench")
-    results = instructions(stand_in.install()) + host_time(args.seconds)
+    results, rig = host_time("native", args.seconds, contextlib.nullcontext), gpu.install(90)
+    results += host_time("triton", args.seconds, rig.only_the_host) + instructions(rig)
     print(f"\nWrote {measure.save(args.out, device, 'without_gpu', results)}")
 
 

@@ -13,7 +13,7 @@ from .kinds.registry import BUILT_IN, Formula, check_ranges, checked_scalar, res
 
 MOMENTUM = 0.01  # of Wise-IoU's running mean
 _SETTINGS = {name for kind in BUILT_IN.values() for name in kind.defaults}
-_LEAST_MEAN = 1e-12  # a run of perfect boxes must not take it to 0
+LEAST_MEAN = 1e-12  # a run of perfect boxes must not take it to 0
 
 
 def _keep(module: nn.Module, settings: dict[str, Any]) -> None:
@@ -36,7 +36,7 @@ def update_running_mean(
     if pred.numel() and target.numel():
         batch = box_loss(pred, target, box_format=box_format, kind="iou", mask=mask, backend=backend)
         usable = batch.isfinite() if mask is None else batch.isfinite() & mask.any()
-        moved = torch.lerp(mean, batch.to(mean.dtype).clamp(_LEAST_MEAN, 1), MOMENTUM)
+        moved = torch.lerp(mean, batch.to(mean.dtype).clamp(LEAST_MEAN, 1), MOMENTUM)
         mean.copy_(torch.where(usable, moved, mean))
 
 

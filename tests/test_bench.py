@@ -1,3 +1,4 @@
+import argparse
 import json
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 from bench import __main__ as op_bench
-from bench import boxes, contenders, gpu_check, scenes, simulation
+from bench import boxes, contenders, gpu_check, measure, scenes
 
 
 def test_the_benchmark_writes_its_results(tmp_path, capsys):
@@ -51,13 +52,6 @@ def test_real_labels_are_normalised_about_their_centre(tmp_path):
     assert labels.category.tolist() == [3] and labels.box.tolist() == [pytest.approx([0.2, 0.4, 0.2, 0.6])]
 
 
-def test_the_simulation_stalls_only_where_the_pull_dies():
-    start, target = simulation.cases(8)
-    assert len(start) == 8 * 343
-    errors = {name: simulation.regress(start, target, options)[0][-1] for name, options in simulation.LOSSES.items()}
-    assert errors["iou"] > 2 and max(errors["ciou"], errors["smooth_ciou, enclosing"]) < 0.01
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="the GPU check needs process groups")
 def test_the_gpu_check_goes_on_after_a_failure_or_a_hang(tmp_path):
     commands = {"fails": "exit 3", "hangs": "sleep 60", "works": "echo reached"}
@@ -67,3 +61,23 @@ def test_the_gpu_check_goes_on_after_a_failure_or_a_hang(tmp_path):
     assert not gpu_check.run_all(steps, tmp_path, total_seconds=6)
     log = (tmp_path / "gpu_check.log").read_text()
     assert "FAILED with status 3" in log and "FAILED: out of time" in log and "\nreached\n" in log
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the GPU check needs process groups")
+def test_the_gpu_check_does_not_pass_on_what_it_skipped(tmp_path):
+    report = tmp_path / "report.xml"
+    report.write_text('<a><testcase><skipped message="no Ultralytics"/></testcase></a>')
+    works = gpu_check.Step("works", ["true"], 5)
+    assert gpu_check.run_all([works], tmp_path)
+    for step, word in (
+        (works._replace(skip="no Ultralytics"), "SKIPPED"),
+        (works._replace(report=report), "INCOMPLETE"),
+    ):
+        assert not gpu_check.run_all([works, step], tmp_path)
+        assert word in (tmp_path / "gpu_check.log").read_text()
+
+
+def test_the_committed_results_are_written_only_when_asked():
+    parser = argparse.ArgumentParser()
+    measure.add_arguments(parser)
+    assert not parser.parse_args([]).out.is_relative_to(measure.ROOT / "bench")

@@ -15,7 +15,9 @@ from .routes import FUSED, only_routes
 def test_mmdetections_calls_through_its_registry():
     registry = pytest.importorskip("mmengine.registry").Registry("losses")
     registry.register_module(module=BoxLoss)
-    module = registry.build({"type": "BoxLoss", "kind": "Inner_CIoU", "box_format": "xyxy", "loss_weight": 2.0, "ratio": 0.8})
+    module = registry.build(
+        {"type": "BoxLoss", "kind": "Inner_CIoU", "box_format": "xyxy", "loss_weight": 2.0, "ratio": 0.8}
+    )
     (pred, target), weight = pairs(9), torch.rand(9, 4)
     rows = 2 * box_loss(pred, target, box_format="xyxy", kind="inner_ciou", ratio=0.8, reduction="none")
     assert_close(module(pred, target), rows.mean())

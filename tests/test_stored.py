@@ -23,7 +23,7 @@ def test_pickled_modules():
 
 
 class AsRecorded(torch.nn.Module):
-    """The ops as that release recorded them. Its own files hold paths and suit one release of torch, so none is kept."""
+    """The ops as that release recorded them. A real file would hold paths, and suit one torch alone."""
 
     def __init__(self, kind):
         super().__init__()

@@ -159,7 +159,8 @@ def _cpp_struct(formula: Formula, with_names: bool) -> str:
         (
             f"struct {formula.name} {{",
             "  template <class V, class M>",
-            "  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {",
+            "  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, "
+            "[[maybe_unused]] const V* settings) {",
             *printer.lines,
             "    Outcome<V> out;",
             f"    out.value = {value};",
@@ -183,7 +184,8 @@ def header() -> str:
     cases = (f"    case {code}: return use(kinds::{name}{{}});" for code, name in enumerate(FORMULAS))
     return "\n".join(
         (
-            "// Written by `python -m smoothciou_kernels.kinds` from smoothciou_kernels/kinds/formulas.py. Do not edit.",
+            "// Written by `python -m smoothciou_kernels.kinds` from smoothciou_kernels/kinds/formulas.py. "
+            "Do not edit.",
             '#pragma once\n\n#include "pair.h"\n\nnamespace smoothciou {\n',
             f'constexpr char kKindsDigest[] = "{digest()}";',
             f"constexpr int kFormulas = {len(FORMULAS)};",

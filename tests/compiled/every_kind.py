@@ -32,14 +32,20 @@ def main(target):
     for name, formula in FORMULAS.items():
         for box_format in BOX_FORMATS:
             check(f"{name} {box_format}", partial(both, box_format=box_format, **formula), 1)
-    check("SmoothCIoULoss()", lambda: box_loss(boxes[:9].clone().requires_grad_(), boxes[:9], box_format="cxcywh").backward(), 2)
+    check(
+        "SmoothCIoULoss()",
+        lambda: box_loss(boxes[:9].clone().requires_grad_(), boxes[:9], box_format="cxcywh").backward(),
+        2,
+    )
     check("everything", with_everything, 3)
     check("float64", partial(box_loss_and_grad, boxes[:9].double(), boxes[:9], box_format="xywh", kind="ciou"), 1)
     if target == "sm_120":
         proof.prove = lambda *_: True  # nothing runs here
         chain = lambda pair: pair.dx1.abs() + pair.dx2.abs() + pair.dy1.abs() + pair.dy2.abs()  # noqa: E731
         for kind in (chain, *map(random_formula, range(5))):
-            assert rig.compile(partial(box_loss, boxes, boxes, box_format="cxcywh", kind=kind, backend="triton"), target)
+            assert rig.compile(
+                partial(box_loss, boxes, boxes, box_format="cxcywh", kind=kind, backend="triton"), target
+            )
             assert rig.compile(partial(both, box_format="cxcywh", kind=kind), target)
     print("all compiled")
 

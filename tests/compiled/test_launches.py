@@ -30,7 +30,9 @@ def test_launches_and_syncs(emulator, backend, rows, forward):
         for options in ({}, extras):
             call = partial(loss, pred, target, backend=backend, **options)
             assert count(call, emulator)[:2] == (forward, 0)
-            assert count(partial(torch.autograd.grad, call(), pred, torch.ones(()), retain_graph=True), emulator)[:2] == (1, 0)
+            assert count(partial(torch.autograd.grad, call(), pred, torch.ones(()), retain_graph=True), emulator)[
+                :2
+            ] == (1, 0)
 
 
 def test_the_running_mean_needs_no_sync(emulator):

@@ -60,7 +60,9 @@ def random_formula(seed, steps=5):
         rng = random.Random(seed)
         values = [leaf(pair, s) for leaf in rng.sample(LEAVES, 4)]
         for step in range(steps):
-            operation = OPERATIONS[(seed * steps + step) % len(OPERATIONS)] if step or seed < 5 else rng.choice(OPERATIONS)
+            operation = (
+                OPERATIONS[(seed * steps + step) % len(OPERATIONS)] if step or seed < 5 else rng.choice(OPERATIONS)
+            )
             values.append(operation(values[-1], rng.choice(values), s))
         return values[-1] + 0.1 * values[-2] + 0.1 * values[-3] + 0.1 * values[-4] + 0.1 * values[-5]
 

@@ -63,8 +63,12 @@ def test_it_is_one_launch_each_way_and_a_new_setting_compiles_nothing(emulator):
 
 @only_routes("reference", "triton-ptx", "triton-gpu")
 def test_it_need_not_be_0_on_identical_boxes_nor_finite_on_dropped_rows(route):
-    pred, target = route.tensor([[[0, 0, 2, 2], [0, 0, 1, 1], [0, 0, 0, 0]], [[0, 0, 2, 2], [5, 5, 6, 6], [0, 0, 0, 0]]])
-    own = partial(route.loss, kind=lambda pair: pair.w - pair.iou.log(), weight=route.tensor([1, 0, 0]), reduction="sum")
+    pred, target = route.tensor(
+        [[[0, 0, 2, 2], [0, 0, 1, 1], [0, 0, 0, 0]], [[0, 0, 2, 2], [5, 5, 6, 6], [0, 0, 0, 0]]]
+    )
+    own = partial(
+        route.loss, kind=lambda pair: pair.w - pair.iou.log(), weight=route.tensor([1, 0, 0]), reduction="sum"
+    )
     value, grad, _ = differentiate(own, pred, target)
     assert_close((value, grad), (torch.tensor(2.0), torch.tensor([[-1.0, 0, 1, 0], [0] * 4, [0] * 4])))
 
@@ -139,4 +143,6 @@ def test_where_the_abort_on_blackwell_cannot_be_prevented_nothing_is_compiled(em
 @only_routes("triton-ptx", "triton-gpu")
 def test_a_second_derivative(route):
     pred, target = (route.tensor(boxes[[0, 3]], torch.float64, grad=True) for boxes in pairs(5))
-    assert torch.autograd.gradgradcheck(partial(route.loss, kind=my_iou, reduction="none"), (pred, target), fast_mode=True)
+    assert torch.autograd.gradgradcheck(
+        partial(route.loss, kind=my_iou, reduction="none"), (pred, target), fast_mode=True
+    )

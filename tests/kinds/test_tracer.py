@@ -42,7 +42,9 @@ def assert_derived_as_autograd_does(function, pair, numbers=()):
     value = function(kinds.Pair(*leaves, pair.widened), *numbers)
     expected = value, *torch.autograd.grad(value.sum(), leaves, materialize_grads=True)
     found = derived.value, *(derived.slopes.get(name, 0.0) for name in DIFFERENTIABLE)
-    assert_close([evaluated(part).expand(value.shape) for part in found], expected, rtol=1e-10, atol=1e-10, equal_nan=True)
+    assert_close(
+        [evaluated(part).expand(value.shape) for part in found], expected, rtol=1e-10, atol=1e-10, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -58,9 +58,9 @@ def require_close(name: str, found: Tensor, expected: Tensor) -> None:
             raise FailedError(f"{name} is {found[wrong][0]:.6g} where the reference has {expected[wrong][0]:.6g}")
 
 
-def _sample(box_format: str, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def sample(rows: int, box_format: str, seed: int = 0) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Pairs from close to apart, a weight and a mask. The generator is its own, so the user's is left alone."""
-    noise = torch.rand(_ROWS, 11, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+    noise = torch.rand(rows, 11, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
     centre, size, shift, stretch, spread, weight, kept = noise.split((2, 2, 2, 2, 1, 1, 1), 1)
     centre, size, spread = 100 * centre, 8 + 24 * size, 0.1 + 3 * spread**2
     boxes = [(centre + size * spread * (shift - 0.5), size * (spread * (stretch - 0.5)).exp()), (centre, size)]
@@ -74,8 +74,8 @@ def _sample(box_format: str, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]
 def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
     options, numbers = launch.options, tuple(float(value) for value in settings)
     for seed in range(2):  # the second launch is a cached one, and its rows differ, so stale memory cannot pass
-        pred, target, weight, mask = sample = _sample(options.box_format, seed)
-        placed = [part.to(launch.kernel.device) for part in sample]
+        pred, target, weight, mask = parts = sample(_ROWS, options.box_format, seed)
+        placed = [part.to(launch.kernel.device) for part in parts]
         value, _, *grads = launch.run((*placed, numbers, None), None, _EVERYTHING)
         boxes = pred.double().requires_grad_(), target.double().requires_grad_()
         expected = reference.loss(options, Inputs(*boxes, weight, mask, numbers, None))

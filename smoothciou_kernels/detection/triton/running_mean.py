@@ -15,7 +15,7 @@ from .layout import launch
 from .terms import box_loss, column_sums
 
 MOMENTUM = tl.constexpr(modules.MOMENTUM)
-LEAST_MEAN = tl.constexpr(modules._LEAST_MEAN)
+LEAST_MEAN = tl.constexpr(modules.LEAST_MEAN)
 _IOU, _ = kinds.resolve("iou").bind({})
 
 

@@ -143,7 +143,7 @@ class Launcher:
             with contextlib.nullcontext() if found in self.variants else compat.triton_compiling():
                 variant = self.function[grid](**self.for_triton(warps, arguments))
             launch = None if known else compat.triton_launch_of(variant, VERSION)
-            values = {name: 0 for name in self.names} | {name: arguments[name] for name in self.constants}
+            values = dict.fromkeys(self.names, 0) | {name: arguments[name] for name in self.constants}
             known = self.variants[found] = Replay(launch, index, values, aligned) if launch else known
         # A variant for misaligned tensors would serve aligned ones too, but more slowly.
         is_usual = all(name in aligned for name in self.aligned if name in tensors)
