@@ -98,7 +98,8 @@ def _notes(report: dict[str, Any]) -> str:
     for condition, title in _CONDITIONS.items():
         groups = defaultdict(list)
         for name, run in runs.items():
-            groups[run[condition]].append(name)
+            if run[condition]:
+                groups[run[condition]].append(name)
         if len(groups) > 1:
             *fewer, most = sorted(groups, key=lambda value: len(groups[value]))
             listed = "".join(f"{value} for {'; '.join(groups[value])}, " for value in fewer)
@@ -156,7 +157,7 @@ def render(report: dict[str, Any]) -> str:
     objects = f"{report['slices'][0]['objects']:,} objects"
     settings = " ".join(f"{name}={value}" for name, value in report["training"].items())
     memory = "that of the first step's tensors on a CPU" if _on_cpu(report) else "what torch allocated on one GPU"
-    devices = dict.fromkeys(run["device"] for arm in report["arms"].values() for run in arm["runs"])
+    devices = dict.fromkeys(run["device"] for arm in report["arms"].values() for run in arm["runs"] if run["device"])
     blocks = [
         "# Box losses compared",
         literal(report["answer"]),
@@ -191,7 +192,7 @@ def render(report: dict[str, Any]) -> str:
         blocks += [f"### {title}", note, f"![{title}]({file}.png)"]
     blocks += [
         "## Method",
-        f"Each arm trained with {seeds} and {literal(settings)}. Device: {literal(', '.join(devices))}. The last "
+        f"Each arm trained with {seeds} and {literal(settings)}. Device: {literal(', '.join(devices) or 'not recorded')}. The last "
         "epoch's weights are scored on their boxes. AP and recall are COCO's, over IoU 0.5 to 0.95, without its limit "
         "of 100 detections.",
     ]

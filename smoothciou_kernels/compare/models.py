@@ -23,15 +23,13 @@ _LIBRARIES = ("torch", "torchvision", "ultralytics")
 def import_modules(names: Iterable[str | ModuleType]) -> list[ModuleType]:
     """Looks in the current folder too, as `python` would."""
     modules = []
-    sys.path.append(str(Path.cwd()))
-    try:
-        for name in names:
-            try:
-                modules.append(pkgutil.resolve_name(name.removesuffix(".py")) if isinstance(name, str) else name)
-            except (ImportError, AttributeError, ValueError) as error:
-                raise ValueError(f"import={name} failed: {error}") from error
-    finally:
-        sys.path.remove(str(Path.cwd()))
+    for name in names:
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        try:
+            modules.append(pkgutil.resolve_name(name.removesuffix(".py")) if isinstance(name, str) else name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"import={name} failed: {error}") from error
     return modules
 
 

@@ -24,7 +24,7 @@ def _explored(seeds: list[dict[str, Any]], baseline: list[dict[str, Any]] | None
     """Each metric over the seeds, with a plain 95% interval and no verdict."""
     figures: dict[str, Any] = {"detections": [seed["detections"] for seed in seeds]}
     for metric in METRICS:
-        figure = summary([seed[metric] for seed in seeds], baseline and [seed[metric] for seed in baseline])
+        figure = summary([seed[metric] for seed in seeds], [seed[metric] for seed in baseline] if baseline else None)
         figures[metric] = figure | ({"verdict": EXPLORATORY} if baseline else {})
     return figures
 

@@ -63,7 +63,9 @@ class Scorer:
         self.shape = len(samples), len(names)
         image = np.repeat(np.arange(len(samples)), [len(sample.boxes) for sample in samples])
         classes, boxes = np.concatenate([s.classes for s in samples]), np.concatenate([s.boxes for s in samples])
-        self.truth = {by: self._coco(by, image, classes, boxes, np.ones(len(boxes))) for by in (area, aspect)}
+        self.truth: dict[Measure, Any] = {
+            by: self._coco(by, image, classes, boxes, np.ones(len(boxes))) for by in (area, aspect)
+        }
         counted = ((part, int(part.holds(image, classes, boxes).sum())) for part in _cuts(names, contrasts))
         self.slices = [(part, objects) for part, objects in counted if objects]
 

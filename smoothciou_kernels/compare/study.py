@@ -172,10 +172,14 @@ def _is_held(lock: Path) -> bool:
 
 def _read_study(path: Path) -> tuple[int, dict[str, Any]]:
     version, stored = version_and_content(path, 1, FORMAT_VERSION)
+    damaged = f"{path} is damaged. Delete it, and each run is checked by itself."
     if not isinstance(stored.get("training"), dict):
-        raise ValueError(f"{path} is damaged: it lacks 'training'. Delete it, and each run is checked by itself.")
+        raise ValueError(damaged)
     if version == 1:
-        return version, {name: ast.literal_eval(text) for name, text in stored["training"].items()}
+        try:
+            stored = {name: ast.literal_eval(text) for name, text in stored["training"].items()}
+        except (SyntaxError, ValueError) as error:
+            raise ValueError(damaged) from error
     return version, stored
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import pickle
 import shutil
 import sys
 import time
@@ -310,6 +311,10 @@ def test_a_users_own_layer_and_kind_from_python(interrupted, monkeypatch, no_plo
         ]
         assert torch.load("study/wise/seed0/weights/last.pt", weights_only=False)["train_args"]["box"] == 10
         assert "\n'=mine,0,all," in Path("study/report.csv").read_text(encoding="utf-8")
+        sent = pickle.dumps(Layers.of([sys.modules["own_parts"]]))  # as to the ranks of several GPUs
+        del tasks.Doubled
+        pickle.loads(sent)
+        assert tasks.Doubled is sys.modules["own_parts"].Doubled
         for old, new, message in (("** 2", "** 4", "an earlier formula"), ("2 * x", "30 * x", "another model")):
             Path("own_parts.py").write_text(OWN.replace(old, new))
             with pytest.raises(ValueError, match=message):
