@@ -1,0 +1,102 @@
+"""DETR's matching of queries to objects, for all decoder layers at once."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from ..functional import box_loss
+from .upload import upload
+
+
+class Objects(NamedTuple):
+    """A batch's N objects, image after image."""
+
+    classes: Tensor  # (N,)
+    boxes: Tensor  # (N, 4), cxcywh
+    images: Tensor  # (N,): the image that holds each
+    counts: Sequence[int]  # for each image
+
+
+class Costs(NamedTuple):
+    """The weights of a match's three costs."""
+
+    classes: float
+    l1: float
+    giou: float
+    focal: tuple[float, float] | None = None  # alpha and gamma for sigmoid scores; None for a softmax
+
+
+class Matches(NamedTuple):
+    """Two tensors of shape (layers, M). Every layer has the same number of matches."""
+
+    queries: Tensor  # counted through layers, images and queries
+    objects: Tensor
+
+
+def as_detr_rounds(boxes: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, str]:
+    """cxcywh pairs and the format that they now have: DETR takes corners in the prediction's own dtype."""
+    if boxes.element_size() > 2:
+        return boxes, targets, "cxcywh"
+    corners = []
+    for both in (boxes, targets):
+        centre, size = both.chunk(2, -1)
+        corners.append(torch.cat((centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)), -1))
+    return corners[0], corners[1], "xyxy"
+
+
+def _class_costs(logits: Tensor, objects: Objects, focal: tuple[float, float] | None) -> Tensor:
+    """Left to the caller's autocast, since its rounding decides close matches."""
+    if focal is None:
+        return -logits.softmax(-1)[:, objects.images, :, objects.classes]
+    alpha, gamma = focal
+    score = logits[:, objects.images, :, objects.classes].sigmoid()
+    rest = 1 - score
+    return (1 - alpha) * score**gamma * (rest + 1e-8).log() - alpha * rest**gamma * (score + 1e-8).log()
+
+
+@torch.no_grad()
+def matching_costs(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str = "auto") -> Tensor:
+    """(N, layers, queries): each object against the queries of its own image only."""
+    candidates, targets = boxes.transpose(0, 1).index_select(0, objects.images), objects.boxes[:, None, None]
+    pred, target, box_format = as_detr_rounds(candidates, targets)
+    total = box_loss(pred, target, box_format=box_format, kind="giou", reduction="none", backend=backend)
+    l1 = torch.cdist(candidates.flatten(1, 2).to(total.dtype), objects.boxes[:, None].to(total.dtype), p=1)
+    total.mul_(costs.giou).add_(l1.view_as(total), alpha=costs.l1)
+    total.add_(costs.classes * _class_costs(logits, objects, costs.focal))
+    worst = torch.finfo(total.dtype).max  # scipy refuses what is not finite
+    return total.nan_to_num_(worst, worst, worst)
+
+
+def _checked_on_host(costs: Tensor, boxes: Tensor, objects: Objects) -> np.ndarray:
+    """The one wait for the device. What the checks need comes along in the same copy."""
+    values = torch.cat((costs.flatten(), objects.boxes.detach().flatten(), boxes.detach().amin()[None])).cpu().numpy()
+    if np.isnan(values[-1]):
+        raise ValueError("the model predicted a box that holds NaN: its training has diverged, or its input holds NaN")
+    targets = values[costs.numel() : -1].reshape(-1, 4)
+    if len(faulty := np.flatnonzero(np.isnan(targets).any(1) | (targets[:, 2:] < 0).any(1))):
+        image = np.searchsorted(np.cumsum(objects.counts), faulty[0], side="right")
+        raise ValueError(
+            f"image {image} of the batch has the box {targets[faulty[0]].tolist()}: "
+            "a box is (centre x, centre y, width, height), with no NaN and no negative side"
+        )
+    return values[: costs.numel()].reshape(costs.shape)
+
+
+def match(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str = "auto") -> Matches:
+    """The cheapest one-to-one matches. `logits` and cxcywh `boxes` have shape (layers, images, queries, ...)."""
+    if not any(costs[:3]):
+        raise ValueError("the matcher's three costs cannot all be 0")
+    layers, images, queries, _ = logits.shape
+    table = _checked_on_host(matching_costs(logits, boxes, objects, costs, backend), boxes, objects)
+    spans = list(pairwise(accumulate(objects.counts, initial=0)))
+    # Queries are the rows, as in DETR, so that ties fall the same way.
+    solved = [linear_sum_assignment(table[first:end, layer].T) for layer in range(layers) for first, end in spans]
+    found = np.stack([np.concatenate(side) for side in zip(*solved, strict=True)]).astype(np.int64, copy=False)
+    starts = np.stack((np.arange(layers * images) * queries, np.tile([first for first, _ in spans], layers)))
+    found += starts.repeat([len(rows) for rows, _ in solved], 1)
+    return Matches(*upload(found.reshape(2, layers, found.shape[1] // layers), logits.device))

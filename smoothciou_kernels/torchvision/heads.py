@@ -1,0 +1,81 @@
+"""The losses of FCOS's head and of RetinaNet's regression head, for the whole batch at once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..detection.matched_classes import focal_loss
+from ..detection.upload import upload
+
+Targets = Sequence[Mapping[str, Tensor]]
+# The loss of each xyxy prediction against its target.
+RowLosses = Callable[[Tensor, Tensor], Tensor]
+
+
+class _Foreground(NamedTuple):
+    """The M anchors that have an object."""
+
+    rows: Tensor  # counted through images and anchors
+    images: Tensor
+    anchors: Tensor
+    objects: Tensor  # counted through the batch
+    boxes: Tensor
+
+
+def _foreground(targets: Targets, anchors: Sequence[Tensor], matched: Tensor) -> _Foreground:
+    """`matched` is (images, anchors): an object's index within its image, or a negative number."""
+    rows = (matched >= 0).flatten().nonzero().flatten()  # waits for the device, to spare it the background
+    images = rows // matched.shape[1]
+    firsts = upload(np.cumsum([0, *(len(target["boxes"]) for target in targets)]), rows.device)
+    objects = matched.flatten()[rows] + firsts[images]
+    boxes = torch.cat([target["boxes"] for target in targets])[objects]
+    return _Foreground(rows, images, torch.cat(list(anchors))[rows], objects, boxes)
+
+
+def _at(outputs: Tensor, rows: Tensor) -> Tensor:
+    return outputs.flatten(0, 1).index_select(0, rows)
+
+
+def retinanet_loss(
+    head: Any,
+    row_losses: RowLosses,
+    targets: Targets,
+    head_outputs: Mapping[str, Tensor],
+    anchors: Sequence[Tensor],
+    matched_idxs: list[Tensor],
+) -> Tensor:
+    """The mean over images of each one's mean. From `targets` on, the arguments are `head.compute_loss`'s."""
+    matched = torch.stack(matched_idxs)
+    found = _foreground(targets, anchors, matched)
+    pred = head.box_coder.decode_single(_at(head_outputs["bbox_regression"], found.rows), found.anchors)
+    return (row_losses(pred, found.boxes) / (matched >= 0).sum(1)[found.images]).sum() / len(targets)
+
+
+def fcos_loss(
+    head: Any,
+    row_losses: RowLosses,
+    targets: Targets,
+    head_outputs: Mapping[str, Tensor],
+    anchors: Sequence[Tensor],
+    matched_idxs: list[Tensor],
+) -> dict[str, Tensor]:
+    """From `targets` on, the arguments are `head.compute_loss`'s."""
+    found = _foreground(targets, anchors, torch.stack(matched_idxs))
+    classes = torch.cat([target["labels"] for target in targets]).long()[found.objects]
+    if not (labelled := classes >= 0).all():  # FCOS takes an object with a negative label for background
+        found, classes = _Foreground(*(values[labelled] for values in found)), classes[labelled]
+    pred = head.box_coder.decode(_at(head_outputs["bbox_regression"], found.rows), found.anchors)
+    before, after = head.box_coder.encode(found.anchors, found.boxes).chunk(2, 1)
+    centredness = (torch.minimum(before, after) / torch.maximum(before, after)).prod(1, keepdim=True).sqrt()
+    sums = {
+        "classification": focal_loss(head_outputs["cls_logits"][None], found.rows[None], classes[None], 0.25)[0],
+        "bbox_regression": row_losses(pred, found.boxes).sum(),
+        "bbox_ctrness": functional.binary_cross_entropy_with_logits(
+            _at(head_outputs["bbox_ctrness"], found.rows), centredness, reduction="sum"
+        ),
+    }
+    return {name: total / max(len(found.rows), 1) for name, total in sums.items()}

@@ -1,0 +1,113 @@
+"""Puts our loss in the place of one FCOS's or RetinaNet's. It needs no import of torchvision."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, cast
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from .._adapters.attachment import Attachment
+from .._adapters.chosen_loss import ChosenLoss
+from .._adapters.patch import Patch, difference, known_name
+from .functions import DEFAULT_EPS, widened
+from .padded import padded_losses
+from .probe import trial
+
+Model = TypeVar("Model", bound=nn.Module)
+_MODELS = ("FCOS", "RetinaNet")
+_IOU_LOSSES = ("giou", "diou", "ciou")
+
+
+def _head(model: Any) -> tuple[Any, Callable[..., Any], str]:
+    """The module that computes the box loss, our function for it, and its own loss's name."""
+    from .heads import fcos_loss, retinanet_loss  # only now: the three functions need none of `detection`
+
+    if known_name(model, "torchvision", _MODELS) == "FCOS":
+        return model.head, fcos_loss, "giou"
+    return model.head.regression_head, retinanet_loss, model.head.regression_head._loss_type
+
+
+def _own_term(model: Any, settings: dict[str, Any], backend: str) -> ChosenLoss:
+    if (own := _head(model)[2]) not in _IOU_LOSSES:
+        raise ValueError(
+            f'this RetinaNet trains its boxes with {own}, which is no IoU loss: choose one, as kind="giou"'
+        )
+    return ChosenLoss(own, settings, backend, is_own=True)
+
+
+def _is_collapsed(pred: Tensor, target: Tensor) -> bool:
+    """Whether the kernels would widen a side, and so depart from torchvision. A new FCOS predicts sides of 0."""
+    sides, target_sides = pred[:, 2:] - pred[:, :2], target[:, 2:] - target[:, :2]
+    return bool((torch.minimum(sides, target_sides) < 1e-4 * target_sides.amax(1, keepdim=True)).any())
+
+
+class _ComputeLoss(Patch):
+    """Sits on the model and not on its head, which people replace to change the number of classes."""
+
+    def attach(self) -> None:
+        super().attach()
+        # Methods and not forward hooks, which torch.jit.script would try to compile.
+        stock = self.model.transform.batch_images
+        self.model.transform.batch_images = Attachment(partial(self._batch_images, stock), stock)
+        self.model.__prepare_scriptable__ = Attachment(self._scriptable, partial(cast, object, self.model))
+
+    def check_at_start(self, term: ChosenLoss) -> None:
+        self._fits_head(term)
+
+    def _fits_head(self, term: ChosenLoss) -> bool:
+        head, loss, own = _head(self.model)
+
+        def probe() -> str | None:
+            kind = own if own in _IOU_LOSSES else "giou"
+            rows = partial(ChosenLoss(kind, {}, "reference"), box_format="xyxy", input_size=None, training=False)
+            ours, stock = partial(trial, partial(loss, head, rows)), partial(trial, head.compute_loss)
+            with mock.patch.object(head, "_loss_type", kind, create=True):  # an L1 head knows GIoU too
+                return difference(ours, stock, torch.device("cpu"))
+
+        return self.fits(term, (type(head), "compute_loss" in vars(head), own), probe)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        head, loss, own = _head(self.model)
+        if self.term.is_own and self.term.name != own:
+            self.term = _own_term(self.model, {}, self.term.backend)
+        if not self._fits_head(self.term):
+            return self.stock(*arguments, **options)
+        # The model's own method matches anchors to objects, and then calls its head's.
+        with mock.patch.object(head, "compute_loss", partial(loss, head, self._row_losses)):
+            return self.stock(*arguments, **options)
+
+    def _row_losses(self, pred: Tensor, target: Tensor) -> Tensor:
+        if self.term.is_own and _is_collapsed(pred, target):
+            return padded_losses(widened(pred), widened(target), self.term.name, DEFAULT_EPS)
+        return self.term(pred, target, "xyxy", self.input_size, self.model.training)
+
+    def _batch_images(self, stock: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
+        batch = stock(*arguments, **options)
+        self.input_size = tuple(batch.shape[-2:])
+        return batch
+
+    def _scriptable(self) -> nn.Module:
+        """TorchScript compiles the class's methods, so what it saves is a stock model."""
+        if self.model.training and not self.term.is_own:
+            raise RuntimeError(
+                f"a scripted model would train with torchvision's loss and not {self.term.name}: "
+                "train it unscripted, and call eval() before scripting it for inference"
+            )
+        return self.model
+
+
+def patch(model: Model, kind: Any = None, *, backend: str = "auto", **settings: Any) -> Model:
+    """Gives this one model the fused loss, and returns it.
+
+    Args:
+        model: torchvision's FCOS or RetinaNet.
+        kind: the box loss, as in `box_loss`. None keeps the model's own IoU loss and numbers.
+        backend: as in `box_loss`.
+        settings: the kind's.
+    """
+    known_name(model, "torchvision", _MODELS)
+    term = _own_term(model, settings, backend) if kind is None else ChosenLoss(kind, settings, backend)
+    _ComputeLoss.apply(model, "compute_loss", term)
+    return model

@@ -1,0 +1,33 @@
+"""A made-up batch on which to hold our loss against a head's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_COUNTS = (3, 0, 1)
+_ANCHORS = 12
+_CLASSES = 3
+
+
+def trial(compute_loss: Callable[..., Any]) -> tuple[dict[str, Tensor], list[Tensor]]:
+    generator = torch.Generator().manual_seed(0)  # the run's own random numbers are left alone
+
+    def uniform(low: float, high: float, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32).uniform_(low, high, generator=generator)
+
+    def boxes(count: int, reach: float) -> Tensor:
+        """Round one point, so that every object holds every anchor's centre."""
+        return 100 + torch.cat((-uniform(reach, 2 * reach, count, 2), uniform(reach, 2 * reach, count, 2)), 1)
+
+    targets = [{"boxes": boxes(count, 12), "labels": torch.arange(count) % _CLASSES} for count in _COUNTS]
+    matched = [torch.arange(_ANCHORS) % (count + 2) - 2 for count in _COUNTS]
+    shape = (len(_COUNTS), _ANCHORS)
+    outputs = {
+        "cls_logits": uniform(-3, 1, *shape, _CLASSES).requires_grad_(),
+        "bbox_regression": uniform(0.1, 0.9, *shape, 4).requires_grad_(),
+        "bbox_ctrness": uniform(-1, 1, *shape, 1).requires_grad_(),
+    }
+    losses = compute_loss(targets, outputs, [boxes(_ANCHORS, 8)] * len(_COUNTS), matched)
+    return losses if isinstance(losses, dict) else {"bbox_regression": losses}, list(outputs.values())

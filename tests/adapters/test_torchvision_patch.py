@@ -1,0 +1,142 @@
+# ruff: noqa: E402
+import copy
+import math
+from functools import partial
+
+import pytest
+import torch
+
+torchvision = pytest.importorskip("torchvision")
+
+from torchvision.models.detection.fcos import FCOSHead
+
+from smoothciou_kernels.torchvision import patch
+
+from .helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
+from .torchvision_helpers import batch, tiny, uncollapsed
+
+# A model that kept its stock loss would pass every comparison with its twin.
+pytestmark = pytest.mark.filterwarnings("error:The loss of this")
+
+
+def assert_twins(stock, ours, inputs, tolerance=1e-5, gradient_tolerance=1e-5):
+    expected, found = stock(*inputs), ours(*inputs)
+    assert list(found) == list(expected)
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=1e-7, check_dtype=False)
+    with torch.autocast("cpu", enabled=False):
+        assert_near(gradients(ours, sum(found.values())), gradients(stock, sum(expected.values())), gradient_tolerance)
+
+
+@pytest.mark.parametrize("name", ["new fcos", "fcos", "giou", "diou", "ciou"])
+def test_losses_and_gradients_are_stocks(name):
+    stock = tiny("fcos") if name == "new fcos" else uncollapsed(tiny(name)) if name == "fcos" else tiny(name)
+    ours, ignored = patch(copy.deepcopy(stock)), batch()
+    ignored[1][0]["labels"][1] = -1
+    for inputs in (batch(), batch((0, 0)), ignored):
+        assert_twins(stock, ours, inputs)
+    with torch.autocast("cpu", torch.bfloat16):  # stock sums FCOS's class loss in bfloat16
+        assert_twins(stock, ours, batch(), 4e-3, 2e-2)
+
+
+def test_fcos_twins_stay_together():
+    def train(model):
+        optimiser, losses = torch.optim.SGD(model.parameters(), 0.005, momentum=0.9), []
+        for step in range(20):
+            terms = model(*batch((3, 3), step, torch.float64))
+            optimiser.zero_grad()
+            sum(terms.values()).backward()
+            optimiser.step()
+            losses.append(torch.stack([term.detach() for term in terms.values()]))
+        return torch.stack(losses), torch.nn.utils.parameters_to_vector(model.parameters())
+
+    stock = uncollapsed(tiny("fcos")).double()
+    torch.testing.assert_close(train(patch(copy.deepcopy(stock))), train(stock), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize(("name", "module"), [("fcos", "fcos"), ("giou", "_utils")])
+@pytest.mark.parametrize(
+    ("kind", "given", "filled"),
+    [("smooth_ciou", {"lambda_dist": 2}, {}), ("nwd", {}, {}), ("mpdiou", {}, {"image_diagonal": math.hypot(64, 96)})],
+)
+def test_a_kind_takes_the_place_of_the_box_loss(name, module, kind, given, filled, monkeypatch):
+    stock = uncollapsed(tiny(name)) if name == "fcos" else tiny(name)
+    ours = patch(uncollapsed(tiny(name)) if name == "fcos" else tiny("l1"), kind, **given)
+
+    def by_hand(pred, target, **_):
+        return eager_rows(pred, target, kind, "xyxy", **given, **filled).sum().float()
+
+    monkeypatch.setattr(f"torchvision.models.detection.{module}.generalized_box_iou_loss", by_hand)
+    assert_twins(stock, ours, batch())
+
+
+def test_the_running_mean_moves_only_in_training_and_is_saved_outside_the_weights():
+    model = patch(tiny("l1"), "wiou_v3")
+    one_image = batch((4,))
+    k = patch(tiny("l1"), "iou")(*one_image)["bbox_regression"].item()
+    model(*one_image)
+    model(*batch((0, 0)))
+    with torch.no_grad():
+        found = model(*batch())
+        expected = patch(tiny("l1"), "wiou_v3", running_mean=0.99 + 0.01 * k)(*batch())
+        torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
+
+        weights, resumed = through_a_file(model.state_dict()), patch(tiny("l1"), "wiou_v3")
+        tiny("l1").load_state_dict(weights, strict=True)
+        assert resumed(*batch()) != found
+        torch.nn.Sequential(resumed).load_state_dict(through_a_file(torch.nn.Sequential(model).state_dict()))
+        assert resumed(*batch()) == found == model(*batch())
+
+
+def test_only_this_model_changes_and_its_pickle_is_stock():
+    model, other = tiny("fcos"), tiny("fcos")
+    before, state = other(*batch()), torch.get_rng_state()
+    assert patch(model, "siou") is model and torch.equal(state, torch.get_rng_state())
+    twin, ours = copy.deepcopy(model), model(*batch())
+    assert other(*batch()) == before != ours
+    with pytest.warns(UserWarning, match="stock loss, not siou"):
+        assert reopened_without_us(model)(*batch()) == before
+    patch(model, "iou")
+    assert twin(*batch()) == ours != model(*batch())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:FCOS always")
+def test_a_patched_model_scripts_as_a_stock_one_for_inference():
+    model = patch(tiny("fcos"), "mpdiou")
+    with pytest.raises(RuntimeError, match="call eval"):
+        torch.jit.script(model)
+    for each in (model.eval(), reopened_without_us(patch(tiny("fcos")).eval())):
+        scripted = torch.jit.script(each)
+        assert "smoothciou::" not in str(scripted.inlined_graph)
+        torch.testing.assert_close(scripted(batch()[0])[1], model(batch()[0]))
+
+
+def test_edits_after_the_patch_are_followed():
+    stock, ours = tiny("ciou"), patch(tiny("giou"))
+    ours.head.regression_head._loss_type = "ciou"
+    assert_twins(stock, ours, batch())
+    early, late = patch(tiny("fcos"), "siou"), tiny("fcos")
+    early.head = late.head = FCOSHead(32, 1, 5)
+    assert early(*batch()) == patch(late, "siou")(*batch())
+
+
+def test_another_loss_than_ours_is_kept_or_refused():
+    def doubled(stock, *arguments):
+        return 2 * stock(*arguments)
+
+    model = tiny("giou")
+    head = model.head.regression_head
+    head.compute_loss = partial(doubled, head.compute_loss)
+    expected = model(*batch())
+    with pytest.raises(RuntimeError, match=r"bbox_regression differs.*cannot train with ciou"):
+        patch(model, "ciou")
+    with pytest.warns(UserWarning, match="keeps its own"):
+        assert patch(model)(*batch()) == expected
+
+
+def test_mistakes_are_named():
+    with pytest.raises(TypeError, match="cannot patch SSD"):
+        patch(object.__new__(torchvision.models.detection.ssd.SSD))
+    with pytest.raises(ValueError, match=r"with l1.*kind="):
+        patch(tiny("l1"))
+    with pytest.raises(ValueError, match="giou has no setting lambda_dist"):
+        patch(tiny("fcos"), lambda_dist=2)
