@@ -1,0 +1,13 @@
+"""Trains the DETR family of Hugging Face transformers with the fused losses. See docs/transformers.md."""
+
+import importlib.util
+
+for _needed in ("transformers", "scipy"):
+    if importlib.util.find_spec(_needed) is None:
+        raise ModuleNotFoundError(
+            f'{_needed} is not installed: run `pip install ".[transformers]"` in the source folder', name=_needed
+        )
+
+from .patching import patch  # noqa: E402
+
+__all__ = ["patch"]

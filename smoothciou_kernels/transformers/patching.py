@@ -1,0 +1,120 @@
+"""Puts our loss in the place of one model's `loss_function`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import kinds
+from .._adapters.attachment import Attachment
+from .._adapters.chosen_loss import ChosenLoss
+from .._adapters.patch import RUNNING_MEAN, Patch, difference, known_name
+from .batch import Labels, RowLosses, own_losses
+from .detr import Result, detr_loss, processes
+from .probe import trial
+from .rt_detr import rt_detr_loss
+
+Model = TypeVar("Model", bound=nn.Module)
+_FAMILIES = {
+    "DetrForObjectDetection": "softmax",
+    "YolosForObjectDetection": "softmax",
+    "ConditionalDetrForObjectDetection": "focal",
+    "DeformableDetrForObjectDetection": "focal",
+    "RTDetrForObjectDetection": "rt_detr",
+    "RTDetrV2ForObjectDetection": "rt_detr",
+}
+_LOSSES: dict[str, Callable[..., Result]] = {
+    "softmax": partial(detr_loss, True),
+    "focal": partial(detr_loss, False),
+    "rt_detr": rt_detr_loss,
+}
+
+
+def _giou(backend: str) -> RowLosses:
+    return lambda pred, target, _images: own_losses("giou", pred, target, backend)
+
+
+class _LossFunction(Patch):
+    def __init__(self, model: Any, stock: Callable[..., Any], term: ChosenLoss) -> None:
+        super().__init__(model, stock, term)
+        self.family = _FAMILIES[known_name(model, "transformers", _FAMILIES)]
+        self.pixel_mask: Tensor | None = None
+
+    def attach(self) -> None:
+        super().attach()
+        # On the inner model, since PEFT calls the outer one's `forward` and so passes its hooks by.
+        self.model.base_model.register_forward_pre_hook(Attachment(self._note_input), with_kwargs=True)
+        stock = self.model.save_pretrained
+        self.model.save_pretrained = Attachment(partial(self._save_pretrained, stock), stock)
+
+    def check_at_start(self, term: ChosenLoss) -> None:
+        if processes() == 1:  # among several the loss communicates, so all must probe together: at their first step
+            self._fits_on(term, torch.device("cpu"))
+
+    def _fits_on(self, term: ChosenLoss, device: torch.device) -> bool:
+        def probe() -> str | None:
+            ours = partial(_LOSSES[self.family], _giou("reference"), "reference")
+            run = partial(trial, config=self.model.config, family=self.family, device=device)
+            return difference(partial(run, ours), partial(run, self.stock), device)
+
+        return self.fits(term, (processes(), self.model.config.auxiliary_loss), probe)
+
+    @torch.compiler.disable  # the number of objects changes at every step, and scipy cannot be compiled
+    def __call__(self, logits: Tensor, labels: Labels, *arguments: Any, **options: Any) -> Result:
+        if not self._fits_on(self.term, logits.device):
+            return self.stock(logits, labels, *arguments, **options)
+        rows = _giou(self.term.backend) if self.term.is_own else partial(self._chosen_losses, labels)
+        return _LOSSES[self.family](rows, self.term.backend, logits, labels, *arguments, **options)
+
+    def _note_input(self, _module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if not self.term.is_own:
+            pixels = arguments[0] if arguments else options.get("pixel_values")
+            self.input_size = None if pixels is None else tuple(pixels.shape[-2:])
+            self.pixel_mask = options.get("pixel_mask")
+
+    def _image_sizes(self, labels: Labels, device: torch.device) -> Tensor:
+        """(images, 2): the height and width that each image's boxes are fractions of."""
+        if all("size" in label for label in labels):  # as the image processor wrote them
+            return torch.stack([torch.as_tensor(label["size"]) for label in labels]).to(device)
+        if self.pixel_mask is not None:  # padding lies below and to the right
+            return torch.stack((self.pixel_mask[:, :, 0].sum(1), self.pixel_mask[:, 0].sum(1)), 1).to(device)
+        if self.input_size is None:
+            raise ValueError(f'{self.term.name} takes boxes in pixels: give each image\'s labels a "size"')
+        return torch.stack([torch.full((len(labels),), side, device=device) for side in self.input_size], 1)
+
+    def _chosen_losses(self, labels: Labels, pred: Tensor, target: Tensor, images: Tensor) -> Tensor:
+        """Every kind gets pixels: fractions of an oblong image would bend angles and distances."""
+        scale = self._image_sizes(labels, pred.device).flip(1).repeat(1, 2).float()[images]
+        return self.term(pred * scale, target * scale, "cxcywh", self.input_size, self.model.training)
+
+    def _save_pretrained(
+        self, stock: Callable[..., Any], save_directory: Any, is_main_process: bool = True, *others: Any, **options: Any
+    ) -> Any:
+        """safetensors keeps no metadata. `Trainer` resumes from the weights, and `from_pretrained` keeps the config."""
+        if (mean := self.term.running_mean) is None:
+            vars(self.model.config).pop(RUNNING_MEAN, None)
+            return stock(save_directory, is_main_process, *others, **options)
+        setattr(self.model.config, RUNNING_MEAN, mean.item())
+        weights = (others[0] if others else options.pop("state_dict", None)) or self.model.state_dict()
+        return stock(save_directory, is_main_process, {**weights, RUNNING_MEAN: mean}, *others[1:], **options)
+
+
+def patch(model: Model, kind: Any = None, *, backend: str = "auto", **settings: Any) -> Model:
+    """Gives this one model the fused loss, and returns it.
+
+    Args:
+        model: DETR, YOLOS, Conditional DETR, Deformable DETR or RT-DETR, for object detection.
+        kind: takes GIoU's place in the loss, as in `box_loss`. None keeps the model's own loss and numbers.
+        backend: as in `box_loss`.
+        settings: the kind's. Smooth CIoU's `diagonal` is "enclosing" here, since queries start far from their objects.
+    """
+    known_name(model, "transformers", _FAMILIES)
+    chosen = kinds.resolve("giou" if kind is None else kind)
+    if chosen.name == "smooth_ciou":
+        settings.setdefault("diagonal", "enclosing")
+    term = ChosenLoss(chosen, settings, backend, is_own=kind is None)
+    term.go_on_from(getattr(model.config, RUNNING_MEAN, None))
+    _LossFunction.apply(model, "loss_function", term)
+    return model
