@@ -1,7 +1,10 @@
 import json
+from pathlib import Path
 
 from bench import simulation
 from smoothciou_kernels import kinds
+
+RESULTS = Path(simulation.__file__).with_name("results")
 
 
 def test_every_kind_without_a_unit_is_simulated_and_stalls_only_where_its_pull_dies(tmp_path):
@@ -17,7 +20,7 @@ def test_every_kind_without_a_unit_is_simulated_and_stalls_only_where_its_pull_d
 def test_nothing_is_written_unless_asked(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(simulation, "LOSSES", {"diou": {"kind": "diou"}})
-    committed = {path: path.stat().st_mtime_ns for path in simulation.measure.RESULTS.iterdir()}
+    committed = {path: path.stat().st_mtime_ns for path in RESULTS.iterdir()}
     simulation.main(["--points", "1", "--device", "cpu"])
     assert "diou" in capsys.readouterr().out and not list(tmp_path.iterdir())
-    assert committed == {path: path.stat().st_mtime_ns for path in simulation.measure.RESULTS.iterdir()}
+    assert committed == {path: path.stat().st_mtime_ns for path in RESULTS.iterdir()}
