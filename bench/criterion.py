@@ -1,9 +1,11 @@
-"""Times YOLO11's criterion and a whole training step, stock beside ours: yolo11n, 80 classes."""
+"""Times and counts YOLO's criterion, and times a whole training step, stock beside ours."""
 
 import argparse
+import contextlib
 import copy
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +17,48 @@ from . import measure, scenes
 from .counting import count
 from .offline import keep_ultralytics_offline
 
-CLASSES = 80
+MODELS = [f"yolo{family}n{task}" for family in (11, 26) for task in ("", "-seg", "-pose")]
+# Beside Smooth CIoU with BCE, what else the fused criterion is counted with.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "wiou_v3": {"kind": "wiou_v3"},
+    "contrast_below": {"contrast_below": 0.15},
+    "focal": {"class_loss": "focal"},
+}
 
 
-def yolo11n(device: torch.device) -> Any:
+def network(name: str, classes: int, device: torch.device) -> tuple[Any, str]:
+    """The model and its task."""
     from ultralytics.cfg import get_cfg
-    from ultralytics.nn.tasks import DetectionModel
+    from ultralytics.nn import tasks
 
     torch.manual_seed(0)
-    model = DetectionModel("yolo11n.yaml", verbose=False).to(device)
+    task = tasks.guess_model_task(f"{name}.yaml")
+    model_class = {"segment": tasks.SegmentationModel, "pose": tasks.PoseModel}.get(task, tasks.DetectionModel)
+    model = model_class(f"{name}.yaml", nc=classes, verbose=False).to(device)
     model.args = get_cfg()
-    return model
+    return model, task
 
 
-def criterion_step(criterion: Any, head: Head, labels: Labels, as_dict: bool) -> Callable[[], tuple[torch.Tensor, ...]]:
-    outputs: Any = scenes.as_outputs(head, as_dict)
-    outputs = outputs if as_dict else [level.detach().requires_grad_() for level in outputs]
-    batch = scenes.as_batch(labels, head.box_logits.device)
+def _others(head: Head, labels: Labels, task: str, keypoints: int = 17) -> tuple[Any, Any]:
+    if task == "detect":
+        return {}, {}
+    return scenes.with_masks(head, labels) if task == "segment" else scenes.with_keypoints(head, labels, keypoints)
+
+
+def criterion_step(
+    criterion: Any, head: Head, labels: Labels, as_dict: bool, task: str = "detect", keypoints: int = 17
+) -> Callable[[], tuple[torch.Tensor, ...]]:
+    others, truth = _others(head, labels, task, keypoints)
+    outputs: Any = scenes.as_outputs(head, as_dict, **others)
+    leaves = head[:2] if as_dict else outputs[0] if others else outputs
+    outputs = {"one2many": outputs, "one2one": outputs} if hasattr(criterion, "one2many") else outputs
+    batch = scenes.as_batch(labels, head.box_logits.device) | truth
+    if getattr(criterion, "contrast_below", None) is not None:
+        batch["img"] = torch.rand(len(head.box_logits), 3, *head.image_size, device=head.box_logits.device)
 
     def step() -> tuple[torch.Tensor, ...]:
         losses = criterion(outputs, batch)[0]
-        return losses.detach(), *torch.autograd.grad(losses.sum(), head[:2] if as_dict else outputs)
+        return losses.detach(), *torch.autograd.grad(losses.sum(), [*leaves, *others.values()], allow_unused=True)
 
     return step
 
@@ -74,73 +97,98 @@ def timed(title: str, works: dict[str, Any], device: torch.device, seconds: floa
     return rows
 
 
-def counted(stock: Any, ours: Any, head: Head, scenarios: dict[str, Labels], as_dict: bool) -> list[dict[str, Any]]:
-    """The Triton path's costs, on the stand-in driver."""
-    from smoothciou_kernels.yolo.settings import LossSettings
+def counted(model: Any, title: str, step_of: Callable[[Any], measure.Work], variants: bool) -> list[dict[str, Any]]:
+    """What each route would cost a GPU. The Triton kernels run under the emulator."""
+    from smoothciou_kernels.yolo import make_criterion
+    from tests.rigs.gpu import the_gpu
 
-    from . import stand_in
+    stock = model.init_criterion()
+    found = {"stock": count(step_of(stock))}
+    for name, backend in (("the extension, no Triton", "native"), ("plain PyTorch", "reference")):
+        found[name] = count(step_of(make_criterion(model, backend=backend)))
+    with the_gpu().active() as emulator:
+        for name, options in ({"": {}} | (VARIANTS if variants else {})).items():
+            step = step_of(make_criterion(model, backend="triton", **options))
+            # Masks and keypoints depend on what the kernels give. Detection alone does not.
+            with emulator.not_executing() if variants else contextlib.nullcontext():
+                found[f"Triton {name}".strip()] = count(step, emulator)
+    print(f"\n{f'counted, {title}':<44}{'launches':>11}{'host syncs':>12}{'allocated MB':>14}{'peak MB':>9}")
+    for name, (launches, syncs, allocated, peak) in found.items():
+        print(f"  {name:<42}{launches:>11,}{syncs:>12}{allocated / 1e6:>14,.0f}{peak / 1e6:>9,.0f}", flush=True)
+    return [{"case": f"counted, {title}", "contender": name, **counts._asdict()} for name, counts in found.items()]
 
-    driver, rows = stand_in.install(), []
-    ours.live.settings = LossSettings(kind="ciou", backend="triton")  # the probe cannot pass where nothing runs
-    print(f"\n{'counted without a GPU':<44}{'launches':>11}{'host syncs':>12}{'allocated MB':>14}")
-    for title, labels in scenarios.items():
-        for name, criterion in (("stock", stock), ("Triton path", ours)):
-            found = count(criterion_step(criterion, head, labels, as_dict), driver)
-            print(f"  {f'{title}: {name}':<42}{found.launches:>11}{found.syncs:>12}{found.allocated / 1e6:>14,.0f}")
-            rows.append({"case": f"counted, {title}", "contender": name, **found._asdict()})
-    return rows
 
-
-def main(argv: list[str] | None = None) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m bench.criterion", description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="yolo11n")
     parser.add_argument(
         "--boxes", type=Path, help="a CSV file of real labels: image_id, img_w, img_h, class, x, y, w, h"
     )
+    parser.add_argument("--classes", type=int, default=80)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--imgsz", type=int, default=640)
-    parser.add_argument("--crowd", type=int, default=500, help="objects an image in the crowded case")
-    parser.add_argument("--count", action="store_true", help="also count launches and syncs, on a stand-in driver")
+    parser.add_argument("--crowd", type=int, default=500, help="objects an image in the crowded case; 0 leaves it out")
+    parser.add_argument("--count", action="store_true", help="count launches, syncs and memory, instead of timing")
+    parser.add_argument("--no-step", action="store_true", help="leave out the whole training step")
     measure.add_arguments(parser, seconds=2.0)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = _parser()
     args = parser.parse_args(argv)
     if not importlib.util.find_spec("ultralytics"):
         parser.error("Ultralytics is not installed")
+    if args.count and torch.cuda.is_available():
+        parser.error("--count emulates a GPU, and must see no real one: set CUDA_VISIBLE_DEVICES=")
     keep_ultralytics_offline()
+    from ultralytics.utils.loss import v8DetectionLoss
+
     from smoothciou_kernels.yolo import make_criterion
 
     device = measure.prepare(args)
     try:
-        usual, crowded = (
+        usual, *crowded = (
             scenes.real_labels(args.boxes, args.batch, objects)
             if args.boxes
-            else scenes.random_labels(args.batch, objects or 9, CLASSES)
-            for objects in (None, args.crowd)
+            else scenes.random_labels(args.batch, objects or 9, args.classes)
+            for objects in ((None, args.crowd) if args.crowd else (None,))
         )
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    model = yolo11n(device)
-    stock, ours = model.init_criterion(), make_criterion(model, kind="ciou")
-    criteria = {"stock": stock, "box term": make_criterion(model, kind="ciou", scope="box"), "whole criterion": ours}
-    if not ours.fused:
+    scenarios = {f"{len(usual.box)} objects": usual} | {f"{args.crowd} objects an image": crowd for crowd in crowded}
+    scenarios = {title: found._replace(category=found.category % args.classes) for title, found in scenarios.items()}
+    model, task = network(args.model, args.classes, device)
+    criteria = {"stock": model.init_criterion(), "whole criterion": make_criterion(model, kind="ciou")}
+    if not criteria["whole criterion"].fused:
         raise SystemExit("the fused criterion does not match this release of Ultralytics")
-    head, as_dict = (
-        scenes.untrained_head(args.batch, CLASSES, (args.imgsz,) * 2, device=device),
-        hasattr(stock, "parse_output"),
-    )
-    scenarios = {f"{len(usual.box)} objects": usual, f"{args.crowd} objects an image": crowded}
+    size, as_dict = (args.imgsz,) * 2, hasattr(v8DetectionLoss, "parse_output")
+    head = scenes.untrained_head(args.batch, args.classes, size, bins=model.model[-1].reg_max, device=device)
+    if head.bins == 1:  # on an inverted box our CIoU differs by design
+        head.box_logits.data.abs_()
 
     results = []
     for title, labels in scenarios.items():
-        works = {name: criterion_step(criterion, head, labels, as_dict) for name, criterion in criteria.items()}
-        expected, *others = (work()[0] for work in works.values())
-        for found in others:  # ties, which stock breaks arbitrarily, move a few anchors
-            torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+        step_of = partial(criterion_step, head=head, labels=labels, as_dict=as_dict, task=task)
+        if args.count:
+            results += counted(model, title, step_of, variants=args.model == "yolo11n")
+            continue
+        works = {name: step_of(criterion) for name, criterion in criteria.items()}
+        expected, found = (work()[0] for work in works.values())
+        # Ties, which stock breaks arbitrarily, move a few anchors.
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
         results += timed(f"criterion, {title}", works, device, args.seconds)
-    batch = scenes.as_batch(usual, device) | {"img": torch.rand(args.batch, 3, args.imgsz, args.imgsz, device=device)}
-    steps = {name: training_step(model, criteria[name], batch) for name in ("stock", "whole criterion")}
-    results += timed("whole training step", steps, device, args.seconds)
-    if args.count:
-        results += counted(stock, ours, head, scenarios, as_dict)
-    print(f"\nWrote {measure.save(args.out, device, 'criterion', results)}")
+    if not (args.count or args.no_step):
+        labels = next(iter(scenarios.values()))
+        batch = scenes.as_batch(labels, device) | _others(head, labels, task)[1]
+        batch["img"] = torch.rand(args.batch, 3, *size, device=device)
+        if task == "segment":
+            batch["sem_masks"] = torch.zeros_like(batch["masks"])
+        steps = {name: training_step(model, criterion, batch) for name, criterion in criteria.items()}
+        results += timed("whole training step", steps, device, args.seconds)
+    conditions = f"{args.model}, {args.classes} classes, batch {args.batch}, {args.imgsz} px"
+    section = f"criterion, {conditions}{', counted' * args.count}"
+    print(f"\nWrote {measure.save(args.out, device, section, results)}")
 
 
 if __name__ == "__main__":

@@ -54,8 +54,11 @@ def checked_labels(labels: Labels, device: torch.device) -> Labels:
 def check_assigner(assigner: Assigner) -> None:
     if not isinstance(assigner.top_k, int) or assigner.top_k < 1:
         raise ValueError(f"top_k must be a positive integer, not {assigner.top_k!r}")
-    if not (assigner.alpha >= 0 and assigner.beta > 0):
+    if not (0 <= assigner.alpha < math.inf and 0 < assigner.beta < math.inf):
         raise ValueError(f"alpha must be at least 0 and beta above 0, not {assigner.alpha} and {assigner.beta}")
+    for name, pair in (("small_sides", assigner.small_sides), ("level_range", assigner.level_range)):
+        if pair is not None and not (len(pair) == 2 and 0 <= pair[0] <= pair[1] < math.inf):
+            raise ValueError(f"{name} must be None or two numbers from 0 up, the smaller first, not {pair!r}")
 
 
 def checked_terms(terms: Terms, head: Head) -> CheckedTerms:

@@ -78,7 +78,7 @@ class Criterion:
 
     def set_epoch(self, epoch: int, epochs: int) -> None:
         """Moves each scheduled setting to this epoch, counted from 0."""
-        self.live.epoch, self.live.epochs = epoch, epochs
+        self.live.epoch, self.live.epochs, self.live.knows_epoch = epoch, epochs, True
 
     def update(self) -> None:
         """Ends an epoch of the model's own schedule, which YOLOv10 and YOLO26 have."""

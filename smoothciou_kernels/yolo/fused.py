@@ -19,51 +19,60 @@ SMALL_BOX_RULES = ("under the second stride", "under the first stride", "none")
 _HAS_DETECTION_PART = hasattr(v8DetectionLoss, "get_assigned_targets_and_loss")
 
 
-def _places(head: Head, labels: Labels) -> Tensor:
-    """(images, labels): how many of each image's labels come before each row."""
-    mine = torch.arange(len(head.box_logits), device=labels.image.device)[:, None] == labels.image
-    return mine.cumsum(1) - mine.long()
+class _Objects:
+    """The labels as Ultralytics counts them: by image, and by their place in it. Worked out only if asked for."""
+
+    def __init__(self, head: Head, labels: Labels) -> None:
+        self.head, self.labels = head, checked_labels(labels, head.box_logits.device)
+
+    @functools.cached_property
+    def corners(self) -> Tensor:
+        return label_corners(self.head, self.labels)
+
+    @functools.cached_property
+    def places(self) -> Tensor:
+        """(images, labels): how many of each image's labels come before each row."""
+        mine = torch.arange(len(self.head.box_logits), device=self.labels.image.device)[:, None] == self.labels.image
+        return mine.cumsum(1) - mine.long()
+
+    def their_overlap(self, theirs: Any, extra: dict[str, Tensor], *pairs: Tensor) -> Tensor:
+        """YOLO26 ranks anchors by its masks or keypoints too. Its assigner scores our list of pairs."""
+        row, image, anchor, predicted = pairs
+        if not len(row):
+            return predicted.new_zeros(0)
+        theirs, owner = copy.copy(theirs), self.labels.image.long()
+        truth = next(value for name, value in extra.items() if name.startswith("gt_"))
+        theirs.bs, theirs.n_max_boxes = truth.shape[:2]
+        place = self.places.gather(0, owner[None])[0]
+        padded = predicted.new_zeros(theirs.bs, theirs.n_max_boxes, 5)
+        padded[owner, place] = torch.cat((self.labels.category[:, None], self.corners), 1)
+        extra = {name: value for name, value in extra.items() if name != "anc_strides"}
+        if "proto" in extra:
+            extra |= {"scores": self.head.class_logits.sigmoid().mT, "labels": padded[..., :1]}
+        return theirs.pair_overlaps((image, place[row], anchor), padded[..., 1:], predicted, **extra)
 
 
 class _Targets(Sequence[Tensor]):
     """The assignment as Ultralytics' mask and keypoint losses take it. A detection model never asks for it."""
 
-    def __init__(self, head: Head, labels: Labels, assignment: Assignment) -> None:
-        self.head, self.labels, self.assignment = head, labels, assignment
+    def __init__(self, objects: _Objects, assignment: Assignment) -> None:
+        self.objects, self.label = objects, assignment.label
 
     @functools.cached_property
     def _parts(self) -> tuple[Tensor, ...]:
         """The foreground, each anchor's object by its place in the image, that object's box, points and strides."""
-        head, label, grid = self.head, self.assignment.label, grid_of(self.head)
-        labels, row = checked_labels(self.labels, label.device), label.clamp(min=0).long()
-        if len(labels.box):
-            place, boxes = _places(head, labels).gather(1, row), label_corners(head, labels)[row]
+        objects, row, grid = self.objects, self.label.clamp(min=0).long(), grid_of(self.objects.head)
+        if len(objects.labels.box):
+            place, boxes = objects.places.gather(1, row), objects.corners[row]
         else:
-            place, boxes = row, labels.box.new_zeros(*row.shape, 4)
-        return label >= 0, place, boxes, grid.points, grid.strides
+            place, boxes = row, grid.points.new_zeros(*row.shape, 4)
+        return self.label >= 0, place, boxes, grid.points, grid.strides
 
     def __getitem__(self, index: Any) -> Any:
         return self._parts[index]
 
     def __len__(self) -> int:
         return 5
-
-
-def _their_overlap(theirs: Any, head: Head, labels: Labels, extra: dict[str, Tensor], *pairs: Tensor) -> Tensor:
-    """YOLO26 ranks anchors by its masks or keypoints too. Its assigner scores our list of pairs."""
-    row, image, anchor, predicted = pairs
-    if not len(row):
-        return predicted.new_zeros(0)
-    labels, theirs = checked_labels(labels, row.device), copy.copy(theirs)
-    theirs.bs, theirs.n_max_boxes = next(value for name, value in extra.items() if name.startswith("gt_")).shape[:2]
-    owner = labels.image.long()
-    place = _places(head, labels).gather(0, owner[None])[0]
-    padded = predicted.new_zeros(theirs.bs, theirs.n_max_boxes, 5)
-    padded[owner, place] = torch.cat((labels.category[:, None], label_corners(head, labels)), 1)
-    extra = {name: value for name, value in extra.items() if name != "anc_strides"}
-    if "proto" in extra:
-        extra |= {"scores": head.class_logits.sigmoid().mT, "labels": padded[..., :1]}
-    return theirs.pair_overlaps((image, place[row], anchor), padded[..., 1:], predicted, **extra)
 
 
 class Fusion(NamedTuple):
@@ -93,13 +102,12 @@ class Fusion(NamedTuple):
             box_logits, class_logits = joined.split([4 * self.stock.reg_max, self.stock.nc], 1)
         rows, columns = finest.shape[2:]
         head = Head(box_logits, class_logits, (rows * self.strides[0], columns * self.strides[0]), self.strides)
-        labels, assigner = Labels(batch["batch_idx"], batch["cls"], batch["bboxes"]), self.assigner()
+        objects, assigner = _Objects(head, Labels(batch["batch_idx"], batch["cls"], batch["bboxes"])), self.assigner()
         if extra:
-            overlap = functools.partial(_their_overlap, self.stock.assigner, head, labels, extra)
-            assigner = assigner._replace(overlap=overlap)
+            assigner = assigner._replace(overlap=functools.partial(objects.their_overlap, self.stock.assigner, extra))
         self.terms.gains, self.terms.class_weights = gains, getattr(self.stock, "class_weights", None)
-        losses, assignment = loss_and_assignment(head, labels, assigner, self.terms, backend=self.backend)
-        return losses, _Targets(head, labels, assignment)
+        losses, assignment = loss_and_assignment(head, objects.labels, assigner, self.terms, backend=self.backend)
+        return losses, _Targets(objects, assignment)
 
     def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:
         if not _HAS_DETECTION_PART:

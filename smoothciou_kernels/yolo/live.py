@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from ultralytics.utils import LOGGER
 
 from .. import kinds
 from ..detection import Terms, image_contrast
@@ -23,6 +24,7 @@ class LiveLoss:
     def __init__(self, settings: LossSettings) -> None:
         self.settings = settings
         self.epoch, self.epochs = 0, 1
+        self.knows_epoch = False
         self.calls = 0
         self._training: bool | None = None  # None between steps
         self._contrast: Tensor | None = None
@@ -38,10 +40,20 @@ class LiveLoss:
                 raise ValueError('contrast_below needs the images, from 0 to 1, as batch["img"]')
             self._contrast = image_contrast(batch["img"])
         self._training = torch.is_grad_enabled() and not is_evaluation(outputs)
+        if self._training and not self.knows_epoch:
+            self._ask_for_the_epoch()
         try:
             yield
         finally:
             self._training = self._contrast = None
+
+    def _ask_for_the_epoch(self) -> None:
+        self.knows_epoch = True  # once is enough
+        if scheduled := [name for name, value in self.settings.options().items() if isinstance(value, list)]:
+            LOGGER.warning(
+                f"smoothciou: {' and '.join(scheduled)} will stay at the schedule's first value, unless your loop "
+                "calls criterion.set_epoch(epoch, epochs) at the start of each epoch."
+            )
 
     @property
     def kinds_used(self) -> list[kinds.Kind]:

@@ -175,6 +175,7 @@ def test_a_second_derivative_is_refused(route):
         (lambda a: a.update(head=a["head"]._replace(strides=(8, 0))), "positive integers"),
         (lambda a: a.update(labels=LABELS._replace(image=LABELS.image[:2])), "labels must have shapes"),
         (lambda a: a.update(assigner=Assigner(0)), "top_k"),
+        (lambda a: a.update(assigner=Assigner(level_range=(12, 2))), "level_range must be"),
         (lambda a: a.update(terms=Terms("fiou")), "kind must be one of"),
         (lambda a: a.update(terms=Terms(class_weights=torch.ones(2))), "class_weights must hold 3"),
         (

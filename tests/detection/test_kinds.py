@@ -12,14 +12,15 @@ from smoothciou_kernels.detection import Labels, Terms, assign, detection_loss, 
 from ..routes import only_routes
 from .helpers import assert_close_to_largest, both_forms, in_pixels, triton_form
 
-SIZE, STRIDES = (48, 80), (8, 16)
+SIZE, STRIDES = (64, 96), (8, 16, 32)
 LABELS = in_pixels(SIZE, (0, 0, 5, 3, 40, 31), (0, 1, 38, 9, 77, 45), (1, 1, 11, 7, 70, 44), (1, 0, 2, 20, 19, 41))
 BY_CONTRAST = {"contrast": torch.tensor([0.1, 0.15]), "contrast_below": 0.15}
 NAMES = list(kinds.KINDS)
+PAIRS = list(zip(NAMES[::2], (NAMES + NAMES)[1::2], strict=False))  # two at a time halves the compiling
 
 
 def head_on(route):
-    return scenes.untrained_head(2, 2, SIZE, STRIDES, bins=1, device=route.device)
+    return scenes.untrained_head(2, 2, SIZE, STRIDES, device=route.device)
 
 
 def positives(head):
@@ -28,7 +29,8 @@ def positives(head):
     image, anchor = (label >= 0).nonzero(as_tuple=True)
     cells = [(x + 0.5, y + 0.5, s) for s in STRIDES for y in range(SIZE[0] // s) for x in range(SIZE[1] // s)]
     point, stride = torch.tensor(cells, dtype=torch.float64, device=label.device)[anchor].split(2, 1)
-    before, after = head.box_logits[image, :, anchor].double().chunk(2, 1)
+    bins = head.box_logits[image, :, anchor].double().unflatten(1, (4, 16)).softmax(2)
+    before, after = (bins @ torch.arange(16).to(bins)).chunk(2, 1)
     centre, size = (LABELS.box.double() * torch.tensor(SIZE[::-1] * 2)).to(point)[label[image, anchor]].chunk(2, 1)
     target = torch.cat((centre - size / 2, centre + size / 2), 1)
     return image, torch.cat((point - before, point + after), 1) * stride, target, weight[image, anchor].double()
@@ -59,8 +61,7 @@ def in_full(kind):
     return kind, lambda: unusual_settings(kind) | filled
 
 
-# Two at a time, which halves the compiling.
-@pytest.mark.parametrize(("kind", "otherwise"), list(zip(NAMES[::2], (NAMES + NAMES)[1::2], strict=False)))
+@pytest.mark.parametrize(("kind", "otherwise"), PAIRS)
 @both_forms
 def test_each_image_gets_its_kind_in_pixels_under_one_divisor(route, kind, otherwise):
     other = {"otherwise": otherwise, "otherwise_settings": unusual_settings(otherwise)}
@@ -111,7 +112,7 @@ def test_an_empty_or_overflowed_batch_leaves_the_running_mean_alone(route):
     head, mean = head_on(route), route.tensor(0.5)
     terms = Terms("wiou_v3", running_mean=mean, update_mean=True)
     assert detection_loss(head, Labels(*(part[:0] for part in LABELS)), terms=terms, backend=route.backend)[0] == 0
-    head.box_logits.data[0, 0, 11] = math.inf
+    head.box_logits.data[0, 0, 13] = math.inf
     assert detection_loss(head, LABELS, terms=terms, backend=route.backend)[0].isnan()
     assert mean == 0.5
 

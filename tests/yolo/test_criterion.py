@@ -122,13 +122,15 @@ def test_each_branch_has_a_running_mean_that_only_training_moves(scope):
     assert torch.equal(resumed(outputs, batch)[0], criterion(outputs, batch)[0])
 
 
-def test_any_setting_follows_a_schedule():
+def test_any_setting_follows_a_schedule(log):
     model, batch = network(), batch_of()
     outputs, criterion = model(batch["img"]), make_criterion(model, kind="inner_ciou", ratio=(0.5, 1.5))
     criterion.set_epoch(1, 5)
     assert criterion.ratio == 0.75
     expected = make_criterion(model, kind="inner_ciou", ratio=0.75)(outputs, batch)[0]
-    assert torch.equal(criterion(outputs, batch)[0], expected)
+    assert torch.equal(criterion(outputs, batch)[0], expected) and "set_epoch" not in log.text
+    make_criterion(model, kind="inner_ciou", ratio=(0.5, 1.5))(outputs, batch)
+    assert "ratio will stay at the schedule's first value" in log.text
 
 
 def test_the_contrast_rule_asks_for_images():

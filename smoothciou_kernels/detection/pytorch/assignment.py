@@ -17,31 +17,30 @@ def _search_area(corners: Tensor, small_sides: tuple[float, float] | None) -> tu
     if small_sides is None:
         return low, high
     centre, size = (low + high) / 2, high - low
-    half = size.masked_fill_(size < small_sides[0], small_sides[1]) / 2
-    return centre - half, centre + half
+    size.masked_fill_(size < small_sides[0], small_sides[1])
+    return centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)
 
 
-def _suitable_levels(grid: Grid, corners: Tensor, sizes: Tensor, level_range: tuple[float, float]) -> Tensor:
+def _suitable_levels(head: Head, corners: Tensor, sizes: Tensor, level_range: tuple[float, float]) -> Tensor:
     """(objects, levels). The finest level also takes what is smaller, and the coarsest what is larger."""
     side = (corners[:, 2:] - corners[:, :2]).prod(1, keepdim=True).clamp(min=0).sqrt()
-    strides = grid.level_strides[:, 0]
-    large_enough = (side >= level_range[0] * strides) | (strides == strides.min())
-    small_enough = (side <= level_range[1] * strides) | (strides == strides.max())
-    suitable = large_enough & small_enough & (sizes > 0)
+    strides = grid_of(head).level_strides[:, 0]
+    side = side.clamp(level_range[0] * min(head.strides), level_range[1] * max(head.strides))
+    suitable = (side >= level_range[0] * strides) & (side <= level_range[1] * strides) & (sizes > 0)
     return suitable | ~suitable.any(1, keepdim=True)
 
 
-def _pairs_inside(grid: Grid, corners: Tensor, live: Tensor, assigner: Assigner) -> tuple[Tensor, Tensor]:
+def _pairs_inside(head: Head, corners: Tensor, live: Tensor, assigner: Assigner) -> tuple[Tensor, Tensor]:
     """The label and the anchor of every anchor strictly inside a live label's area, sorted by label and then anchor."""
-    low, high = _search_area(corners, assigner.small_sides)
+    grid, (low, high) = grid_of(head), _search_area(corners, assigner.small_sides)
     # One rectangle of cells for each label and level.
     first = ((low[:, None] / grid.level_strides - 0.5).floor() + 1).clamp(min=0).minimum(grid.level_cells)
     end = (high[:, None] / grid.level_strides - 0.5).ceil().minimum(grid.level_cells)
     columns, rows = (end - first).clamp(min=0).long().unbind(2)
     sizes = columns * rows * live[:, None]
     if assigner.level_range is not None:
-        sizes *= _suitable_levels(grid, corners, sizes, assigner.level_range)
-    corner = (grid.level_starts + first[..., 1] * grid.level_cells[:, 0] + first[..., 0]).long().flatten()
+        sizes *= _suitable_levels(head, corners, sizes, assigner.level_range)
+    corner = (grid.level_starts + first[..., 0]).addcmul(first[..., 1], grid.level_cells[:, 0]).long().flatten()
     row_step, sizes = (grid.level_cells[:, 0].long() - columns).flatten(), sizes.flatten()
     rectangle = torch.repeat_interleave(sizes)
     place = torch.arange(len(rectangle), device=low.device) - (sizes.cumsum(0) - sizes)[rectangle]
@@ -95,19 +94,19 @@ def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
     grid, corners = grid_of(head), label_corners(head, labels)
     total = corners.sum(1)
     sound = (labels.image < images) & (labels.category >= 0) & (labels.category < classes) & (total.abs() < math.inf)
-    present = ~((labels.image < 0) | (total <= 0))
+    padding = (labels.image < 0) | (total <= 0)
 
-    label, anchor = _pairs_inside(grid, corners, sound & present, assigner)
+    label, anchor = _pairs_inside(head, corners, sound & ~padding, assigner)
     image = labels.image.long()[label]
     slot = image * anchors + anchor
     predicted = _predicted_corners(head, grid)
-    faulty = (present & ~sound).any() | ~(predicted.sum(2).abs() < math.inf).flatten()[slot].all()
+    healthy = (sound | padding).all() & (predicted.sum(2).flatten()[slot].sum().abs() < math.inf)
     if assigner.overlap is None:
         parts = zip(in_parts(slot, _PAIRS_IN_CACHE), in_parts(label, _PAIRS_IN_CACHE), strict=True)
         overlap = joined([_ciou(predicted.flatten(0, 1)[slots], corners[rows]) for slots, rows in parts])
     else:
         overlap = assigner.overlap(label, image, anchor, predicted).float()
-        faulty |= overlap.isnan().any()
+        healthy &= overlap.sum() < math.inf
 
     near = (overlap > 0).nonzero().squeeze(1)
     label, image, anchor, slot, overlap = (values[near] for values in (label, image, anchor, slot, overlap))
@@ -124,6 +123,9 @@ def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
         kept = kept[_among_best(metric[kept], label[kept], 1)]
 
     label, slot, overlap, metric = (values[kept] for values in (label, slot, overlap, metric))
-    weight = metric * _largest(overlap, label, len(corners)) / (_largest(metric, label, len(corners)) + METRIC_EPS)
+    best_overlap, best_metric = (
+        values if assigner.one_to_one else _largest(values, label, len(corners)) for values in (overlap, metric)
+    )
+    weight = metric * best_overlap / (best_metric + METRIC_EPS)
     anchor_label.view(-1)[slot], anchor_weight.view(-1)[slot] = label.int(), weight
-    return Assignment(anchor_label, anchor_weight.masked_fill_(faulty, math.nan))
+    return Assignment(anchor_label, torch.where(healthy, anchor_weight, math.nan))

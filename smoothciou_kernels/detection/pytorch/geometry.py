@@ -49,8 +49,7 @@ def grid_of(head: Head) -> Grid:
 def label_corners(head: Head, labels: Labels) -> Tensor:
     """xyxy in pixels, rounded at the same steps as Ultralytics': edges often fall exactly on anchors."""
     centre, size = (labels.box * grid_of(head).extent).chunk(2, 1)
-    half = size / 2
-    return torch.cat((centre - half, centre + half), 1)
+    return torch.cat((centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)), 1)
 
 
 def distances(logits: Tensor) -> Tensor:

@@ -44,7 +44,6 @@ def key_index(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def total(box: tl.tuple) -> tl.tensor:
-    """In pairs: on Blackwell, Triton 3.8 aborts on a chain of four additions."""
     return (box[0] + box[1]) + (box[2] + box[3])
 
 

@@ -44,17 +44,17 @@ def decode_side(
     logits: tl.tensor,
     channel_stride: tl.tensor,
     live: tl.tensor,
-    SIDE: tl.constexpr,
+    side: tl.tensor,
     BINS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> tl.tuple:
     """The expected bin and the (bins, anchors) log-probabilities. `logits` points at each anchor's first channel."""
     if BINS == 1:
-        distance = tl.load(logits + SIDE * channel_stride, mask=live, other=0.0).to(tl.float32)
+        distance = tl.load(logits + side * channel_stride, mask=live, other=0.0).to(tl.float32)
         log_p = distance[None, :]
     else:
         bins = tl.arange(0, PADDED)[:, None]
-        tile = tl.load(logits[None, :] + (SIDE * BINS + bins) * channel_stride, live[None, :] & (bins < BINS), 0.0)
+        tile = tl.load(logits[None, :] + (side * BINS + bins) * channel_stride, live[None, :] & (bins < BINS), 0.0)
         tile = tl.where(bins < BINS, tile.to(tl.float32), float("-inf"))
         tile -= tl.max(tile, 0)[None, :]
         mass = tl.exp(tile)

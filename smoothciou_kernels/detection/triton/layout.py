@@ -10,6 +10,7 @@ from ..types import Assignment, Head, Labels
 
 # On a GPU each thread has one anchor. The interpreter pays by the program, not by the element.
 ANCHOR_BLOCK = 1024 if INTERPRETED else 128
+SUMMED_AT_ONCE = 512  # blocks, by the one program that adds up their sums
 
 
 def _in_place(logits: Tensor) -> Tensor:
@@ -42,6 +43,7 @@ def layout_of(head: Head, labels: Labels, assignment: Assignment) -> dict[str, A
         "BINS": head.bins,
         "PADDED": 1 << (head.bins - 1).bit_length(),
         "BLOCK": ANCHOR_BLOCK,
+        "SUMMED": SUMMED_AT_ONCE,
     }
 
 
@@ -50,5 +52,5 @@ def launch(
 ) -> None:
     """By default with a program for each block of an image's anchors. The kernel takes the arguments that it names."""
     grid = grid or (arguments["blocks"] // arguments["images"], arguments["images"], 1)
-    own = {name: arguments[name] for name in kernel.function.arg_names}
+    own = {name: arguments[name] for name in kernel.names}
     kernel(gpu.index_of(arguments["weights"].device) or 0, grid, warps, own)

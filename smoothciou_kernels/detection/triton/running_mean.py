@@ -58,9 +58,9 @@ def misses_kernel(
 
 
 @kernel()
-def mean_kernel(partials: tl.tensor, mean: tl.tensor, copy: tl.tensor, blocks: tl.int32) -> None:
+def mean_kernel(partials: tl.tensor, mean: tl.tensor, copy: tl.tensor, blocks: tl.int32, SUMMED: tl.constexpr) -> None:
     before = tl.load(mean)
-    total, count = tl.split(column_sums(partials, blocks, 2))
+    total, count = tl.split(column_sums(partials, blocks, 2, SUMMED))
     batch = tl.minimum(tl.maximum(total / count, LEAST_MEAN), 1.0)
     after = tl.where((count > 0) & (total < float("inf")), before + MOMENTUM * (batch - before), before)
     tl.debug_barrier()  # every warp has read the mean

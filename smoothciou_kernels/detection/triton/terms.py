@@ -10,7 +10,7 @@ from .. import types
 from .geometry import anchor_points, boxes_in_pixels, decode, decode_side, label_corners
 
 DFL_MARGIN = tl.constexpr(types.DFL_MARGIN)
-CLASS_BLOCK = tl.constexpr(16)
+CLASS_BLOCK = tl.constexpr(8)
 SMALLEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
@@ -53,6 +53,11 @@ def box_loss(
         tl.where(live, slopes[2], 0.0),
         tl.where(live, slopes[3], 0.0),
     )
+
+
+@triton.jit
+def of_side(four: tl.tuple, side: tl.tensor) -> tl.tensor:
+    return tl.where(side < 2, tl.where(side == 0, four[0], four[1]), tl.where(side == 2, four[2], four[3]))
 
 
 @triton.jit
@@ -150,15 +155,15 @@ def terms_kernel(
         target[2] * per_stride - x,
         target[3] * per_stride - y,
     )
-    d_distance, cell_size = (-d_x1, -d_y1, d_x2, d_y2), (stride / width, stride / height)
-    sides, bins = (), tl.arange(0, PADDED)[:, None]
-    for side in tl.static_range(4):
-        # Read again, since holding all four sides would spill registers.
-        log_p = decode_side(side_logits, box_channel_stride, positive, side, BINS, PADDED)[1]
-        loss, grad = side_loss(
-            distance[side], log_p, reach[side], cell_size[side % 2], side_scale, d_distance[side], BINS
+    sides, bins = tl.zeros_like(weight), tl.arange(0, PADDED)[:, None]
+    for side in range(4):  # a real loop that reads each side again, since holding all four would spill registers
+        found, log_p = decode_side(side_logits, box_channel_stride, positive, side, BINS, PADDED)
+        d_distance, cell_size = (
+            of_side((-d_x1, -d_y1, d_x2, d_y2), side),
+            stride / tl.where(side % 2 == 1, height, width),
         )
-        sides = sides + (loss,)  # noqa: RUF005
+        loss, grad = side_loss(found, log_p, of_side(reach, side), cell_size, side_scale, d_distance, BINS)
+        sides += loss
         if upstream is not None:
             channel = (image * 4 + side) * BINS + bins
             tl.store(grad_boxes + channel * anchors + anchor[None, :], grad, mask=inside[None, :] & (bins < BINS))
@@ -185,19 +190,19 @@ def terms_kernel(
         sums = partials + 4 * (image * tl.num_programs(0) + tl.program_id(0))
         tl.store(sums, tl.sum(box * weight))
         tl.store(sums + 1, tl.sum(tl.sum(class_sums, 0)))
-        tl.store(sums + 2, 0.25 * tl.sum(((sides[0] + sides[1]) + (sides[2] + sides[3])) * weight))
+        tl.store(sums + 2, 0.25 * tl.sum(sides * weight))
         tl.store(sums + 3, tl.sum(weight))
 
 
 @triton.jit
-def column_sums(partials: tl.tensor, blocks: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def column_sums(partials: tl.tensor, blocks: tl.tensor, COLUMNS: tl.constexpr, SUMMED: tl.constexpr) -> tl.tensor:
     """Always in the same order, so that a result repeats bit for bit."""
-    column, sums = tl.arange(0, COLUMNS)[None, :], tl.zeros((512, COLUMNS), tl.float32)
+    column, sums = tl.arange(0, COLUMNS)[None, :], tl.zeros((SUMMED, COLUMNS), tl.float32)
     first = 0
     while first < blocks:
-        block = first + tl.arange(0, 512)[:, None]
+        block = first + tl.arange(0, SUMMED)[:, None]
         sums += tl.load(partials + COLUMNS * block + column, mask=block < blocks, other=0.0)
-        first += 512
+        first += SUMMED
     return tl.sum(sums, 0)
 
 
@@ -210,8 +215,9 @@ def total_kernel(
     box_gain: tl.float32,
     class_gain: tl.float32,
     side_gain: tl.float32,
+    SUMMED: tl.constexpr,
 ) -> None:
-    term, totals = tl.arange(0, 4), column_sums(partials, blocks, 4)
+    term, totals = tl.arange(0, 4), column_sums(partials, blocks, 4, SUMMED)
     weight = tl.sum(tl.where(term == 3, totals, 0.0))
     weight = tl.where(weight < 1, 1.0, weight)  # keeps a NaN
     tl.store(divisor, weight)

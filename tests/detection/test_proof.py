@@ -1,0 +1,81 @@
+"""The Triton criterion proves itself at first use."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+
+from bench import scenes
+from smoothciou_kernels.core.backends import gpu
+from smoothciou_kernels.core.backends.interface import FailedError
+from smoothciou_kernels.detection import Terms, describe_backend, detection_loss, proof
+
+from ..routes import CPU, emulated
+from .helpers import SCENES, SQUARE, assert_close_to_largest
+
+HEAD, LABELS = scenes.untrained_head(2, 3, SQUARE), SCENES["duplicate and nested"]["labels"]
+
+
+def losses(backend="auto"):
+    return detection_loss(HEAD, LABELS, terms=Terms("ciou"), backend=backend)
+
+
+@pytest.fixture
+def unproven(emulator, monkeypatch):
+    losses()
+    monkeypatch.setattr(proof, "_outcomes", {})
+    return emulator
+
+
+@pytest.mark.parametrize("skipped", ["every launch", "cached launches"])
+def test_a_wrong_kernel_is_left_with_one_warning_or_raises_if_named(unproven, skipped, monkeypatch):
+    from smoothciou_kernels.detection.triton import autograd
+
+    launch, seen = autograd.launch, []
+
+    def faulty(kernel, arguments, *others, **options):
+        if "grad_boxes" in arguments and arguments["grad_boxes"] is not None:
+            seen.append(kernel)
+            if skipped == "every launch" or len(seen) > 1:
+                return arguments["grad_boxes"].zero_()
+        return launch(kernel, arguments, *others, **options)
+
+    monkeypatch.setattr(autograd, "launch", faulty)
+    with pytest.warns(RuntimeWarning, match="slower criterion in PyTorch.*a box gradient is 0") as caught:
+        found = [losses() for _ in range(2)]
+    assert len(caught) == 1 and "sparse PyTorch, with the box loss in Triton" in describe_backend("auto", CPU)
+    grads = (torch.autograd.grad(values.sum(), HEAD.box_logits)[0] for values in (found[1], losses("reference")))
+    assert_close_to_largest(*grads)
+    with pytest.raises(FailedError, match=r"backend='triton' cannot run.*a box gradient"):
+        losses("triton")
+
+
+def test_a_gpu_without_the_atomics_still_trains():
+    with emulated() as emulator, emulator.active(61), pytest.warns(RuntimeWarning, match="slower criterion.*sm_70"):
+        assert_close_to_largest(losses(), losses("reference"))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_proof_passes_under_any_mode_and_leaves_the_random_numbers_alone(unproven, mode):
+    state, before = torch.get_rng_state(), unproven.launches
+    with warnings.catch_warnings(), mode():
+        warnings.simplefilter("error")
+        found = losses()
+    assert unproven.launches - before == 2 * 7 + 6 and torch.equal(torch.get_rng_state(), state)
+    assert_close_to_largest(found, losses("reference"))
+
+
+def test_a_first_call_under_a_compiler_works(unproven):
+    assert_close_to_largest(torch.compile(lambda: 2 * losses(), backend="eager")(), 2 * losses("reference"))
+    assert list(proof._outcomes.values()) == [proof._triton_form()]
+
+
+def test_under_graph_capture_the_proof_waits_for_a_later_call(unproven, monkeypatch):
+    before = unproven.launches
+    with monkeypatch.context() as capture:
+        capture.setattr(gpu, "is_capturing", lambda _: True)
+        assert_close_to_largest(losses(), losses("reference"))
+    assert unproven.launches - before == 6 and not proof._outcomes
+    losses()
+    assert proof._outcomes
