@@ -192,8 +192,8 @@ def render(report: dict[str, Any]) -> str:
         blocks += [f"### {title}", note, f"![{title}]({file}.png)"]
     blocks += [
         "## Method",
-        f"Each arm trained with {seeds} and {literal(settings)}. Device: {literal(', '.join(devices) or 'not recorded')}. The last "
-        "epoch's weights are scored on their boxes. AP and recall are COCO's, over IoU 0.5 to 0.95, without its limit "
-        "of 100 detections.",
+        f"Each arm trained with {seeds} and {literal(settings)}{' on ' * bool(devices)}{literal(', '.join(devices))}. "
+        "The last epoch's weights are scored on their boxes. AP and recall are COCO's, over IoU 0.5 to 0.95, without "
+        "its limit of 100 detections.",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
