@@ -17,8 +17,8 @@ from .tracer import trace
 _SOURCES = ("input", "setting", "apart")
 _COMMUTATIVE = ("add", "mul", "eq", "and", "or")
 _TRUTHS = ("lt", "le", "eq", "and", "or", "not")
-_INFIX = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}"}
-_INFIX |= {"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}"}
+_ARITHMETIC = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}"}
+_INFIX = _ARITHMETIC | {"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}"}
 # How tightly each binds. A call binds tightest.
 _BINDING = {
     "and": 0,
@@ -40,12 +40,12 @@ _RESERVED = {*Pair._fields, *RULES, *_SOURCES, "pair", "settings", "out", "no_sl
 
 class Language(NamedTuple):
     forms: dict[str, str]  # the rest are calls by their own name
-    number: Callable[[float, bool], str]  # the flag: whether it stands beside a value in an infix operation
+    number: Callable[[float, bool], str]  # the flag: whether it stands beside a value in arithmetic
     statement: Callable[[str, str, bool], str]  # name, expression, whether it is a truth
 
 
 def _triton_number(value: float, infix: bool) -> str:
-    """Beside a tensor a number takes its dtype. Anywhere else it would be rounded to float32."""
+    """In arithmetic with a tensor a number takes its dtype. Anywhere else it would be rounded to float32."""
     text = repr(value) if math.isfinite(value) else f'float("{value}")'
     return text if infix else f"real({text}, apart)"
 
@@ -108,7 +108,7 @@ class _Printer:
         if operation in _SOURCES:
             parts = [f"{part}_" if part == "union" and self.language is _CPP else part for part in value.operands]
         else:
-            infix = operation in _INFIX and not all(map(is_known, value.operands))
+            infix = operation in _ARITHMETIC and not all(map(is_known, value.operands))
             # Only a left operand may go without brackets, so that the order of rounding is the formula's.
             left = 0 if binding == _CALL else binding + (len(value.operands) == 1)
             right = 0 if binding == _CALL else binding + 1

@@ -128,7 +128,7 @@ def test_a_changed_function_never_runs_a_stale_kernel(emulator, monkeypatch):
 def test_one_that_changes_at_every_step_stops_being_compiled(emulator, monkeypatch):
     monkeypatch.setattr("smoothciou_kernels.core.backends.triton.MOST_VERSIONS", 1)
     with pytest.warns(RuntimeWarning, match="make what changes one of its settings"):
-        for step in (1.0, 3.0, 4.0):
+        for step in (5.0, 6.0, 7.0):
             assert_right(loss, kind=lambda pair: step * pair.iou + 0.5)  # noqa: B023
 
 

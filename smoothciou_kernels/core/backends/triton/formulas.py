@@ -26,7 +26,7 @@ def real(NUMBER: tl.constexpr, like: tl.tensor) -> tl.tensor:
 def atan(y: tl.tensor) -> tl.tensor:
     """Turning by a multiple of 45 degrees leaves a tangent under 0.42 for the series."""
     rise = tl.abs(y)
-    steep, tilted = rise > 2.414213562373095, rise > 0.414213562373095
+    steep, tilted = rise > real(2.414213562373095, y), rise > real(0.414213562373095, y)
     t = tl.where(steep, -1.0, tl.where(tilted, rise - 1, rise)) / tl.where(steep, rise, tl.where(tilted, rise + 1, 1.0))
     series = tl.zeros_like(t)
     for power in tl.static_range(19 if t.dtype == tl.float64 else 7, -1, -1):
