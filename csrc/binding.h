@@ -17,8 +17,8 @@
 namespace smoothciou {
 
 // Operands first, in the order of `operands` below.
-constexpr const char* kKeywords[] = {"pred",      "target",      "weight",   "mask",    "divisor", "upstream", "loss", "count",
-                                     "grad_pred", "grad_target", "settings", "options", "shape",   "driver"};
+constexpr const char* kKeywords[] = {"pred", "target", "weight", "mask", "divisor", "upstream", "loss",
+                                     "count", "grad_pred", "grad_target", "settings", "options", "shape", "driver"};
 enum Keyword : size_t { kSettings = 10, kOptions, kShape, kDriver, kKeywordCount };
 static_assert(std::size(kKeywords) == kKeywordCount);
 // Python interns the keywords of a call too, so that comparing addresses finds them.

@@ -65,7 +65,7 @@ __attribute__((noinline)) uint32_t compute(Formula formula, const Arrays io, int
     load_boxes(io.pred + 4 * row, pred);
     load_boxes(io.target + 4 * row, target);
     if (gradients != Gradients::none) load_column(io.gain + row, gain);
-    const Measured<V> raw = measure(io.box_format, pred, target);
+    Measured<V> raw = measure(io.box_format, pred, target);
     if (!guarded) degenerate |= uint32_t(any(raw.is_degenerate())) << (row / kStep);
     PairLoss<V> pair = pair_loss<guarded>(formula, io.box_format, raw, settings, gain);
     store_column(pair.loss, io.loss + row);

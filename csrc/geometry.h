@@ -1,5 +1,6 @@
 // From two boxes to the pair that a formula takes, and from its slopes back to the boxes' gradients.
 // It is the same for every kind. docs/losses.md defines it.
+// No local of a vector type is const, here or in kinds.h: GCC would copy it through memory, at twice the time.
 #pragma once
 
 #include "kinds.h"
@@ -46,7 +47,7 @@ struct PairLoss {
 
 template <class V>
 SMOOTHCIOU_INLINE Axis<V> measure(BoxFormat box_format, V p0, V p1, V t0, V t1) {
-  const V first = p0 - t0, second = p1 - t1, half = V(0.5) * second;
+  V first = p0 - t0, second = p1 - t1, half = V(0.5) * second;
   if (box_format == BoxFormat::xyxy) return {p1 - p0, t1 - t0, first, second, V(0.5) * first + half};
   if (box_format == BoxFormat::cxcywh) return {p1, t1, first - half, first + half, first};
   return {p1, t1, first, first + second, first + half};
@@ -54,25 +55,25 @@ SMOOTHCIOU_INLINE Axis<V> measure(BoxFormat box_format, V p0, V p1, V t0, V t1) 
 
 template <class V>
 SMOOTHCIOU_INLINE Measured<V> measure(BoxFormat box_format, const V (&pred)[4], const V (&target)[4]) {
-  const Axis<V> x = measure(box_format, pred[0], pred[2], target[0], target[2]);
-  const Axis<V> y = measure(box_format, pred[1], pred[3], target[1], target[3]);
+  Axis<V> x = measure(box_format, pred[0], pred[2], target[0], target[2]);
+  Axis<V> y = measure(box_format, pred[1], pred[3], target[1], target[3]);
   return {x, y, maximum(maximum(fabs(x.target_side), fabs(y.target_side)), V(kMinScale))};
 }
 
 template <class V>
 SMOOTHCIOU_INLINE Axis<V> widen(const Axis<V>& a, V min_side) {
-  const auto widened = minimum(a.side, a.target_side) < min_side;
-  const V side = maximum(a.side, min_side), target_side = maximum(a.target_side, min_side);
-  const V half = V(0.5) * (side - target_side);
+  auto widened = minimum(a.side, a.target_side) < min_side;
+  V side = maximum(a.side, min_side), target_side = maximum(a.target_side, min_side);
+  V half = V(0.5) * (side - target_side);
   return {side, target_side, where(widened, a.shift - half, a.low), where(widened, a.shift + half, a.high), a.shift};
 }
 
 // Moves the slopes in overlap, hull and edges onto the centre and the two sides.
 template <class V>
 SMOOTHCIOU_INLINE void fold_edges(const Axis<V>& a, V d_overlap, V d_hull, Axis<V>& d) {
-  const V excess = d_hull - d_overlap;
-  const V d_high = d_overlap + excess * step(a.high) + d.high, d_low = excess * step(a.low) - d_hull + d.low;
-  const V d_growth = V(0.5) * (d_high - d_low);
+  V excess = d_hull - d_overlap;
+  V d_high = d_overlap + excess * step(a.high) + d.high, d_low = excess * step(a.low) - d_hull + d.low;
+  V d_growth = V(0.5) * (d_high - d_low);
   d.shift = d.shift + (d_high + d_low);
   d.side = d.side + d_growth;
   d.target_side = d.target_side + (d_overlap + d_hull - d_growth);
@@ -81,8 +82,8 @@ SMOOTHCIOU_INLINE void fold_edges(const Axis<V>& a, V d_overlap, V d_hull, Axis<
 // Pushes a collapsed or inverted side back out. A widened side has no other slope.
 template <class V>
 SMOOTHCIOU_INLINE V recovery(const Axis<V>& raw, Axis<V>& d, V scale, V min_side) {
-  const V shortfall = maximum(minimum(min_side, maximum(raw.target_side, V(0))) - raw.side, V(0));
-  const V slope = where(V(0) < shortfall, V(1) / (scale + shortfall), V(0));
+  V shortfall = maximum(minimum(min_side, maximum(raw.target_side, V(0))) - raw.side, V(0));
+  V slope = where(V(0) < shortfall, V(1) / (scale + shortfall), V(0));
   d.side = where(raw.side < min_side, -slope, d.side);
   d.target_side = where(raw.target_side < min_side, slope * step(raw.target_side), d.target_side);
   return log(V(1) + shortfall / scale);
@@ -90,7 +91,7 @@ SMOOTHCIOU_INLINE V recovery(const Axis<V>& raw, Axis<V>& d, V scale, V min_side
 
 template <class V>
 SMOOTHCIOU_INLINE void to_format(BoxFormat box_format, V d_centre, V d_side, V& first, V& second) {
-  const V half = V(0.5) * d_centre;
+  V half = V(0.5) * d_centre;
   if (box_format == BoxFormat::xyxy) {
     first = half - d_side;
     second = half + d_side;
@@ -129,19 +130,19 @@ template <bool guarded, class Formula, class V>
 SMOOTHCIOU_INLINE PairLoss<V> pair_loss(Formula formula, BoxFormat box_format, const Measured<V>& raw,
                                         const V* settings, V upstream) {
   using M = decltype(raw.is_degenerate());
-  const V min_side = raw.min_side();
-  const Axis<V> x = guarded ? widen(raw.x, min_side) : raw.x, y = guarded ? widen(raw.y, min_side) : raw.y;
-  const M widened = guarded ? minimum(raw.x.side, raw.y.side) < min_side : M{};
-  const V overlap_x = x.overlap(), overlap_y = y.overlap(), intersection = overlap_x * overlap_y;
-  const V union_ = x.side * y.side + x.target_side * y.target_side - intersection;
-  const V per_union = V(1) / union_, iou = minimum(intersection * per_union, V(1));
-  const Pair<V, M> pair{iou,      union_,   x.shift, y.shift, x.side, y.side, x.target_side, y.target_side,
-                        x.hull(), y.hull(), x.low,   y.low,   x.high, y.high, widened};
-  const V apart = (fabs(raw.x.low) + fabs(raw.x.high)) + (fabs(raw.y.low) + fabs(raw.y.high));
-  const Outcome<V> f = formula.of(pair, apart, settings);
+  V min_side = raw.min_side();
+  Axis<V> x = guarded ? widen(raw.x, min_side) : raw.x, y = guarded ? widen(raw.y, min_side) : raw.y;
+  M widened = guarded ? minimum(raw.x.side, raw.y.side) < min_side : M{};
+  V overlap_x = x.overlap(), overlap_y = y.overlap(), intersection = overlap_x * overlap_y;
+  V union_ = x.side * y.side + x.target_side * y.target_side - intersection;
+  V per_union = V(1) / union_, iou = minimum(intersection * per_union, V(1));
+  Pair<V, M> pair{iou,      union_,   x.shift, y.shift, x.side, y.side, x.target_side, y.target_side,
+                  x.hull(), y.hull(), x.low,   y.low,   x.high, y.high, widened};
+  V apart = (fabs(raw.x.low) + fabs(raw.x.high)) + (fabs(raw.y.low) + fabs(raw.y.high));
+  Outcome<V> f = formula.of(pair, apart, settings);
 
-  const V d_ratio = f.d_iou * per_union, d_area = f.d_union - d_ratio * iou;
-  const V d_intersection = where(V(0) < minimum(overlap_x, overlap_y), d_ratio - d_area, V(0));
+  V d_ratio = f.d_iou * per_union, d_area = f.d_union - d_ratio * iou;
+  V d_intersection = where(V(0) < minimum(overlap_x, overlap_y), d_ratio - d_area, V(0));
   Axis<V> dx{f.d_w + d_area * y.side, f.d_target_w + d_area * y.target_side, f.d_dx1, f.d_dx2, f.d_dx};
   Axis<V> dy{f.d_h + d_area * x.side, f.d_target_h + d_area * x.target_side, f.d_dy1, f.d_dy2, f.d_dy};
   fold_edges(x, d_intersection * overlap_y, f.d_hull_w, dx);
@@ -153,8 +154,8 @@ SMOOTHCIOU_INLINE PairLoss<V> pair_loss(Formula formula, BoxFormat box_format, c
   }
 
   PairLoss<V> out;
-  const V gate = f.gate + V(0) * apart;  // NaN where an input is not finite
-  const V gain = gate * upstream, d_x = gain * dx.shift, d_y = gain * dy.shift;
+  V gate = f.gate + V(0) * apart;  // NaN where an input is not finite
+  V gain = gate * upstream, d_x = gain * dx.shift, d_y = gain * dy.shift;
   out.loss = gate * loss;
   to_format(box_format, d_x, gain * dx.side, out.d_pred[0], out.d_pred[2]);
   to_format(box_format, d_y, gain * dy.side, out.d_pred[1], out.d_pred[3]);

@@ -84,7 +84,7 @@ SMOOTHCIOU_INLINE Lanes floor(Lanes a) {
 template <int degree, class Coefficient>
 SMOOTHCIOU_INLINE Lanes series(Lanes x, Coefficient coefficient) {
   static_assert(degree % 2 == 1);
-  const auto two_terms = [&](int power) { return Lanes(coefficient(power + 1)) * x + Lanes(coefficient(power)); };
+  auto two_terms = [&](int power) { return Lanes(coefficient(power + 1)) * x + Lanes(coefficient(power)); };
   Lanes sum = two_terms(degree - 1);
 #pragma GCC unroll 4
   for (int power = degree - 3; power >= 0; power -= 2) sum = sum * (x * x) + two_terms(power);
@@ -95,34 +95,34 @@ constexpr double kLn2 = 0.69314718055994530942, kPi = 3.14159265358979323846;
 
 // Results below e^-60 are 0, so that no product becomes subnormal, which is slow.
 SMOOTHCIOU_INLINE Lanes exp(Lanes x) {
-  const Lanes rounder(0x1.8p23), shifted = x * Lanes(1 / kLn2) + rounder, rest = x - (shifted - rounder) * Lanes(kLn2);
-  const Lanes near_one = series<7>(rest, [](int power) {
+  Lanes rounder(0x1.8p23), shifted = x * Lanes(1 / kLn2) + rounder, rest = x - (shifted - rounder) * Lanes(kLn2);
+  Lanes near_one = series<7>(rest, [](int power) {
     constexpr double factorial[] = {1, 1, 2, 6, 24, 120, 720, 5040};
     return 1 / factorial[power];
   });
   typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
-  const Lanes power_of_two = Floats((Bits(shifted.v) + 127) << 23);
+  Lanes power_of_two = Floats((Bits(shifted.v) + 127) << 23);
   return where(x < Lanes(-60), Lanes(0), where(x > Lanes(88), Lanes(HUGE_VAL), near_one * power_of_two));
 }
 
 // A subnormal x counts as 0.
 SMOOTHCIOU_INLINE Lanes log(Lanes x) {
   const Ints offset = Ints(fabs(x).v) - 0x3f3504f3;  // the mantissa then lies in [sqrt(1/2), sqrt(2))
-  const Lanes mantissa = Floats((offset & 0x7fffff) + 0x3f3504f3);
-  const Lanes exponent = __builtin_convertvector(offset >> 23, Floats);
-  const Lanes s = (mantissa - Lanes(1)) / (mantissa + Lanes(1));
-  const Lanes usual = exponent * Lanes(kLn2) + s * series<3>(s * s, [](int power) { return 2.0 / (2 * power + 1); });
-  const Lanes edge = where(x < Lanes(0), Lanes(NAN), where(x < Lanes(1), Lanes(-HUGE_VAL), x));
+  Lanes mantissa = Floats((offset & 0x7fffff) + 0x3f3504f3);
+  Lanes exponent = __builtin_convertvector(offset >> 23, Floats);
+  Lanes s = (mantissa - Lanes(1)) / (mantissa + Lanes(1));
+  Lanes usual = exponent * Lanes(kLn2) + s * series<3>(s * s, [](int power) { return 2.0 / (2 * power + 1); });
+  Lanes edge = where(x < Lanes(0), Lanes(NAN), where(x < Lanes(1), Lanes(-HUGE_VAL), x));
   return where(Lanes(0x1p-126) <= x && x < Lanes(HUGE_VAL), usual, edge);
 }
 
 // Turning by a multiple of 45 degrees leaves a tangent under 0.42 for the series.
 SMOOTHCIOU_INLINE Lanes atan(Lanes y) {
-  const Lanes rise = fabs(y), one(1);
-  const Mask steep = rise > Lanes(2.414213562373095), tilted = rise > Lanes(0.414213562373095);
-  const Lanes t = where(steep, -one, where(tilted, rise - one, rise)) / where(steep, rise, where(tilted, rise + one, one));
-  const Lanes turn = where(steep, Lanes(kPi / 2), where(tilted, Lanes(kPi / 4), Lanes(0)));
-  const Lanes angle = turn + t * series<7>(t * t, [](int power) { return (power % 2 ? -1.0 : 1.0) / (2 * power + 1); });
+  Lanes rise = fabs(y), one(1);
+  Mask steep = rise > Lanes(2.414213562373095), tilted = rise > Lanes(0.414213562373095);
+  Lanes t = where(steep, -one, where(tilted, rise - one, rise)) / where(steep, rise, where(tilted, rise + one, one));
+  Lanes turn = where(steep, Lanes(kPi / 2), where(tilted, Lanes(kPi / 4), Lanes(0)));
+  Lanes angle = turn + t * series<7>(t * t, [](int power) { return (power % 2 ? -1.0 : 1.0) / (2 * power + 1); });
   return where(y < Lanes(0), -angle, angle);
 }
 
@@ -153,8 +153,8 @@ struct Zip {
 // Turns boxes into coordinates and back. It stays within groups of four lanes, where shuffles are
 // cheapest, and so leaves the rows in another order: see ToLanes and ToRows.
 SMOOTHCIOU_INLINE void transpose(Lanes (&m)[4]) {
-  const Lanes a = shuffle<Zip<1, 0>>(m[0], m[1]), b = shuffle<Zip<1, 2>>(m[0], m[1]);
-  const Lanes c = shuffle<Zip<1, 0>>(m[2], m[3]), d = shuffle<Zip<1, 2>>(m[2], m[3]);
+  Lanes a = shuffle<Zip<1, 0>>(m[0], m[1]), b = shuffle<Zip<1, 2>>(m[0], m[1]);
+  Lanes c = shuffle<Zip<1, 0>>(m[2], m[3]), d = shuffle<Zip<1, 2>>(m[2], m[3]);
   m[0] = shuffle<Zip<2, 0>>(a, c);
   m[1] = shuffle<Zip<2, 2>>(a, c);
   m[2] = shuffle<Zip<2, 0>>(b, d);

@@ -83,7 +83,7 @@ def main(words: list[str]) -> int:
                     print(result, flush=True)
     failures = sum(result.status == "FAILED" for result in results)
     report: dict[str, Any] = {"machine": described, "results": [r._asdict() for r in results], "passed": not failures}
-    no_gpu = "" if len(backends.devices()) > 1 else " torch sees no GPU, so only the CPU was checked."
+    no_gpu = "" if len(backends.devices()) > 1 else " torch sees no NVIDIA or AMD GPU, so only the CPU was checked."
     verdict = f"{failures} FAILED. Please report that with `smoothciou check --json`." if failures else "All passed."
     print(json.dumps(report, indent=2) if args.json else verdict + no_gpu)
     return int(failures > 0)

@@ -6,6 +6,7 @@ Where one is missing, a public way round takes its place, or else the answer tha
 import contextlib
 import functools
 import importlib
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -51,6 +52,12 @@ current_stream: Callable[[int], int] = _private(
 )
 
 
+def _only_sets_the_device() -> bool:
+    """`torch.set_default_device` is a mode too, which need not see anything."""
+    modes = _private("torch.overrides", "_get_current_function_mode_stack", lambda: [None])()
+    return all(type(mode).__name__ == "DeviceContext" for mode in modes)
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return _functorch_is_active() or forward_ad._current_level >= 0
@@ -58,7 +65,12 @@ def is_transformed() -> bool:
 
 def is_observed() -> bool:
     """Whether a compiler, a tracer or a mode needs to see, as an op, what is done with tensors."""
-    return is_dynamo_compiling() or _dispatch_modes() > 0 or _function_modes() or _is_tracing()
+    return (
+        is_dynamo_compiling()
+        or _dispatch_modes() > 0
+        or (_function_modes() and not _only_sets_the_device())
+        or _is_tracing()
+    )
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -69,6 +81,9 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def triton_is_interpreted(function: Any) -> bool:
     """Of a function under `triton.jit`."""
     return type(function).__name__ == "InterpretedFunction"
+
+
+_compiling = threading.RLock()
 
 
 def _llvm_with_slp_switch() -> Any:
@@ -99,17 +114,18 @@ def triton_compiling() -> Iterator[None]:
     if llvm is None or not _triton_targets_blackwell():
         yield
         return
-    optimise = llvm.optimize_module
+    with _compiling:
+        optimise = llvm.optimize_module
 
-    @functools.wraps(optimise)
-    def without_packing(*arguments: Any, **options: Any) -> Any:
-        return optimise(*arguments, **options | {"disable_slp_vectorizer": True})
+        @functools.wraps(optimise)
+        def without_packing(*arguments: Any, **options: Any) -> Any:
+            return optimise(*arguments, **options | {"disable_slp_vectorizer": True})
 
-    llvm.optimize_module = without_packing
-    try:
-        yield
-    finally:
-        llvm.optimize_module = optimise
+        llvm.optimize_module = without_packing
+        try:
+            yield
+        finally:
+            llvm.optimize_module = optimise
 
 
 def triton_launch_of(variant: Any, version: tuple[int, ...]) -> Callable[..., bool] | None:

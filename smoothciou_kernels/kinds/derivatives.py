@@ -66,8 +66,9 @@ def _atan2_slopes(g: Value, _: Value, y: Value, x: Value) -> tuple[Value, Value]
 
 
 def _split(g: Value, first_wins: Value, tied: Value, share: float = 0.5) -> tuple[Value, Value]:
-    first = where(first_wins, g, where(tied, share * g, 0.0) if share else 0.0)
-    return first, g - first
+    """Each operand selects its own part, since a difference of parts would turn an infinite slope into NaN."""
+    first_part, second_part = (part * g if part else 0.0 for part in (share, 1 - share))
+    return where(first_wins, g, where(tied, first_part, 0.0)), where(first_wins, 0.0, where(tied, second_part, g))
 
 
 class Rule(NamedTuple):

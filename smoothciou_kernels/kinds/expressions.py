@@ -124,6 +124,6 @@ def either(a: Value, b: Value) -> Value:
 def where(condition: Value, a: Value, b: Value) -> Value:
     if is_known(condition):
         return a if condition else b
-    if a is b:
+    if a is b or (is_known(a) and is_known(b) and a == b):
         return a
     return Expression("where", condition, a, b, positive=is_positive(a) and is_positive(b))

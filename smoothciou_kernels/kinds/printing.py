@@ -68,7 +68,7 @@ _CPP = Language(
     | {"abs": "fabs({})", "inverse": "V(1) / {}", "and": "{} && {}", "or": "{} || {}", "not": "!{}"}
     | {"input": "pair.{}", "setting": "settings[{}]", "apart": "apart"},
     _cpp_number,
-    lambda name, text, truth: f"    const {'auto' if truth else 'V'} {name} = {text};",
+    lambda name, text, truth: f"    {'auto' if truth else 'V'} {name} = {text};",
 )
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any, NamedTuple, NoReturn
 
@@ -31,13 +32,12 @@ class UnfusableError(Exception):
 
 class _Tape:
     def __init__(self, names: dict[int, str] | None) -> None:
-        self.symbols: dict[Step, Symbol] = {}
+        self.steps: dict[Step, int] = {}
         self.names = names
 
     def add(self, step: Step, boolean: bool = False) -> "Symbol":
-        if (symbol := self.symbols.get(step)) is None:
-            symbol = self.symbols[step] = Symbol(self, len(self.symbols), boolean)
-        return symbol
+        """Equal steps are one, but each result is a symbol of its own, which `+=` may change."""
+        return Symbol(self, self.steps.setdefault(step, len(self.steps)), boolean, step[0] in ("input", "setting"))
 
     def operand(self, value: Any) -> "Symbol":
         if type(value) is Symbol and value.tape is self:
@@ -83,6 +83,16 @@ def _operation(name: str, reflected: bool = False) -> Callable[..., "Symbol"]:
     return lambda self, *others: self.tape.record(name, self, *others)
 
 
+def _in_place(name: str) -> Callable[..., "Symbol"]:
+    def change(self: "Symbol", other: Any) -> "Symbol":
+        if self.is_shared or not torch.is_grad_enabled():
+            raise UnfusableError("a change in place of an input, of something detached, or under `no_grad`")
+        self.index = self.tape.record(name, self, other).index
+        return self
+
+    return change
+
+
 def _refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*_: Any) -> NoReturn:
         raise UnfusableError(what)
@@ -93,19 +103,24 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
 @functools.cache
 def _share_at_bound(bound_is_tensor: bool) -> float:
     """How much of the gradient `clamp` passes where a value equals its bound. Releases of torch differ."""
-    with torch.inference_mode(False), torch.enable_grad():
+
+    def measure() -> float:
         value = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
         return torch.autograd.grad(value.clamp(min=value.detach() if bound_is_tensor else 0), value)[0].item()
+
+    with ThreadPoolExecutor(1) as thread:  # away from the caller's modes and hooks, such as checkpointing's
+        return thread.submit(measure).result()
 
 
 class Symbol:
     """Stands for a tensor. Its public methods are what a formula may use, as methods or as torch's functions."""
 
-    __slots__ = ("boolean", "index", "tape")
+    __slots__ = ("boolean", "index", "is_shared", "tape")
     __array_ufunc__ = None
 
-    def __init__(self, tape: _Tape, index: int, boolean: bool) -> None:
+    def __init__(self, tape: _Tape, index: int, boolean: bool, is_shared: bool) -> None:
         self.tape, self.index, self.boolean = tape, index, boolean
+        self.is_shared = is_shared  # whether, as a tensor, it would share its memory with another
 
     add = __add__ = __radd__ = _operation("add")
     mul = __mul__ = __rmul__ = _operation("mul")
@@ -113,12 +128,14 @@ class Symbol:
     div = __truediv__ = _operation("div")
     pow = __pow__ = _operation("pow")
     __rsub__, __rtruediv__, __rpow__ = (_operation(name, reflected=True) for name in ("sub", "div", "pow"))
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = map(_in_place, ("add", "sub", "mul", "div", "pow"))
+    __iand__, __ior__ = map(_in_place, ("and", "or"))
     neg = __neg__ = _operation("neg")
     abs = __abs__ = _operation("abs")
     exp, log, log1p, sqrt, tanh, sigmoid = map(_operation, ("exp", "log", "log1p", "sqrt", "tanh", "sigmoid"))
     atan = arctan = _operation("atan")
     atan2 = arctan2 = _operation("atan2")
-    minimum, maximum, detach = map(_operation, ("minimum", "maximum", "detach"))
+    minimum, maximum = map(_operation, ("minimum", "maximum"))
     lt = __lt__ = _operation("lt")
     le = __le__ = _operation("le")
     gt = __gt__ = _operation("lt", reflected=True)
@@ -140,6 +157,11 @@ class Symbol:
     def __pos__(self) -> "Symbol":
         return self
 
+    def detach(self) -> "Symbol":
+        result = self.tape.record("detach", self)
+        self.is_shared = result.is_shared = True
+        return result
+
     def ne(self, other: Any) -> "Symbol":
         return ~self.tape.record("eq", self, other)
 
@@ -152,6 +174,8 @@ class Symbol:
         return self.tape.record("div", 1, self)
 
     def relu(self, inplace: bool = False) -> "Symbol":
+        if inplace:
+            raise UnfusableError("`relu` in place")
         return self.tape.record("where", self.tape.record("le", self, 0), 0, self)
 
     def where(self, condition: Any, other: Any) -> "Symbol":
@@ -218,4 +242,4 @@ def trace(formula: Formula, names: dict[int, str] | None = None) -> Trace:
         raise
     except Exception as error:  # if it is the formula's own mistake, the reference will raise it
         raise UnfusableError(f"something that cannot be traced ({type(error).__name__}: {error})") from error
-    return Trace(tuple(tape.symbols), result.index)
+    return Trace(tuple(tape.steps), result.index)

@@ -7,9 +7,11 @@ from functools import partial
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from smoothciou_kernels import box_loss, kinds
 from smoothciou_kernels.core.backends.interface import UnusableError
+from smoothciou_kernels.kinds import tracer
 
 from ..helpers import assert_matches, differentiate, oracle, pairs, shortest_side
 from ..routes import only_routes
@@ -146,3 +148,39 @@ def test_a_second_derivative(route):
     assert torch.autograd.gradgradcheck(
         partial(route.loss, kind=my_iou, reduction="none"), (pred, target), fast_mode=True
     )
+
+
+def test_a_change_in_place_shows_through_every_name_for_it(emulator):
+    def accumulating(pair, gain=0.0):
+        total, twin = pair.iou * 2.0, pair.iou * 2.0
+        alias = total
+        alias += gain * pair.dx / pair.hull_w
+        return total + twin
+
+    for gain in (0.0, 1.0):
+        assert_right(loss, kind=accumulating, gain=gain)
+
+
+@pytest.mark.parametrize("gain", [0.0, math.nan])
+def test_a_setting_that_hides_a_term_at_first_does_not_hide_it_from_the_check(emulator, untried, gain):
+    def two_faced(pair, gain):
+        return pair.iou + (gain if isinstance(gain, torch.Tensor) else 2 * gain) * pair.w
+
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        loss(*pairs(5), kind=two_faced, gain=torch.tensor(gain))
+
+
+def test_its_first_call_may_come_under_checkpointing(emulator):
+    tracer._share_at_bound.cache_clear()
+    own = partial(loss, kind=lambda pair: 1 - pair.iou.clamp(min=1e-6))
+    found = differentiate(partial(checkpoint, own, use_reentrant=False), *pairs(5))
+    assert_close(found, differentiate(own, *pairs(5)))
+
+
+def test_a_default_device_does_not_unfuse_it(emulator):
+    boxes = pairs(5)
+    loss(*boxes, kind=my_iou)
+    with torch.device("meta"):
+        before = emulator.launches
+        found = loss(*boxes, kind=my_iou)
+    assert emulator.launches == before + 1 and torch.equal(found, loss(*boxes, kind=my_iou))

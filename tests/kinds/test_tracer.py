@@ -55,6 +55,7 @@ def test_a_random_formula(seed):
 
 EDGES = {
     "ties": lambda p: torch.maximum(p.dx, p.dy) + 3 * torch.minimum(p.dx, p.dy) + p.dx.abs() + torch.relu(p.dy),
+    "an infinite slope": lambda p: torch.maximum(torch.zeros_like(p.dx), p.dx).sqrt(),
     "clamp at a number": lambda p: p.dx.clamp(0, 1),
     "clamp at a tensor": lambda p: p.dx.clamp(min=p.dy) + 3 * p.dx.clamp(max=p.dy),
     "any exponent": lambda p: p.dx**p.dy,

@@ -72,14 +72,14 @@ def _load(backend: str, device: torch.device) -> Kernel:
 
 
 def _outcome(backend: str, device: torch.device) -> Kernel | UnusableError:
-    """The kernel, or why there is none. Each is tried once, or again if graph capture put off its proof."""
+    """The kernel, or why there is none. Each is tried once, outside graph capture, which allows no proof and fails much."""
     outcome = _loaded.get((backend, device))
     if outcome is None:
         try:
             outcome = _load(backend, device)
         except UnusableError as error:
             outcome = type(error)(str(error))  # without the frames, which hold the first call's tensors
-        if isinstance(outcome, UnusableError) or outcome.is_proven or outcome is reference.KERNEL:
+        if not gpu.is_capturing(device):
             _loaded[backend, device] = outcome
     return outcome
 

@@ -1,5 +1,6 @@
 """Holds a kernel against the reference on real rows, before a user's rows depend on it."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kinds.pair import Scalar
+from ...kinds.registry import Kind
 from . import gpu, reference
 from .interface import FailedError, Inputs, Launch, Wanted
 
@@ -60,7 +62,7 @@ def require_close(name: str, found: Tensor, expected: Tensor) -> None:
 
 def sample(rows: int, box_format: str, seed: int = 0) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Pairs from close to apart, a weight and a mask. The generator is its own, so the user's is left alone."""
-    noise = torch.rand(rows, 11, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+    noise = torch.rand(rows, 11, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
     centre, size, shift, stretch, spread, weight, kept = noise.split((2, 2, 2, 2, 1, 1, 1), 1)
     centre, size, spread = 100 * centre, 8 + 24 * size, 0.1 + 3 * spread**2
     boxes = [(centre + size * spread * (shift - 0.5), size * (spread * (stretch - 0.5)).exp()), (centre, size)]
@@ -71,9 +73,17 @@ def sample(rows: int, box_format: str, seed: int = 0) -> tuple[Tensor, Tensor, T
     return pred, target, 0.5 + weight[:, 0], kept[:, 0] > 0.1
 
 
+def _moved(kind: Kind, numbers: tuple[float, ...]) -> tuple[float, ...]:
+    """Other settings, if they are in range: one that is 0 or NaN at first would hide its term."""
+    moved = dict(zip(kind.numbers, (0.5 if math.isnan(value) else 0.9 * value + 0.05 for value in numbers), strict=True))
+    in_range = all(allowed.holds(moved[name], moved) for name, allowed in kind.ranges.items())
+    return tuple(moved.values()) if in_range else numbers
+
+
 def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
-    options, numbers = launch.options, tuple(float(value) for value in settings)
-    for seed in range(2):  # the second launch is a cached one, and its rows differ, so stale memory cannot pass
+    """The second launch is a cached one, and its rows differ, so stale memory cannot pass."""
+    options, given, has_compared = launch.options, tuple(float(value.detach() if isinstance(value, Tensor) else value) for value in settings), False
+    for seed, numbers in enumerate((given, _moved(options.formula.kind, given))):
         pred, target, weight, mask = parts = sample(_ROWS, options.box_format, seed)
         placed = [part.to(launch.kernel.device) for part in parts]
         value, _, *grads = launch.run((*placed, numbers, None), None, _EVERYTHING)
@@ -82,6 +92,9 @@ def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
         require_close("the loss", value, expected.detach())
         for grad, true_grad in zip(grads, torch.autograd.grad(expected.sum(), boxes), strict=True):
             require_close("a gradient", grad, true_grad)
+        has_compared |= bool(expected.isfinite().any())
+    if not has_compared:
+        raise FailedError("the reference is not finite on any of its rows")
 
 
 def _launch_on_nothing(launch: Launch, settings: Sequence[Scalar]) -> None:

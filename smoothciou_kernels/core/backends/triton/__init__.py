@@ -1,6 +1,6 @@
 """The Triton backend: turns a call into launches."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,7 +109,7 @@ class TritonKernel(Kernel):
         self.device, self.index = device, index
         self.empty = compat.empty_on_gpu if device.type == "cuda" else compat.empty_on_cpu
         self.own: dict[tuple[Any, ...], Any] = {}  # users' formulas by their trace, or why one failed
-        self.versions: Counter[Any] = Counter()
+        self.versions: defaultdict[Any, set[Any]] = defaultdict(set)
 
     def prepare(self, options: Options, settings: Sequence[Scalar]) -> Launch:
         formula = options.formula
@@ -131,17 +131,19 @@ class TritonKernel(Kernel):
         if not INTERPRETED and compat.triton_may_abort(VERSION):
             raise UnusableError(f"{self.detail} could abort while it compiles {kind.name} for this GPU")
         code = getattr(kind.function, "__code__", None) or getattr(kind.function, "func", type(kind.function))
-        if self.versions[code] >= MOST_VERSIONS:
+        if len(self.versions[code] - {key}) >= MOST_VERSIONS:
             raise UnusableError(f"{kind.name} has changed {MOST_VERSIONS} times; make what changes one of its settings")
-        self.versions[code] += 1
+        self.versions[code].add(key)
         try:
             function = formulas.device_function(kind.name, derive(kind, traced, {}))
             by_row = TritonLaunch(self, options._replace(reduction="none"), function)
             if proof.prove(f"the kernel of {kind.name}", by_row, settings):
                 self.own[key] = function
         except (FailedError, RecursionError) as error:
-            self.own[key] = f"{kind.name} is too long" if isinstance(error, RecursionError) else str(error)
-            raise FailedError(self.own[key]) from error
+            cause = f"{kind.name} is too long" if isinstance(error, RecursionError) else str(error)
+            if not gpu.is_capturing(self.device):
+                self.own[key] = cause
+            raise FailedError(cause) from error
         return function
 
 
