@@ -32,7 +32,7 @@ def network(name: str, classes: int, device: torch.device) -> tuple[Any, str]:
     from ultralytics.nn import tasks
 
     torch.manual_seed(0)
-    task = tasks.guess_model_task(f"{name}.yaml")
+    task = {"seg": "segment", "pose": "pose"}.get(name.partition("-")[2], "detect")
     model_class = {"segment": tasks.SegmentationModel, "pose": tasks.PoseModel}.get(task, tasks.DetectionModel)
     model = model_class(f"{name}.yaml", nc=classes, verbose=False).to(device)
     model.args = get_cfg()

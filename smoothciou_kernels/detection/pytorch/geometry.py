@@ -72,7 +72,7 @@ def works_in_cache(device: torch.device) -> bool:
 
 
 def in_parts(values: Tensor, rows_in_cache: int = 1) -> tuple[Tensor, ...]:
-    return values.split(rows_in_cache * (1 if works_in_cache(values.device) else 64))
+    return values.split(rows_in_cache) if works_in_cache(values.device) else (values,)
 
 
 def joined(parts: list[Tensor]) -> Tensor:
