@@ -18,8 +18,9 @@ from .counting import count
 from .offline import keep_ultralytics_offline
 
 MODELS = [f"yolo{family}n{task}" for family in (11, 26) for task in ("", "-seg", "-pose")]
-# Beside Smooth CIoU with BCE, what else the fused criterion is counted with.
+# What the Triton criterion is counted with, the defaults first.
 VARIANTS: dict[str, dict[str, Any]] = {
+    "": {},
     "wiou_v3": {"kind": "wiou_v3"},
     "contrast_below": {"contrast_below": 0.15},
     "focal": {"class_loss": "focal"},
@@ -107,7 +108,7 @@ def counted(model: Any, title: str, step_of: Callable[[Any], measure.Work], vari
     for name, backend in (("the extension, no Triton", "native"), ("plain PyTorch", "reference")):
         found[name] = count(step_of(make_criterion(model, backend=backend)))
     with the_gpu().active() as emulator:
-        for name, options in ({"": {}} | (VARIANTS if variants else {})).items():
+        for name, options in (VARIANTS if variants else {"": VARIANTS[""]}).items():
             step = step_of(make_criterion(model, backend="triton", **options))
             # Masks and keypoints depend on what the kernels give. Detection alone does not.
             with emulator.not_executing() if variants else contextlib.nullcontext():

@@ -24,11 +24,14 @@ def _results(form: ModuleType, backend: str, device: torch.device, seed: int) ->
     generator = torch.Generator().manual_seed(seed)  # its own, so that the user's is left alone
 
     def noise(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=torch.float32)
+        return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    box_logits = (2 * noise(_IMAGES, 4, _BINS, _ANCHORS) - torch.arange(_BINS)[:, None] // 2).flatten(1, 2)
+    box_logits = (2 * noise(_IMAGES, 4, _BINS, _ANCHORS) - torch.arange(_BINS, device="cpu")[:, None] // 2).flatten(
+        1, 2
+    )
     logits = [part.to(device).requires_grad_() for part in (box_logits, 4 * noise(_IMAGES, _CLASSES, _ANCHORS) - 4)]
-    head, rows = Head(logits[0], logits[1], _IMAGE_SIZE, _STRIDES), torch.arange(_OBJECTS, dtype=torch.float32)
+    head = Head(logits[0], logits[1], _IMAGE_SIZE, _STRIDES)
+    rows = torch.arange(_OBJECTS, dtype=torch.float32, device="cpu")
     boxes = 0.3 + 0.4 * noise(_OBJECTS, 4)  # they overlap, so anchors are contested
     labels = Labels((rows % _IMAGES).to(device), (rows % _CLASSES).to(device), boxes.to(device))
     with torch.no_grad():

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -87,27 +88,27 @@ class Branch:
         vars(twin).update(self.fixed, bbox_loss=self.stock_box_loss, bce=nn.BCEWithLogitsLoss(reduction="none"))
         return twin
 
-    def _find_small_box_rule(self) -> None:
+    def _probed(self, question: Callable[..., Any]) -> tuple[Any, str]:
+        """The probe's answer, and what went wrong if there is none."""
         try:
-            self.small_box_rule = probe.small_box_rule(self._unedited(), self.strides, self.live.settings.backend)
-            cause = "their results differ"
+            return question(self._unedited(), self.strides, self.live.settings.backend), "the results differ"
         except _NO_MISFITS:
             raise
         except _MISFITS as error:
-            cause = f"{type(error).__name__}: {error}"
+            return None, f"{type(error).__name__}: {error}"
+
+    def _find_small_box_rule(self) -> None:
+        self.small_box_rule, cause = self._probed(probe.small_box_rule)
         if self.small_box_rule is None:
             self.mismatch = f"the fused criterion does not match the installed one ({cause}). {blame()}"
 
     def _check_box_term(self) -> None:
-        try:
-            self.box_term_fits = probe.box_term_fits(self._unedited(), self.strides, self.live.settings.backend)
-            cause = "its box loss is not the CIoU and DFL that ours replaces"
-        except _NO_MISFITS:
-            raise
-        except _MISFITS as error:
-            cause = f"its box loss cannot be replaced ({type(error).__name__}: {error})"
-        if not self.box_term_fits:
-            raise two_box_losses("; ".join(self.replaced_code)) if self.replaced_code else misfit(cause)
+        self.box_term_fits, cause = self._probed(probe.box_term_fits)
+        if self.box_term_fits:
+            return
+        if self.replaced_code:
+            raise two_box_losses("; ".join(self.replaced_code))
+        raise misfit(f"its box loss is not the CIoU and DFL that ours replaces ({cause})")
 
     def _tell(self, message: str) -> None:
         if message not in self.told:

@@ -3,7 +3,8 @@
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +76,8 @@ class _Targets(Sequence[Tensor]):
         return 5
 
 
-class Fusion(NamedTuple):
+@dataclass
+class Fusion:
     """One call's worth of what `stock` does not hold itself."""
 
     stock: Any
@@ -112,7 +114,8 @@ class Fusion(NamedTuple):
     def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:
         if not _HAS_DETECTION_PART:
             return self._as_one_method(outputs, batch)
-        twin = object.__new__(_with_our_detection_part(type(self.stock)))
+        stock_class: type = type(self.stock)
+        twin: Any = object.__new__(_with_our_detection_part(stock_class))
         vars(twin).update(vars(self.stock), fusion=self)
         return twin(outputs, batch)
 

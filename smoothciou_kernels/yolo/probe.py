@@ -66,7 +66,9 @@ class _Scene:
         if hasattr(stock, "calculate_segmentation_loss"):
             self.add_masks(stock.overlap)
         if hasattr(stock, "calculate_keypoints_loss"):
-            self.add_keypoints(*stock.kpt_shape, with_sigma=getattr(stock, "rle_loss", None) is not None)
+            self.add_keypoints(
+                stock.kpt_shape[0], stock.kpt_shape[1], with_sigma=getattr(stock, "rle_loss", None) is not None
+            )
 
     def noise(self, *shape: int) -> Tensor:
         return self.low.new_empty(shape).normal_(generator=self.generator)

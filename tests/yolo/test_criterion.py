@@ -43,6 +43,12 @@ def batch_of(objects=3, device="cpu"):
     return scenes.as_batch(labels, device) | {"img": torch.rand(2, 3, 128, 128, device=device)}
 
 
+def with_all_labels(batch):
+    head, labels = scenes.untrained_head(2, 3, (128, 128)), Labels(batch["batch_idx"], batch["cls"], batch["bboxes"])
+    batch = batch | scenes.with_masks(head, labels)[1] | scenes.with_keypoints(head, labels)[1]
+    return batch | {"sem_masks": batch["masks"].clamp(max=2)}
+
+
 def losses_and_gradient(model, batch):
     losses, items = model(batch)
     grads = torch.autograd.grad(losses.sum(), [p for p in model.parameters() if p.requires_grad], allow_unused=True)
@@ -64,10 +70,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", [name for name in MODELS if HAS_YOLO26 or "26" not in name])
 def test_ciou_twins_agree_in_loss_and_gradients(name):
-    model, batch = MODELS[name](), batch_of()
-    head, labels = scenes.untrained_head(2, 3, (128, 128)), Labels(batch["batch_idx"], batch["cls"], batch["bboxes"])
-    batch |= scenes.with_masks(head, labels)[1] | scenes.with_keypoints(head, labels)[1]
-    batch["sem_masks"] = batch["masks"].clamp(max=2)
+    model, batch = MODELS[name](), with_all_labels(batch_of())
     expected, expected_items, expected_grads = losses_and_gradient(model, batch)
     for scope in ("criterion", "box"):
         model.criterion = make_criterion(model, kind="ciou", scope=scope)
@@ -76,6 +79,22 @@ def test_ciou_twins_agree_in_loss_and_gradients(name):
         assert_close_to_largest(losses, expected)
         torch.testing.assert_close(items, expected_items, rtol=1e-5, atol=1e-5)
         assert_close_to_largest(*(torch.cat([grad.flatten() for grad in found]) for found in (grads, expected_grads)))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name.endswith(("segment", "pose")) and (HAS_YOLO26 or "26" not in name)]
+)
+def test_segment_and_pose_train_and_validate_under_autocast(name):
+    model, batch = MODELS[name](), with_all_labels(batch_of())
+    model.criterion = make_criterion(
+        model, kind="wiou_v3", class_loss="varifocal", contrast_below=0.15, otherwise="nwd"
+    )
+    with torch.autocast("cpu"):
+        losses, _, grads = losses_and_gradient(model, batch)
+        with torch.inference_mode():
+            validated = model.eval()(batch)[0]
+    assert model.criterion.fused and (losses[:2] > 0).all() and validated.isfinite().all()
+    assert all(grad.isfinite().all() for grad in grads if grad is not None)
 
 
 @pytest.mark.parametrize(

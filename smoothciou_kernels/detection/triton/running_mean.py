@@ -71,7 +71,7 @@ def mean_kernel(partials: tl.tensor, mean: tl.tensor, copy: tl.tensor, blocks: t
 def move(mean: Tensor, rule: BoxRule, layout: dict[str, Any]) -> Tensor:
     """In place. It returns a copy, since another batch may move the mean before this one's backward."""
     first, last = rule.choices[0].has_mean, rule.choices[-1].has_mean
-    arguments = layout | {
+    arguments: dict[str, Any] = layout | {
         "contrast": None if first and last else rule.contrast,
         "contrast_below": rule.contrast_below,
         "partials": mean.new_empty(layout["blocks"], 2),
