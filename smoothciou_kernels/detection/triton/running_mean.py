@@ -46,7 +46,7 @@ def misses_kernel(
     weight = tl.load(weights + slot, mask=anchor < anchors, other=0.0)
     counted = weight > 0
     if contrast is not None:
-        low = tl.load(contrast + image) < contrast_below
+        low = tl.load(contrast + image + tl.zeros_like(anchor)) < contrast_below
         counted &= low if LOW_CONTRAST else ~low
     x, y, stride, _ = anchor_points(anchor, height, width, STRIDES)
     reach = decode(box_logits + image * box_image_stride + anchor, box_channel_stride, counted, BINS, PADDED)
