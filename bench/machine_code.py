@@ -48,6 +48,11 @@ def spilled_bytes(kernel: Any) -> int:
     return of_triton(kernel, disassemble=False).spilled_bytes
 
 
+def extension_stack_bytes(file: str, target: str) -> list[int]:
+    """Of each of the CUDA extension's kernels for a target such as "sm_90". Spilled registers go there."""
+    return [int(size) for size in re.findall(r"STACK:(\d+)", _cuobjdump("-res-usage", "-arch", target, file))]
+
+
 def of_triton(kernel: Any, disassemble: bool = True) -> MachineCode:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])

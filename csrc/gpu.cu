@@ -32,8 +32,9 @@ __device__ Totals sum_over_block(Sum loss, Sum count) {
   return {double(loss), double(count)};
 }
 
+// Unless told that one block at a time will do, ptxas spills registers to fit two.
 template <class Real, Gradients gradients>
-__global__ void __launch_bounds__(kMaxThreads) box_loss_kernel(const Call call, Totals* partials) {
+__global__ void __launch_bounds__(kMaxThreads, 1) box_loss_kernel(const Call call, Totals* partials) {
   Real loss = 0, count = 0;
   const int64_t first = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   visit_rows<Real, gradients>(call, first, call.rows, int64_t(gridDim.x) * blockDim.x, loss, count);

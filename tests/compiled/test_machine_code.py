@@ -1,5 +1,6 @@
 """The kernels compiled for GPUs that are not there."""
 
+import os
 import re
 import struct
 from functools import partial
@@ -66,3 +67,10 @@ def test_float64_constants_are_not_rounded_to_float32(emulator, kind):
     assert 1e-7 in inexact and "truncf" not in kernel.asm["ttir"]
     assert not [value for value in inexact if struct.unpack("f", struct.pack("f", value))[0] == value]
     assert all(float(value) * 2 % 1 == 0 for value in re.findall(r"dense<(\S+?)> : tensor<\w*xf32", kernel.asm["ttir"]))
+
+
+def test_the_extension_spills_nothing_on_sm_90():
+    module = pytest.importorskip("smoothciou_kernels._cuda", reason="built without nvcc")
+    if "90" not in os.environ.get("SMOOTHCIOU_CUDA_ARCHS", "90").split():
+        pytest.skip("built for other GPUs")
+    assert machine_code.extension_stack_bytes(module.__file__, "sm_90") == [0] * 8
