@@ -49,6 +49,8 @@ class BoxRule(NamedTuple):
 
     def total(self, pred: Tensor, target: Tensor, weight: Tensor, image: Tensor, backend: str) -> Tensor:
         """The weighted sum over rows of xyxy boxes in pixels."""
+        if not len(pred):
+            return pred.sum()  # 0, and still in the graph
         rule = self
         masks: list[Tensor | None] = [None]
         if self.contrast is not None:

@@ -36,6 +36,8 @@ def detection_code(stock: Any) -> Iterator[tuple[Any, str, Any]]:
     assigners = [cls for cls in type(stock.assigner).__mro__ if cls.__module__ == tal.__name__]
     for cls in (loss.v8DetectionLoss, loss.BboxLoss, loss.DFLoss, *assigners):
         yield from ((cls, name, value) for name, value in vars(cls).items() if callable(value) and name != "__init__")
+    if is_stock(stock) and "__call__" in vars(type(stock)) and type(stock) is not loss.v8DetectionLoss:  # 8.3's tasks
+        yield type(stock), "__call__", vars(type(stock))["__call__"]
     for module in (loss, tal):
         yield from ((module, name, vars(module)[name]) for name in _HELPERS if name in vars(module))
 

@@ -94,9 +94,7 @@ class Fusion:
         level_range = getattr(theirs, "level_range", None)
         return Assigner(theirs.topk, theirs.alpha, theirs.beta, one_to_one, small_sides, level_range)
 
-    def detect(
-        self, outputs: Any, batch: dict[str, Any], gains: Any, extra: dict[str, Tensor]
-    ) -> tuple[Tensor, _Targets]:
+    def detect(self, outputs: Any, batch: dict[str, Any], extra: dict[str, Tensor]) -> tuple[Tensor, _Targets]:
         if isinstance(outputs, dict):
             finest, box_logits, class_logits = outputs["feats"][0], outputs["boxes"], outputs["scores"]
         else:  # Ultralytics 8.3 gives one tensor a level
@@ -107,7 +105,8 @@ class Fusion:
         objects, assigner = _Objects(head, Labels(batch["batch_idx"], batch["cls"], batch["bboxes"])), self.assigner()
         if extra:
             assigner = assigner._replace(overlap=functools.partial(objects.their_overlap, self.stock.assigner, extra))
-        self.terms.gains, self.terms.class_weights = gains, getattr(self.stock, "class_weights", None)
+        self.terms.gains = self.stock.hyp.box, self.stock.hyp.cls, self.stock.hyp.dfl
+        self.terms.class_weights = getattr(self.stock, "class_weights", None)
         losses, assignment = loss_and_assignment(head, objects.labels, assigner, self.terms, backend=self.backend)
         return losses, _Targets(objects, assignment)
 
@@ -120,25 +119,47 @@ class Fusion:
         return twin(outputs, batch)
 
     def _as_one_method(self, outputs: Any, batch: dict[str, Any]) -> Any:
-        """Ultralytics 8.3 has no detection part to override, so each step of it is handed our finished result."""
-        levels, hyp = outputs[1] if is_evaluation(outputs) else outputs, self.stock.hyp
-        if type(self.stock) is v8DetectionLoss:
-            losses, _ = self.detect(levels, batch, (hyp.box, hyp.cls, hyp.dfl), {})
-            return losses * len(levels[0]), losses.detach()
-        losses, (foreground, place, boxes, _, _) = self.detect(levels[0], batch, (1, 1, 1), {})
-        twin, one = copy.copy(self.stock), losses.new_ones(())
-        twin.preprocess = lambda _, images, **__: one.new_zeros(images, 0, 5)
-        twin.bbox_decode = lambda *_: one
-        twin.assigner = lambda *_: (None, boxes, one, foreground, place)
-        twin.bce, twin.bbox_loss = lambda *_: losses[1], lambda *_: (losses[0], losses[2])
-        return twin(outputs, batch)
+        """Ultralytics 8.3 has no detection part to override, so we call its mask and keypoint losses ourselves."""
+        outputs = outputs[1] if is_evaluation(outputs) else outputs
+        levels, *others = (outputs,) if type(self.stock) is v8DetectionLoss else outputs
+        losses, targets = self.detect(levels, batch, {})
+        if others:
+            is_segment = hasattr(self.stock, "calculate_segmentation_loss")
+            if targets[0].any():
+                further = (_mask_term if is_segment else _keypoint_terms)(self.stock, targets, batch, *others)
+            else:  # zeros that keep these outputs in the graph
+                further = [sum(output[..., :0].sum() for output in others)] * (1 if is_segment else 2)
+            box, classes, sides = losses
+            losses = torch.stack((box, *further, classes, sides))
+        return losses * len(levels[0]), losses.detach()
+
+
+def _mask_term(stock: Any, targets: _Targets, batch: dict[str, Any], mixes: Tensor, prototypes: Tensor) -> list[Tensor]:
+    foreground, place, boxes, _, _ = targets
+    masks, image = batch["masks"].to(boxes), targets.objects.labels.image
+    if masks.shape[1:] != prototypes.shape[2:]:
+        masks = torch.nn.functional.interpolate(masks[None], prototypes.shape[2:])[0]
+    size = grid_of(targets.objects.head).extent[1:3]
+    term = stock.calculate_segmentation_loss(
+        foreground, masks, place, boxes, image, prototypes, mixes.mT, size, stock.overlap
+    )
+    return [term * stock.hyp.box]
+
+
+def _keypoint_terms(stock: Any, targets: _Targets, batch: dict[str, Any], guesses: Tensor) -> list[Tensor]:
+    foreground, place, boxes, points, strides = targets
+    truth, image = batch["keypoints"].to(boxes, copy=True), targets.objects.labels.image
+    truth[..., :2].mul_(grid_of(targets.objects.head).extent[:2])
+    guesses = stock.kpts_decode(points, guesses.mT.unflatten(2, stock.kpt_shape))
+    where, seen = stock.calculate_keypoints_loss(foreground, place, truth, image, strides, boxes / strides, guesses)
+    return [where * stock.hyp.pose, seen * stock.hyp.kobj if isinstance(seen, Tensor) else torch.zeros_like(where)]
 
 
 class _DetectionPart(v8DetectionLoss):
     fusion: Fusion
 
     def get_assigned_targets_and_loss(self, preds: Any, batch: dict[str, Any], **extra: Tensor) -> tuple[Any, ...]:
-        losses, targets = self.fusion.detect(preds, batch, (self.hyp.box, self.hyp.cls, self.hyp.dfl), extra)
+        losses, targets = self.fusion.detect(preds, batch, extra)
         names = getattr(self, "loss_names", None)
         return targets, losses, losses.detach() if names is None else dict(zip(names, losses.detach(), strict=False))
 
