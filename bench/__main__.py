@@ -117,8 +117,8 @@ def main(argv: list[str] | None = None) -> None:
         rows = run_case(case, pool, device, args.seconds)
         tqdm.write(table(case, rows))
         results += rows
-        path = measure.save(args.out, device, "op" if cases is FULL else "op_quick", results)
-        plot = path.with_suffix(".png" if cases is FULL else ".quick.png")
+        path = measure.save(args.out, device, "op" if args.full else "op_quick", results)
+        plot = path.with_suffix(".png" if args.full else ".quick.png")
         plot_op(results, measure.device_name(device), plot)
     print(f"\nWrote {path} and {plot}")
 

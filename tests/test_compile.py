@@ -32,6 +32,9 @@ def batch(route, rows):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @only_routes(*FUSED)
 def test_one_graph_serves_every_size_and_setting(route, wrap, reduction):
+    if wrap == "float" and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 compiles once more, at the first new number")
+
     def loss(pred, target, weight, mask, lambda_dist):
         return route.loss(pred, target, weight=weight, mask=mask, lambda_dist=lambda_dist, reduction=reduction)
 

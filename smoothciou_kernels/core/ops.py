@@ -40,7 +40,8 @@ def flatten(options: Options, inputs: Inputs) -> tuple[Any, ...]:
     settings = torch.stack([_as_tensor(value, pred) for value in numbers]) if numbers else None
     if avg_factor is not None and not isinstance(avg_factor, Tensor):
         avg_factor = _as_tensor(avg_factor, pred)
-    return (pred, target, weight, mask, settings, avg_factor, options.formula.name, *options[1:])
+    (kind, chosen), *choices = options  # torch 2.6 compiles neither a slice nor a property of a named tuple
+    return (pred, target, weight, mask, settings, avg_factor, kind.name_with(chosen), *choices)
 
 
 def _unflatten(*arguments: Any) -> tuple[Options, Inputs]:

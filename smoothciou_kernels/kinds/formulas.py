@@ -173,8 +173,9 @@ def smooth_siou(pair: Pair, lambda_dist: NonNegative = 3.0, eps_shape: NonNegati
 
 @kind
 def wiou(pair: Pair) -> Tensor:
-    held_hull = pair._replace(hull_w=pair.hull_w.detach(), hull_h=pair.hull_h.detach())
-    return iou(pair) * torch.exp(distance(held_hull))
+    rho2 = pair.dx**2 + pair.dy**2
+    c2 = pair.hull_w**2 + pair.hull_h**2
+    return iou(pair) * torch.exp(rho2 / c2.detach())
 
 
 @kind

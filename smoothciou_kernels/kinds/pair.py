@@ -38,9 +38,9 @@ class Range(NamedTuple):
     above: str | None = None  # another setting
 
     def holds(self, value: Any, settings: dict[str, Any]) -> Any:
-        """For numbers, tensors and traced values alike."""
+        """For numbers, tensors and traced values alike. `settings` holds the others, as far as they are known."""
         inside = (value >= self.lowest) & (value <= self.highest)
-        return inside if self.above is None else inside & (value > settings[self.above])
+        return inside & (value > settings[self.above]) if self.above and self.above in settings else inside
 
 
 FINITE = Range("finite")

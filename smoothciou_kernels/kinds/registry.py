@@ -36,9 +36,8 @@ def check_ranges(ranges: Mapping[str, Range], values: Mapping[str, Any]) -> None
     """Of the numbers among the values: reading a tensor could make the host wait."""
     known = {name: value for name, value in values.items() if name in ranges and not isinstance(value, Tensor)}
     for name, value in known.items():
-        allowed = ranges[name]
-        if not (allowed if allowed.above in known else allowed._replace(above=None)).holds(value, known):
-            raise ValueError(f"{name} must be {allowed.text}, not {value}")
+        if not ranges[name].holds(value, known):
+            raise ValueError(f"{name} must be {ranges[name].text}, not {value}")
 
 
 class Kind:
@@ -59,6 +58,7 @@ class Kind:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 self._add_setting(parameter.name, parameter.default, parameter.annotation)
         self.numbers = tuple(self.ranges)
+        self.required = tuple([name for name, default in self.defaults.items() if default is REQUIRED])
 
     def _add_setting(self, name: str, default: Any, annotation: Any) -> None:
         if name in _CALL_ARGUMENTS:
@@ -66,7 +66,7 @@ class Kind:
         self.defaults[name] = default
         if annotation is not REQUIRED and get_origin(annotation) is Literal:
             self.choices[name] = get_args(annotation)
-        elif default is REQUIRED or (isinstance(default, Real | Tensor) and not isinstance(default, bool)):
+        elif default is REQUIRED or (isinstance(default, (Real, Tensor)) and not isinstance(default, bool)):
             ranges = [note for note in getattr(annotation, "__metadata__", ()) if isinstance(note, Range)]
             self.ranges[name] = ranges[0] if ranges else FINITE
         else:
@@ -94,7 +94,7 @@ class Kind:
         values = {}
         for name, default in self.defaults.items():
             value = settings.get(name, default)
-            if value is REQUIRED:
+            if name in self.required and name not in settings:
                 if name not in filled:
                     raise ValueError(f"kind {self.name} needs the setting {name}")
             elif name in self.ranges:
@@ -105,6 +105,9 @@ class Kind:
                 values[name] = value
         check_ranges(self.ranges, values)
         return values
+
+    def name_with(self, choices: Sequence[Any]) -> str:
+        return "_".join([self.name, *[str(choice) for choice in choices]])
 
     def bind(self, settings: Mapping[str, Any]) -> tuple["Formula", tuple[Scalar, ...]]:
         """The formula that these settings choose, and its numbers in the order in which every layer passes them."""
@@ -121,7 +124,7 @@ class Formula(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "_".join([self.kind.name, *[str(choice) for choice in self.choices]])
+        return self.kind.name_with(self.choices)
 
     def named(self, numbers: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.kind.numbers, numbers, strict=True))

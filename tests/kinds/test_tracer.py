@@ -73,6 +73,8 @@ EDGES = {
 def test_kinks_zeros_and_negative_bases(name):
     dx, dy = torch.cartesian_prod(*[torch.tensor([-3, -2, -1, -0.5, 0, 0.5, 1, 2], dtype=torch.float64)] * 2).T
     pair = kinds.Pair(*[torch.ones_like(dx)] * 14, dx > 9)._replace(dx=dx, dy=dy)
+    if name == "atan2" and torch.func.grad(torch.atan2)(*torch.zeros(2)).isnan():  # as in older torch; ours is 0
+        pair = pair._replace(dy=dy.where((dx != 0) | (dy != 0), 1))
     assert_derived_as_autograd_does(EDGES[name], pair)
 
 

@@ -56,6 +56,8 @@ class Gpu(Emulator):
         source = FOLDER / "libcuda.c"
         command = ("cc", "-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", str(source.relative_to(builds.ROOT)))
         path = builds.compiled("libcuda.so.1", command, (source,))
+        with contextlib.suppress(FileExistsError):
+            path.with_name("libcuda.so").symlink_to(path.name)  # Triton 3.4 links against this name
         self.libcuda = ctypes.CDLL(str(path))
         self._hook(self.libcuda, self._on_triton_launch, ctypes.POINTER(ctypes.c_uint), _POINTER, _POINTER)
         os.environ["TRITON_LIBCUDA_PATH"] = str(path.parent)

@@ -72,7 +72,7 @@ def _load(backend: str, device: torch.device) -> Kernel:
 
 
 def _outcome(backend: str, device: torch.device) -> Kernel | UnusableError:
-    """The kernel, or why there is none. Each is tried once, outside graph capture, which allows no proof and fails much."""
+    """The kernel, or why there is none. Each is tried once, but what happens under graph capture is not kept."""
     outcome = _loaded.get((backend, device))
     if outcome is None:
         try:

@@ -21,7 +21,8 @@ class Inputs(NamedTuple):
     avg_factor: Scalar | None
 
     def tensors(self) -> list[Tensor]:
-        return [value for value in (*self[:4], *self.settings, self.avg_factor) if isinstance(value, Tensor)]
+        *rows, settings, avg_factor = self
+        return [value for value in (*rows, *settings, avg_factor) if isinstance(value, Tensor)]
 
     def learns_more_than_boxes(self) -> bool:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors()[2:])
@@ -29,7 +30,7 @@ class Inputs(NamedTuple):
     def detached(self) -> "Inputs":
         pred, target, weight, mask, avg_factor, *settings = [
             value.detach() if isinstance(value, Tensor) else value
-            for value in (*self[:4], self.avg_factor, *self.settings)
+            for value in (self.pred, self.target, self.weight, self.mask, self.avg_factor, *self.settings)
         ]
         return Inputs(pred, target, weight, mask, tuple(settings), avg_factor)
 

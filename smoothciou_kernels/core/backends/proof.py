@@ -75,14 +75,20 @@ def sample(rows: int, box_format: str, seed: int = 0) -> tuple[Tensor, Tensor, T
 
 def _moved(kind: Kind, numbers: tuple[float, ...]) -> tuple[float, ...]:
     """Other settings, if they are in range: one that is 0 or NaN at first would hide its term."""
-    moved = dict(zip(kind.numbers, (0.5 if math.isnan(value) else 0.9 * value + 0.05 for value in numbers), strict=True))
+    moved = dict(
+        zip(kind.numbers, (0.5 if math.isnan(value) else 0.9 * value + 0.05 for value in numbers), strict=True)
+    )
     in_range = all(allowed.holds(moved[name], moved) for name, allowed in kind.ranges.items())
     return tuple(moved.values()) if in_range else numbers
 
 
 def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
     """The second launch is a cached one, and its rows differ, so stale memory cannot pass."""
-    options, given, has_compared = launch.options, tuple(float(value.detach() if isinstance(value, Tensor) else value) for value in settings), False
+    options, given, has_compared = (
+        launch.options,
+        tuple(float(value.detach() if isinstance(value, Tensor) else value) for value in settings),
+        False,
+    )
     for seed, numbers in enumerate((given, _moved(options.formula.kind, given))):
         pred, target, weight, mask = parts = sample(_ROWS, options.box_format, seed)
         placed = [part.to(launch.kernel.device) for part in parts]

@@ -135,9 +135,11 @@ def run(options: Options, inputs: Inputs, upstream: Tensor | None, wanted: Wante
         has_count = given.mask is not None and counts_rows(options, given.mask, given.avg_factor, wanted)
         return value, given.mask.sum().to(value.dtype) if has_count else None, None, None
     # torch.func differentiates even inside a registered op, where autograd is switched off.
-    value, pull_back = torch.func.vjp(lambda p, t: loss(options, Inputs(p, t, *given[2:])), *given[:2])[:2]
+    pred, target, *rest = given
+    value, pull_back = torch.func.vjp(lambda p, t: loss(options, Inputs(p, t, *rest)), pred, target)[:2]
     grads = pull_back(torch.ones_like(value) if upstream is None else upstream)
-    kept = [result.contiguous() if want else None for result, want in zip((value, *grads), wanted[:3], strict=True)]
+    wants = wanted.loss, wanted.pred, wanted.target
+    kept = [result.contiguous() if want else None for result, want in zip((value, *grads), wants, strict=True)]
     return kept[0], None, kept[1], kept[2]
 
 

@@ -23,13 +23,13 @@ Grid = tuple[int, int, int]
 
 @triton.jit
 def scalar(parts: tl.tuple, REAL: tl.constexpr) -> tl.tensor:
-    """One member of a kernel's `tl.tuple` parameter."""
-    if parts[0] is not None:
+    """One member of a kernel's `tl.tuple` parameter: a pointer, or two parts of a number."""
+    if len(parts) == 1:
         value = tl.load(parts[0]).to(REAL)
     elif tl.float64 == REAL:
-        value = tl.full((), parts[1], REAL) + tl.full((), parts[2], REAL)
+        value = tl.full((), parts[0], REAL) + tl.full((), parts[1], REAL)
     else:
-        value = tl.full((), parts[1], REAL)
+        value = tl.full((), parts[0], REAL)
     return value
 
 
@@ -45,17 +45,17 @@ INTERPRETED = compat.triton_is_interpreted(scalar)
 
 
 @functools.lru_cache(256)
-def _number_parts(value: float) -> tuple[None, float, float]:
+def _number_parts(value: float) -> tuple[float, float]:
     """Triton passes a float in a tuple as float32, so what that rounds away goes beside it."""
     (rounded,) = struct.unpack("f", struct.pack("f", value))
-    return None, rounded, value - rounded
+    return rounded, value - rounded
 
 
-def _parts(value: float | Tensor) -> tuple[Any, float, float]:
+def _parts(value: float | Tensor) -> tuple[Any, ...]:
     if not isinstance(value, Tensor):
         return _number_parts(value)
     address_of(value)
-    return value.resolve_neg(), 0.0, 0.0
+    return (value.resolve_neg(),)
 
 
 def _specialisation(member: float | Tensor) -> Any:
@@ -88,7 +88,7 @@ class Replay:
                 elif member.is_neg():
                     return False
                 else:
-                    parts += ((address_of(member), 0.0, 0.0),)
+                    parts += ((address_of(member),),)
             values[name] = parts
         return self.launch(grid, compat.current_stream(self.index), values.values())
 
