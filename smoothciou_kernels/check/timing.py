@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 Work = Callable[[], object]
+_SHORTEST_TURN = 3e-3  # seconds: long enough to hide the wait for a GPU at its end
 
 
 class Timing(NamedTuple):
@@ -30,9 +31,9 @@ def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
 
 
 def take_turns(contenders: Mapping[str, Work], device: torch.device, budget: float) -> dict[str, Timing]:
-    """Each gets about `budget` seconds, in 5 to 25 turns, so that a drift of the machine hits all alike."""
+    """Each gets about `budget` seconds, in 5 to 300 turns, so that a drift of the machine hits all alike."""
     once = {name: seconds(work, device) for name, work in contenders.items()}
-    turns = max(5, min(25, int(budget / max(once.values()))))
+    turns = max(5, min(300, int(budget / max(*once.values(), _SHORTEST_TURN))))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(turns):
         for name, work in contenders.items():
