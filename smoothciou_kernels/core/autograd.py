@@ -22,6 +22,8 @@ from .options import Options
 from .plan import Plan, can_be_planned, key_of, plans
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# Elements. Beyond this, fresh memory for a half-precision gradient in float32 costs more than computing it again.
+_MOST_KEPT_OF_HALF = 1 << 19
 
 
 def loss(
@@ -100,6 +102,7 @@ class FusedLoss(torch.autograd.Function):
     def forward(ctx: Any, pred: Tensor, target: Tensor, launch: Launch, inputs: tuple[Any, ...]) -> Any:  # type: ignore[override]
         _, _, weight, mask, settings, divisor = inputs
         keeps = launch.keeps_gradient and mask is None and not target.requires_grad
+        keeps = keeps and (pred.numel() <= _MOST_KEPT_OF_HALF or pred.itemsize > 2)
         value, count, grad, _ = launch.run(inputs, None, LOSS_AND_WIDE_GRAD if keeps else LOSS)
         ctx.state = launch, settings, divisor if count is None else count, grad
         if launch.kernel.is_on_gpu:  # so that autograd notices if one is changed before backward

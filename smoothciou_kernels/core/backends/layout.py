@@ -1,5 +1,6 @@
 """Where a tensor's rows lie, for kernels that are given bare addresses. Strides count elements."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -66,11 +67,9 @@ def lay_out(pred: Tensor, target: Tensor, size: int) -> tuple[Tensor, Tensor, La
     return pred, target, Layout(*strides, inner[0], middle[0]) if len(levels) > 1 else Layout(*strides[:2])
 
 
-def empty_gradient(boxes: Tensor, dtype: torch.dtype, layout: Layout) -> Tensor:
-    """Contiguous."""
-    if layout is not PACKED:
-        return boxes.new_empty(boxes.shape, dtype=dtype)
-    return torch.empty_like(boxes) if dtype is boxes.dtype else torch.empty_like(boxes, dtype=dtype)
+def empty_gradient(boxes: Tensor, rows: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> Tensor:
+    """Contiguous. `empty` is the device's quick way to allocate."""
+    return empty((rows, 4), (4, 1), dtype) if boxes.ndim == 2 else boxes.new_empty(boxes.shape, dtype=dtype)
 
 
 def as_column(tensor: Tensor, rows: int) -> tuple[Tensor, int]:

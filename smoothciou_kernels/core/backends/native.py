@@ -59,9 +59,9 @@ class NativeLaunch(Launch):
             loss = kernel.empty((), (), dtype) if self.reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
             count = kernel.empty((), (), dtype) if divisor is None else None
         if wanted.pred:
-            grad_pred = empty_gradient(pred, dtype if wanted.wide else pred_dtype, layout)
+            grad_pred = empty_gradient(pred, rows, dtype if wanted.wide else pred_dtype, kernel.empty)
         if wanted.target:
-            grad_target = empty_gradient(target, target_dtype, layout)
+            grad_target = empty_gradient(target, rows, target_dtype, kernel.empty)
         if weight is not None:
             weight, stride = as_column(weight, rows)
             weights = address_of(weight), _CODES[weight.dtype], stride

@@ -71,9 +71,9 @@ class TritonLaunch(Launch):
         reduces = wanted.loss and self.reduces
         blocks = kernel.tuning.blocks(rows, reduces)
         if wanted.pred:
-            tensors["grad_pred"] = grad_pred = empty_gradient(pred, pred_dtype, layout)
+            tensors["grad_pred"] = grad_pred = empty_gradient(pred, rows, pred_dtype, kernel.empty)
         if wanted.target:
-            tensors["grad_target"] = grad_target = empty_gradient(target, target_dtype, layout)
+            tensors["grad_target"] = grad_target = empty_gradient(target, rows, target_dtype, kernel.empty)
         if wanted.loss:
             dtype = float64 if pred_dtype is float64 or target_dtype is float64 else float32
             loss = kernel.empty((), (), dtype) if reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
