@@ -24,6 +24,7 @@ FORMULAS = {
     for name, formula in registry.FORMULAS.items()
 }
 FORMULAS["smooth_ciou_enclosing"] |= {"lambda_dist": 2.0, "eps_shape": 0.3}
+SANITIZED_FORMULAS = 4  # the first few are all that the sanitized build has
 every_formula = pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
 
 

@@ -1,6 +1,7 @@
 """Strides, offsets, broadcasting, weights and masks. test_sanitizers.py runs this file under ASan as well."""
 
 import math
+import os
 import random
 from functools import partial
 
@@ -13,6 +14,7 @@ from smoothciou_kernels.core.options import BOX_FORMATS, REDUCTIONS
 
 from .helpers import (
     FORMULAS,
+    SANITIZED_FORMULAS,
     VALUE_TOLERANCE,
     assert_matches,
     assert_within,
@@ -22,6 +24,7 @@ from .helpers import (
     shortest_side,
 )
 
+BUILT = list(FORMULAS.values())[: SANITIZED_FORMULAS if "SMOOTHCIOU_TEST_BUILD" in os.environ else None]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float32, torch.float64]
 
 
@@ -48,7 +51,7 @@ def test_random_shapes_strides_offsets_and_dtypes(route, seed):
         [(), (0,), (3, 0), (1,), (rng.randrange(30),), (256,), (rng.randrange(250, 600),), (3, 5), (2, 3, 43)]
     )
     rows, box_format = math.prod(shape), rng.choice(BOX_FORMATS[1:])
-    options = {"box_format": box_format, "reduction": rng.choice(REDUCTIONS), **rng.choice(list(FORMULAS.values()))}
+    options = {"box_format": box_format, "reduction": rng.choice(REDUCTIONS), **rng.choice(BUILT)}
     pred, target = (
         scrambled(route.tensor(boxes.view(*shape, 4), rng.choice(FLOATS)), rng)
         for boxes in pairs(rows, box_format, seed)

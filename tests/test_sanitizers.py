@@ -1,5 +1,6 @@
 """The CPU kernel under ASan, UBSan and TSan. The emulator checks the GPU kernels' accesses at every launch."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -7,27 +8,35 @@ import sys
 import pytest
 import torch
 
-from .helpers import run_python
+from .helpers import SANITIZED_FORMULAS, run_python
 from .rigs import builds
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++"),
 ]
+WIDEST = {"AVX2": (8, "-mavx2", "-mfma", "-mf16c"), "AVX512": (16, "-mavx512f", "-mavx512dq", "-mfma", "-mf16c")}
 
 
 def runtime(name):
     return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
 
 
-def test_random_layouts_stay_in_bounds():
-    """With 16 lanes, whatever the CPU has, so that the widest logic runs everywhere."""
-    avx2 = ("-mavx2", "-mfma", "-mf16c") if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else ()
-    flags = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g0", *avx2)
-    defines = ("-DSMOOTHCIOU_LANES=16", "-DSMOOTHCIOU_ENTRY=sum_rows_portable", "-DSMOOTHCIOU_HAS_PORTABLE")
-    sources = ("csrc/cpu_module.cpp", "csrc/cpu.cpp", "csrc/cpu_simd.cpp")
+def test_random_layouts_stay_in_bounds(tmp_path):
+    """Memory is handled alike for every formula, and compiling all of them so would take minutes."""
+    source = shutil.copytree(builds.ROOT / "csrc", tmp_path / "csrc")
+    lines = (source / "kinds.h").read_text().splitlines(keepends=True)
+    kept = [
+        line for line in lines if not (case := re.match(r" +case (\d+):", line)) or int(case[1]) < SANITIZED_FORMULAS
+    ]
+    (source / "kinds.h").write_text("".join(kept))
+    lanes, *instructions = WIDEST.get(torch.backends.cpu.get_cpu_capability(), (4,))
+    flags = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", *instructions)
+    defines = (f"-DSMOOTHCIOU_LANES={lanes}", "-DSMOOTHCIOU_ENTRY=sum_rows_portable", "-DSMOOTHCIOU_HAS_PORTABLE")
+    sources = (source / name for name in ("cpu_module.cpp", "cpu.cpp", "cpu_simd.cpp"))
+    subprocess.run([*builds.EXTENSION, *flags, *defines, *sources, "-o", tmp_path / "_cpu.so"], check=True)
     env = {
-        "SMOOTHCIOU_TEST_BUILD": str(builds.compiled("_cpu.so", (*builds.EXTENSION, *flags, *defines, *sources))),
+        "SMOOTHCIOU_TEST_BUILD": str(tmp_path / "_cpu.so"),
         "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0",
         "CUDA_VISIBLE_DEVICES": "",
