@@ -33,7 +33,10 @@ def _step(loss_of: Callable[[Tensor, Tensor], Tensor], pred: Tensor, target: Ten
 
 
 def against_eager(backend: str, device: torch.device) -> str:
-    losses = {"eager": eager, "ours": partial(box_loss, box_format="cxcywh", backend=backend)}
+    losses: dict[str, Callable[..., Tensor]] = {
+        "eager": eager,
+        "ours": partial(box_loss, box_format="cxcywh", backend=backend),
+    }
     findings = []
     for rows in SIZES:
         pred, target = (boxes.to(device) for boxes in sample(rows, "cxcywh")[:2])

@@ -115,10 +115,10 @@ def settle(
 def read_scalars(options: Options, inputs: Inputs, kernel: Kernel) -> Inputs:
     """Turns the 0-d tensors that are free to read into checked numbers. The others give NaN if out of range."""
     ranges = options.formula.kind.ranges | {"avg_factor": AT_LEAST_0}
-    values = options.formula.named(inputs.settings) | {"avg_factor": inputs.avg_factor}
+    values: dict[str, Any] = options.formula.named(inputs.settings) | {"avg_factor": inputs.avg_factor}
     for name, value in values.items():
         if isinstance(value, Tensor) and value.is_cpu and not kernel.holds(value):
-            values[name] = float(value.tolist())
+            values[name] = float(value.tolist())  # type: ignore[arg-type]
     # A NaN, as in a step that diverged, is no mistake in the call, and makes the loss NaN.
     check_ranges(ranges, {name: value for name, value in values.items() if type(value) is float and value == value})
     avg_factor = values.pop("avg_factor")

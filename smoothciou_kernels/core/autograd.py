@@ -123,8 +123,9 @@ class FusedLoss(torch.autograd.Function):
             or type(upstream) is not Tensor
             or is_batched(upstream)
         ):
-            inputs = Inputs(*ctx.saved_tensors[:4], settings, divisor)
-            return (*ops.box_gradients(launch.options, inputs, upstream, ctx.needs_input_grad[:2]), None, None)
+            pred, target, weight, mask = ctx.saved_tensors[:4]
+            saved = Inputs(pred, target, weight, mask, settings, divisor)
+            return (*ops.box_gradients(launch.options, saved, upstream, ctx.needs_input_grad[:2]), None, None)
         if grad is not None:
             ctx.state = launch, settings, divisor, None  # it is given away, so another backward computes anew
             return grad.mul_(upstream), None, None, None

@@ -91,7 +91,7 @@ def box_gradients(options: Options, inputs: Inputs, upstream: Tensor, needs: Seq
     """The gradients of pred and target, for a backward that something watches or transforms."""
     if _is_rare(upstream) or not options.formula.kind.built_in:
         return reference.gradients(
-            lambda *boxes: reference.loss(options, Inputs(*boxes, *inputs[2:])), inputs[:2], upstream, needs
+            lambda p, t: reference.loss(options, inputs._replace(pred=p, target=t)), inputs[:2], upstream, needs
         )
     grads = run(*flatten(options, inputs), upstream, [False, *needs])[2:]
     return [grad if need else None for grad, need in zip(grads, needs, strict=True)]

@@ -128,7 +128,9 @@ class Fusion:
             if targets[0].any():
                 further = (_mask_term if is_segment else _keypoint_terms)(self.stock, targets, batch, *others)
             else:  # zeros that keep these outputs in the graph
-                further = [sum(output[..., :0].sum() for output in others)] * (1 if is_segment else 2)
+                further = [torch.stack([output[..., :0].sum().float() for output in others]).sum()] * (
+                    1 if is_segment else 2
+                )
             box, classes, sides = losses
             losses = torch.stack((box, *further, classes, sides))
         return losses * len(levels[0]), losses.detach()

@@ -155,8 +155,11 @@ class Gpu(Emulator):
         backends.choose("triton", torch.device("cpu"))
 
         def compile_only(launcher: Launcher, _: int, grid: Any, warps: int, arguments: Any) -> None:
+            keywords = launcher.for_triton(warps, arguments)
+            if isinstance(arch, str):
+                keywords.pop("maxnreg", None)  # as under torch's ROCm build
             with compat.triton_compiling():
-                kernels.append(launcher.function.warmup(grid=grid, **launcher.for_triton(warps, arguments)))
+                kernels.append(launcher.function.warmup(grid=grid, **keywords))
 
         arch = int(target.removeprefix("sm_")) if target.startswith("sm_") else target
         plan.plans.clear()  # or a launch would be replayed

@@ -10,6 +10,10 @@ from ...kinds.pair import Scalar
 from ..options import Options
 
 
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
 class Inputs(NamedTuple):
     """Checked arguments: floating-point boxes of one shape, and a weight and a mask with one value a row."""
 
@@ -28,10 +32,8 @@ class Inputs(NamedTuple):
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors()[2:])
 
     def detached(self) -> "Inputs":
-        pred, target, weight, mask, avg_factor, *settings = [
-            value.detach() if isinstance(value, Tensor) else value
-            for value in (self.pred, self.target, self.weight, self.mask, self.avg_factor, *self.settings)
-        ]
+        values: list[Any] = [self.pred, self.target, self.weight, self.mask, self.avg_factor, *self.settings]
+        pred, target, weight, mask, avg_factor, *settings = [_detached(value) for value in values]
         return Inputs(pred, target, weight, mask, tuple(settings), avg_factor)
 
 

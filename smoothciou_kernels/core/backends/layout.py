@@ -63,8 +63,8 @@ def lay_out(pred: Tensor, target: Tensor, size: int) -> tuple[Tensor, Tensor, La
     if len(levels) > 3:
         return pred.contiguous(), target.contiguous(), PACKED
     inner, middle, outer = (*levels, (1, 0, 0), (1, 0, 0), (1, 0, 0))[:3]
-    strides = [(inner[at], boxes.stride(-1), middle[at], outer[at]) for at, boxes in ((1, pred), (2, target))]
-    return pred, target, Layout(*strides, inner[0], middle[0]) if len(levels) > 1 else Layout(*strides[:2])
+    ours, theirs = ((inner[at], boxes.stride(-1), middle[at], outer[at]) for at, boxes in ((1, pred), (2, target)))
+    return pred, target, Layout(ours, theirs, inner[0], middle[0]) if len(levels) > 1 else Layout(ours, theirs)
 
 
 def empty_gradient(boxes: Tensor, rows: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> Tensor:

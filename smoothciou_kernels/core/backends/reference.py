@@ -55,7 +55,8 @@ def pair_of(pred: Tensor, target: Tensor, box_format: str) -> tuple[Pair, Tensor
     iou = intersection / union
     iou = iou - (iou.detach() - 1).clamp(min=0)  # rounding can leave it just over 1
     lengths = [length for both in (shift, side, target_side, hull, low, high) for length in both.unbind(-1)]
-    return Pair(iou, union, *lengths, narrow.any(-1)), torch.log1p(shortfall / scale).sum(-1)
+    fields = [iou, union, *lengths, narrow.any(-1)]
+    return Pair(*fields), torch.log1p(shortfall / scale).sum(-1)
 
 
 def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
@@ -132,10 +133,12 @@ def run(options: Options, inputs: Inputs, upstream: Tensor | None, wanted: Wante
     given = inputs.detached()
     if wanted == LOSS:
         value = loss(options, given).contiguous()
-        has_count = given.mask is not None and counts_rows(options, given.mask, given.avg_factor, wanted)
-        return value, given.mask.sum().to(value.dtype) if has_count else None, None, None
+        if given.mask is not None and counts_rows(options, given.mask, given.avg_factor, wanted):
+            return value, given.mask.sum().to(value.dtype), None, None
+        return value, None, None, None
     # torch.func differentiates even inside a registered op, where autograd is switched off.
-    pred, target, *rest = given
+    pred, target, weight, mask, settings, avg_factor = given
+    rest = weight, mask, settings, avg_factor
     value, pull_back = torch.func.vjp(lambda p, t: loss(options, Inputs(p, t, *rest)), pred, target)[:2]
     grads = pull_back(torch.ones_like(value) if upstream is None else upstream)
     wants = wanted.loss, wanted.pred, wanted.target

@@ -84,7 +84,7 @@ def side_loss(
     return loss, grad
 
 
-@kernel(fuse_multiply_add=False)
+@kernel(fuse_multiply_add=False, registers=168)
 def terms_kernel(
     box_logits: tl.tensor,
     class_logits: tl.tensor,

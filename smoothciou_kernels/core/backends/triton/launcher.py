@@ -37,7 +37,7 @@ def scalar(parts: tl.tuple, REAL: tl.constexpr) -> tl.tensor:
 def scalars(members: tl.tuple, REAL: tl.constexpr) -> tl.tuple:
     values = ()
     for place in tl.static_range(len(members)):
-        values = values + (scalar(members[place], REAL),)  # noqa: RUF005
+        values = values + (scalar(members[place], REAL),)  # type: ignore[assignment]  # noqa: RUF005
     return values
 
 
@@ -105,7 +105,7 @@ class Launcher:
     tensors. So those alone pick the variant, and a new size or number never compiles.
     """
 
-    def __init__(self, function: Callable[..., None], aligned: Sequence[str], fuse_multiply_add: bool) -> None:
+    def __init__(self, function: Callable[..., None], aligned: Sequence[str], options: dict[str, Any]) -> None:
         types = {name: parameter.annotation for name, parameter in inspect.signature(function).parameters.items()}
         self.pointers, self.tuples, self.constants = (
             [name for name, found in types.items() if found is wanted] for wanted in (tl.tensor, tl.tuple, tl.constexpr)
@@ -118,7 +118,7 @@ class Launcher:
             do_not_specialize=self.numbers,
             do_not_specialize_on_alignment=[name for name in self.pointers if name not in aligned],
         )
-        self.fuse_multiply_add = fuse_multiply_add
+        self.options = options
         self.variants: dict[tuple[Any, ...], Replay | None] = {}
 
     def __call__(self, index: int, grid: Grid, warps: int, arguments: Mapping[str, Any]) -> Replay | None:
@@ -152,7 +152,7 @@ class Launcher:
     def for_triton(self, warps: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of Triton's own launch."""
         tuples = {name: tuple(map(_parts, arguments[name])) for name in self.tuples}
-        return {**arguments, **tuples, "num_warps": warps, "enable_fp_fusion": self.fuse_multiply_add}
+        return {**arguments, **tuples, "num_warps": warps, **self.options}
 
     def _interpret(self, grid: Grid, arguments: Mapping[str, Any]) -> None:
         """The interpreter rounds to bfloat16 wrongly, so it writes such a gradient in float32, and torch rounds it."""
@@ -164,5 +164,10 @@ class Launcher:
             grads[name].copy_(written)
 
 
-def kernel(aligned: Sequence[str] = (), fuse_multiply_add: bool = True) -> Callable[[Callable[..., None]], Launcher]:
-    return lambda function: Launcher(function, aligned, fuse_multiply_add)
+def kernel(
+    aligned: Sequence[str] = (), fuse_multiply_add: bool = True, registers: int | None = None
+) -> Callable[[Callable[..., None]], Launcher]:
+    """Told how many `registers` a thread may have, NVIDIA's assembler stops spilling a few to fit in more blocks."""
+    options: dict[str, Any] = {"enable_fp_fusion": fuse_multiply_add}
+    options |= {"maxnreg": registers} if registers and not torch.version.hip else {}
+    return lambda function: Launcher(function, aligned, options)
