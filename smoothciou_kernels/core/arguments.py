@@ -1,6 +1,7 @@
 """Checks a call's tensors and settles their shapes, so that no kernel has to."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
