@@ -24,6 +24,10 @@ def literal(text: object) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", re.sub(r"[\r\n]+", " ", str(text)))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
@@ -153,7 +157,7 @@ def _soft_nms(report: dict[str, Any]) -> str:
 
 
 def render(report: dict[str, Any]) -> str:
-    seeds, baseline, others = f"{report['seeds']} seed(s)", literal(report["baseline"]), len(report["arms"]) - 1
+    seeds, baseline, others = counted(report["seeds"], "seed"), literal(report["baseline"]), len(report["arms"]) - 1
     objects = f"{report['slices'][0]['objects']:,} objects"
     settings = " ".join(f"{name}={value}" for name, value in report["training"].items())
     memory = "that of the first step's tensors on a CPU" if _on_cpu(report) else "what torch allocated on one GPU"
@@ -164,8 +168,9 @@ def render(report: dict[str, Any]) -> str:
         "![Each arm's difference in AP, with its interval](differences.png)",
         _main_table(report),
         f"AP is in percent, on {objects} in {report['images']:,} images of the {report['split']} split. A difference "
-        f"is from {baseline}, pairing runs by seed. Its 95% interval allows for {others} comparison(s), and covers the "
-        f"seeds' luck, not the choice of images. Times are one run's mean, and peak memory is {memory}.",
+        f"is from {baseline}, pairing runs by seed. Its 95% interval allows for {counted(others, 'comparison')}, "
+        "and covers the seeds' luck, not the choice of images. Times are one run's mean, and peak memory is "
+        f"{memory}.",
         _notes(report),
         "## Exploratory",
         "Nothing below has a verdict: among so many figures, some stand out by chance. To test one, run a new study.",

@@ -13,11 +13,12 @@ from matplotlib.ticker import MaxNLocator
 from .dataset import Split
 from .detections import Detections
 from .diagnostics import COORDINATES
+from .markdown import counted
 from .statistics import HIGHER, LOWER
 
 # A name with dollar signs is no formula.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "axes.formatter.use_mathtext": False}
-_CLASS_COLOURS = colormaps["Set1"]([0, 2, 4, 5, 1, 7, 3, 6])
+_CLASS_COLOURS = colormaps["Set1"]([0, 2, 4, 5, 7, 3, 6, 1])
 _MOST_SCORES = 40
 
 
@@ -43,7 +44,7 @@ def _style(arm: int) -> dict[str, Any]:
 
 
 def _basis(report: dict[str, Any]) -> str:
-    return f"{report['seeds']} seed(s), {report['slices'][0]['objects']:,} objects"
+    return f"{counted(report['seeds'], 'seed')}, {report['slices'][0]['objects']:,} objects"
 
 
 def plot_differences(report: dict[str, Any], path: Path) -> None:
@@ -57,7 +58,8 @@ def plot_differences(report: dict[str, Any], path: Path) -> None:
         axes.plot(ap["difference"], row, "o", color=colour, ms=7)
         heights = [row + 0.25] * len(ap["differences"])
         (legend["one seed"],) = axes.plot(ap["differences"], heights, ".", color="0.4", ms=5)
-    (legend[f"mean, with a 95% interval that allows for {len(arms)} comparison(s)"],) = axes.plot([], [], "o-", lw=2)
+    meaning = f"mean, with a 95% interval that allows for {counted(len(arms), 'comparison')}"
+    (legend[meaning],) = axes.plot([], [], "o-", lw=2)
     axes.axvline(0, color="black", lw=0.8, zorder=0)
     axes.set_yticks(range(len(arms)), arms)
     axes.set(ylim=(len(arms) - 0.4, -0.6), xlabel=f"AP minus {report['baseline']}'s, in points", title=_basis(report))
@@ -96,7 +98,7 @@ def plot_curves(report: dict[str, Any], path: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     for axes in panels.flat[len(logged) :]:
         axes.set_axis_off()
-    figure.suptitle(f"{report['seeds']} seed(s) of each arm")
+    figure.suptitle(f"{counted(report['seeds'], 'seed')} of each arm")
     _save(figure, path, legend)
 
 
@@ -127,7 +129,7 @@ def plot_figures(report: dict[str, Any], folder: Path) -> None:
 
 
 def _outline(axes: Any, box: np.ndarray, **style: Any) -> Any:
-    return axes.add_patch(Rectangle((box[0], box[1]), *(box[2:] - box[:2]), fill=False, **style))
+    return axes.add_patch(Rectangle((box[0], box[1]), *(box[2:] - box[:2]), **style))
 
 
 def _draw_image(axes: Any, split: Split, image: int, found: Detections, legend: dict[str, Any]) -> str:
@@ -138,10 +140,10 @@ def _draw_image(axes: Any, split: Split, image: int, found: Detections, legend: 
     axes.set(xticks=[], yticks=[])
     for box, category in zip(sample.boxes, sample.classes, strict=True):
         colour = _CLASS_COLOURS[category % len(_CLASS_COLOURS)]
-        legend[f"label: {split.names[category]}"] = _outline(axes, box, color=colour, lw=4, alpha=0.4)
+        legend[f"label: {split.names[category]}"] = _outline(axes, box, fc=(*colour[:3], 0.15), ec="cyan", lw=1.6)
     for rank, row in enumerate(rows[np.argsort(-found.scores[rows])]):
         colour, name = _CLASS_COLOURS[found.classes[row] % len(_CLASS_COLOURS)], split.names[found.classes[row]]
-        legend[f"detection: {name}"] = _outline(axes, found.boxes[row], color=colour, lw=0.9)
+        legend[f"detection: {name}"] = _outline(axes, found.boxes[row], color=colour, fill=False, lw=0.9)
         if rank < _MOST_SCORES:
             text = f"{name} " * (len(split.names) > len(_CLASS_COLOURS)) + f"{found.scores[row]:.2f}".removeprefix("0")
             edge = [withStroke(linewidth=1.5, foreground="black")]

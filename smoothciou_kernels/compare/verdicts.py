@@ -45,7 +45,7 @@ def answer(baseline: str, figures: dict[str, dict[str, Any]], seeds: int, reach:
     if verdicts == {TOO_LOW}:
         return f"No arm has learned enough to be compared: the best has {best:.1f} AP. Train longer, or from weights."
     if seeds == 1:
-        return f"One seed cannot show whether any arm differs from {against}. Run it again with seeds=3."
+        return f"One seed cannot show whether any arm differs from {against}. Run it again with more seeds."
 
     def listed(verdict: str) -> str:
         chosen = sorted(
