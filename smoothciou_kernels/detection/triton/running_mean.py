@@ -19,7 +19,7 @@ LEAST_MEAN = tl.constexpr(modules.LEAST_MEAN)
 _IOU, _ = kinds.resolve("iou").bind({})
 
 
-@kernel(fuse_multiply_add=False)
+@kernel(fuse_multiply_add=False, registers=168)
 def misses_kernel(
     box_logits: tl.tensor,
     boxes: tl.tensor,
