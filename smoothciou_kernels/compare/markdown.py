@@ -180,7 +180,8 @@ def render(report: dict[str, Any]) -> str:
         _other_measures(report),
         "![Precision and recall](precision_recall.png)",
         f"In the slices, {baseline} has its mean ± sd over {seeds}. Each other arm has its difference from that, ± "
-        "the difference's sd. report.csv has every seed's figures.",
+        "the difference's sd. AP is a mean over classes, so a class with few objects in a slice makes it jump. "
+        "report.csv has every seed's figures.",
         *_slices(report),
         "### Soft-NMS",
         f"What Gaussian Soft-NMS (sigma 0.5) adds to the same weights under NMS, over {seeds} and {objects}, with "
