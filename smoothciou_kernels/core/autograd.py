@@ -44,13 +44,8 @@ def loss(
             key = key_of(choices, pred, target, weight, mask, avg_factor, settings)
             plan = plans[key]
             launch, inputs = plan.launch, plan.inputs(pred, target, weight, mask, avg_factor, settings)
-        except (
-            LookupError,
-            AttributeError,
-            TypeError,
-            RuntimeError,
-        ):  # a new key, or a bad argument, which is named below
-            pass
+        except (LookupError, AttributeError, TypeError, RuntimeError):
+            pass  # a new key, or a bad argument, which is named below
     if inputs is None:
         formula, numbers = resolve(choices[0]).bind(settings)
         options = Options(formula, *choices[1:]).checked()

@@ -84,11 +84,9 @@ def _moved(kind: Kind, numbers: tuple[float, ...]) -> tuple[float, ...]:
 
 def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
     """The second launch is a cached one, and its rows differ, so stale memory cannot pass."""
-    options, given, has_compared = (
-        launch.options,
-        tuple(float(value.detach() if isinstance(value, Tensor) else value) for value in settings),
-        False,
-    )
+    options = launch.options
+    given = tuple(float(value.detach() if isinstance(value, Tensor) else value) for value in settings)
+    has_compared = False
     for seed, numbers in enumerate((given, _moved(options.formula.kind, given))):
         pred, target, weight, mask = parts = sample(_ROWS, options.box_format, seed)
         placed = [part.to(launch.kernel.device) for part in parts]
