@@ -1,7 +1,6 @@
 """Soft-NMS (Bodla et al., ICCV 2017), batched, in plain PyTorch."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -29,7 +28,9 @@ class Decay(NamedTuple):
         if iou_threshold is not None and not 0 <= iou_threshold <= 1:
             raise ValueError(f"iou_threshold must be from 0 to 1, not {iou_threshold}")
         if sigma is not None and method == "linear":
-            warnings.warn("sigma has no effect under method='linear'", stacklevel=3)
+            raise ValueError("sigma belongs to method='gaussian': 'linear' takes iou_threshold")
+        if iou_threshold is not None and method == "gaussian":
+            raise ValueError("iou_threshold belongs to method='linear': 'gaussian' takes sigma")
         usual_threshold = 0.3 if method == "linear" else 0.0
         return cls(method, float(sigma or 0.5), usual_threshold if iou_threshold is None else float(iou_threshold))
 
@@ -67,9 +68,6 @@ def soft_nms(
         left over hold -1 and 0.
     """
     decay = Decay.checked(method, sigma, iou_threshold)
-    if method == "gaussian" and iou_threshold is not None:
-        warnings.warn("iou_threshold has no effect under method='gaussian'", stacklevel=2)
-        decay = decay._replace(iou_threshold=0.0)
     if boxes.dim() < 2 or boxes.shape != (*scores.shape, 4) or (classes is not None and classes.shape != scores.shape):
         raise ValueError(
             f"boxes must be (..., n, 4) and scores and classes (..., n), "

@@ -53,17 +53,15 @@ def test_a_box_that_is_not_finite_is_dropped(spoiled):
     assert kept.tolist() == [1, -1] and scores.tolist() == [0.5, 0]
 
 
-@pytest.mark.parametrize("options", [{"method": "linear", "sigma": 0.4}, {"method": "gaussian", "iou_threshold": 0.9}])
-def test_the_other_method_s_setting_is_not_taken_in_silence(options):
-    boxes, scores = crowd(1, 20)
-    with pytest.warns(UserWarning, match="has no effect"):
-        found = soft_nms(boxes, scores, **options)
-    torch.testing.assert_close(found, soft_nms(boxes, scores, method=options["method"]))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"method": "hard"}, "method"), ({"sigma": 0}, "sigma"), ({"classes": torch.ones(2)}, "classes")],
+    [
+        ({"method": "hard"}, "method"),
+        ({"sigma": 0}, "sigma"),
+        ({"classes": torch.ones(2)}, "classes"),
+        ({"method": "linear", "sigma": 0.4}, "sigma belongs to method='gaussian'"),
+        ({"iou_threshold": 0.9}, "iou_threshold belongs to method='linear'"),
+    ],
 )
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):

@@ -34,8 +34,8 @@ def use_soft_nms(
 ) -> Any:
     """Makes this `ultralytics.YOLO` use Soft-NMS in `predict`, `track`, `val` and the validation inside `train`.
 
-    `method` and `sigma` are those of `soft_nms`. Boxes that overlap by no more than `iou_threshold` leave each other's
-    scores alone: it is 0 for "gaussian" and 0.3 for "linear", and a call's own `iou=` takes its place.
+    The settings are those of `soft_nms`. Under either method, boxes that overlap by no more than a call's own `iou=`
+    leave each other's scores alone.
     """
     decay = Decay.checked(method, sigma, iou_threshold)
     if "RTDETR" in type(model).__name__ + type(model.model).__name__:

@@ -66,6 +66,12 @@ def test_iou_is_the_threshold_for_that_call(method, lowered, detect):
     )
 
 
+@pytest.mark.parametrize("options", [{"method": "linear", "sigma": 0.4}, {"iou_threshold": 0.9}])
+def test_the_other_method_s_setting_is_refused(options):
+    with pytest.raises(ValueError, match="belongs to method="):
+        use_soft_nms(YOLO(TINY), **options)
+
+
 def test_a_tracker_gets_each_box_s_own_features(detect):
     model = use_soft_nms(YOLO(TINY))
     detect(model, NESTED)
