@@ -15,7 +15,7 @@ from .helpers import TINY, KilledError, as_words, interrupt, kill_at_epoch, logg
 pytest.importorskip("ultralytics")
 from ultralytics import RTDETR, YOLO
 from ultralytics.models.yolo.detect import DetectionTrainer
-from ultralytics.utils import loss
+from ultralytics.utils import YAML, loss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import patch
@@ -114,6 +114,27 @@ def test_a_resumed_yolo26_keeps_its_own_schedule(arguments, tmp_path):
     model.add_callback("on_train_epoch_start", lambda trainer: shares.append(trainer.model.criterion.stock.o2m))
     model.train(resume=True)
     assert shares == pytest.approx([0.45, 0.1])
+
+
+@pytest.mark.skipif(not HAS_YOLO26, reason="YOLO26 came with 8.4")
+def test_yolo26_pose_logs_stock_s_losses(arguments, tmp_path):
+    """Our validation shares the training criterion, and so the flow of the trained model and not of its average."""
+    config = YAML.load(TINY) | {"end2end": True, "reg_max": 1, "kpt_shape": [1, 2]}
+    config["head"][0][2:] = "Pose26", ["nc", "kpt_shape"]
+    YAML.save("tiny-pose.yaml", config)
+
+    def set_the_flows_apart(trainer):
+        for weight in trainer.model.model[-1].flow_model.parameters():
+            weight.data += 0.1
+
+    data = make_data(tmp_path / "pose", "pose", images=4)
+    for name, model in (("stock", YOLO("tiny-pose.yaml")), ("ours", patch(YOLO("tiny-pose.yaml"), kind="ciou"))):
+        model.add_callback("on_train_epoch_end", set_the_flows_apart)
+        model.train(**arguments | {"data": data, "name": name, "epochs": 1})
+    for column in (
+        f"{split}/{term}_loss" for split in ("train", "val") for term in ("box", "pose", "cls", "l1", "rle")
+    ):
+        assert logged(tmp_path / "ours", column) == pytest.approx(logged(tmp_path / "stock", column), rel=1e-4)
 
 
 def test_a_batch_without_objects_and_compile(arguments, tmp_path, uses, monkeypatch):
