@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from ultralytics.utils import LOGGER
 
 from .. import kinds
 from ..detection import Terms, image_contrast
+from ..detection.upload import upload
+from . import contrast
 from .settings import COMMON, OTHERWISE, LossSettings
 
 _BUILT_IN_SETTINGS = {name for kind in kinds.KINDS for name in kinds.resolve(kind).defaults}
@@ -18,6 +21,15 @@ _BUILT_IN_SETTINGS = {name for kind in kinds.KINDS for name in kinds.resolve(kin
 def is_evaluation(outputs: Any) -> bool:
     """In evaluation a head puts its decoded boxes first. In training nothing comes before the list of levels."""
     return isinstance(outputs, tuple) and not isinstance(outputs[0], list)
+
+
+def _contrast_of(batch: dict[str, Any]) -> Tensor:
+    if "img" not in batch:
+        raise ValueError('contrast_below needs the images, from 0 to 1, as batch["img"]')
+    given = batch.get(contrast.KEY)
+    if given is None:
+        return image_contrast(batch["img"])
+    return given if isinstance(given, Tensor) else upload(np.array(given, np.float32), batch["img"].device)
 
 
 class LiveLoss:
@@ -36,9 +48,7 @@ class LiveLoss:
             yield
             return
         if self.settings.contrast_below is not None:
-            if "img" not in batch:
-                raise ValueError('contrast_below needs the images, from 0 to 1, as batch["img"]')
-            self._contrast = image_contrast(batch["img"])
+            self._contrast = _contrast_of(batch)
         self._training = torch.is_grad_enabled() and not is_evaluation(outputs)
         if self._training and not self.knows_epoch:
             self._ask_for_the_epoch()

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 from ultralytics.utils.torch_utils import unwrap_model
 
+from .contrast import with_contrast
 from .criterion import make_criterion
 from .memory import cpu_peak_bytes
 from .trainer import check_classes
@@ -91,6 +92,10 @@ class TimingMixin:
         if self.world_size > 1:
             raise ValueError("bench times one GPU: give device= one of them, and batch= its share of the batch")
         return self._stock.train()
+
+    def build_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        dataset = self._stock.build_dataset(*args, **kwargs)
+        return dataset if self.options.get("contrast_below") is None else with_contrast(dataset)
 
     def run_callbacks(self, event: str) -> None:
         """Calls none of Ultralytics' own, which would log a run to the user's experiment trackers."""

@@ -15,6 +15,7 @@ from ultralytics.utils import DEFAULT_CFG_DICT, LOGGER, RANK
 from ultralytics.utils.torch_utils import unwrap_model
 
 from .checkpoints import guard, saving_aside, stripping_aside
+from .contrast import with_contrast
 from .criterion import Criterion, UnsupportedError, check_model, misfit
 from .files import check_folder, replacing
 from .postprocessing import soft_validator
@@ -201,14 +202,18 @@ class LossMixin(SafeRunMixin):
         # Ultralytics 8.3 tests the model's truth here, which raises for a compiled one.
         wrapped, self.model = self.model, unwrap_model(self.model)
         try:
-            return self._stock.build_dataset(*args, **kwargs)
+            dataset = self._stock.build_dataset(*args, **kwargs)
         finally:
             self.model = wrapped
+        return dataset if self.loss_settings.contrast_below is None else with_contrast(dataset)
 
     def preprocess_batch(self, batch: dict[str, Any]) -> Any:
         check_classes(batch, self.data["nc"])
         self._has_objects = len(batch["cls"]) > 0
-        return self._stock.preprocess_batch(batch)
+        batch = self._stock.preprocess_batch(batch)
+        if self._installed().settings.contrast_below is not None and self.loss_settings.contrast_below is None:
+            raise UnsupportedError("a callback can change contrast_below only if patch has it: the loader measures it")
+        return batch
 
     def validate(self) -> Any:
         self.ema.ema.criterion = self._installed()

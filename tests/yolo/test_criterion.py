@@ -152,11 +152,15 @@ def test_any_setting_follows_a_schedule(log):
     assert "ratio will stay at the schedule's first value" in log.text
 
 
-def test_the_contrast_rule_asks_for_images():
+def test_the_contrast_rule_takes_images_or_their_contrast():
     model, batch = network(), batch_of()
     outputs, criterion = model(batch["img"]), make_criterion(model, contrast_below=0.15)
     with pytest.raises(ValueError, match="floats from 0 to 1"):
         criterion(outputs, batch | {"img": (255 * batch["img"]).byte()})
+    expected = criterion(outputs, batch | {"img": batch["img"] * torch.tensor([0.1, 1]).view(2, 1, 1, 1)})[0]
+    for given in ([0.1, 0.2], torch.tensor([0.1, 0.2])):
+        assert torch.equal(criterion(outputs, batch | {"contrast": given})[0], expected)
+    assert not torch.equal(criterion(outputs, batch)[0], expected)
     del batch["img"]
     with pytest.raises(ValueError, match="needs the images"):
         criterion(outputs, batch)

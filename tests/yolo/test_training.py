@@ -1,6 +1,7 @@
 """patch and the command, on a few generated images."""
 
 import json
+import pickle
 import threading
 import zipfile
 from pathlib import Path
@@ -8,17 +9,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from ..helpers import run_python
 from .helpers import TINY, KilledError, as_words, interrupt, kill_at_epoch, logged, make_data, tilted
 
 pytest.importorskip("ultralytics")
 from ultralytics import RTDETR, YOLO
+from ultralytics.cfg import get_cfg
+from ultralytics.data import build_yolo_dataset
+from ultralytics.data.augment import Mosaic
+from ultralytics.data.utils import check_det_dataset
 from ultralytics.models.yolo.detect import DetectionTrainer
 from ultralytics.utils import YAML, loss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import patch
+from smoothciou_kernels.yolo.contrast import with_contrast
 from smoothciou_kernels.yolo.criterion import UnsupportedError
 
 pytestmark = pytest.mark.slow
@@ -135,6 +142,34 @@ def test_yolo26_pose_logs_stock_s_losses(arguments, tmp_path):
         f"{split}/{term}_loss" for split in ("train", "val") for term in ("box", "pose", "cls", "l1", "rle")
     ):
         assert logged(tmp_path / "ours", column) == pytest.approx(logged(tmp_path / "stock", column), rel=1e-4)
+
+
+@pytest.mark.parametrize(("limit", "same_as"), [(0.02, "giou"), (0.005, "ciou")])
+def test_the_contrast_rule_judges_the_images_and_not_their_padding(limit, same_as, arguments, tmp_path):
+    """Each image is black but for its objects, with a contrast near 0.01. Grey padding makes that 0.1 or more."""
+    for file in (tmp_path / "data" / "images").iterdir():
+        Image.open(file).point(lambda level: 6 * (level > 150)).save(file)
+    for name, options in (("rule", {"kind": "giou", "contrast_below": limit}), ("plain", {"kind": same_as})):
+        patch(YOLO(TINY), **options).train(**arguments | {"name": name, "close_mosaic": 1})
+    for column in ("train/box_loss", "val/box_loss"):
+        assert logged(tmp_path / "rule", column) == pytest.approx(logged(tmp_path / "plain", column), rel=1e-4)
+
+
+def test_a_mosaic_has_the_mean_contrast_of_its_images_in_a_worker_too(arguments, monkeypatch):
+    data = check_det_dataset(arguments["data"])
+    dataset = build_yolo_dataset(get_cfg(overrides={"imgsz": 64}), data["train"], 4, data)
+    monkeypatch.setattr(Mosaic, "get_indexes", lambda _: [1, 2, 3])
+    copy = pickle.loads(pickle.dumps(with_contrast(dataset)))
+    (batch,) = torch.utils.data.DataLoader(copy, batch_sampler=[[0, 5]], collate_fn=copy.collate_fn)
+    own = np.array([np.std(Image.open(file)) / 255 for file in dataset.im_files])
+    assert batch["contrast"] == pytest.approx([own[[0, 1, 2, 3]].mean(), own[[5, 1, 2, 3]].mean()])
+
+
+def test_a_callback_cannot_start_the_contrast_rule(arguments):
+    model = patch(YOLO(TINY))
+    model.add_callback("on_train_start", lambda trainer: setattr(trainer.model.criterion, "contrast_below", 0.15))
+    with pytest.raises(UnsupportedError, match="only if patch has it"):
+        model.train(**arguments)
 
 
 def test_a_batch_without_objects_and_compile(arguments, tmp_path, uses, monkeypatch):

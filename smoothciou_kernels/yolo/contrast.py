@@ -1,0 +1,42 @@
+"""The contrast of the images that a sample is made from. Mosaic, padding and jitter would change the sample's own."""
+
+import statistics
+from typing import Any
+
+import torch
+
+from ..detection import image_contrast
+
+KEY = "contrast"
+
+
+class _Sources:
+    """Sees each image that the data set loads. It is no closure, since a loader's workers may get it by pickle."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.known: dict[int, float] = {}
+        self.in_sample: list[float] = []
+
+    def load(self, index: int) -> dict[str, Any]:
+        loaded = type(self.dataset).get_image_and_label(self.dataset, index)
+        if index not in self.known:
+            self.known[index] = image_contrast(torch.from_numpy(loaded["img"] / 255).movedim(2, 0)[None]).item()
+        self.in_sample.append(self.known[index])
+        return loaded
+
+    def samples(self, indices: list[int]) -> list[dict[str, Any]]:
+        found = []
+        for index in indices:
+            self.in_sample.clear()
+            sample = self.dataset[index]
+            found.append(sample | {KEY: statistics.fmean(self.in_sample)})
+        return found
+
+
+def with_contrast(dataset: Any) -> Any:
+    """Makes a loader's batches from this Ultralytics data set hold each sample's contrast, under KEY."""
+    if hasattr(type(dataset), "get_image_and_label"):
+        sources = _Sources(dataset)
+        dataset.get_image_and_label, dataset.__getitems__ = sources.load, sources.samples
+    return dataset
