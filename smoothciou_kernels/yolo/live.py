@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from ultralytics.utils import LOGGER
 
 from .. import kinds
 from ..detection import Terms, image_contrast
 from ..detection.upload import upload
 from . import contrast
-from .settings import COMMON, OTHERWISE, LossSettings
-
-_BUILT_IN_SETTINGS = {name for kind in kinds.KINDS for name in kinds.resolve(kind).defaults}
+from .settings import BUILT_IN_SETTINGS, COMMON, OTHERWISE, LossSettings
 
 
 def is_evaluation(outputs: Any) -> bool:
@@ -47,23 +44,18 @@ class LiveLoss:
         if self._training is not None:
             yield
             return
+        training = torch.is_grad_enabled() and not is_evaluation(outputs)
+        if training and not self.knows_epoch and (scheduled := self.settings.scheduled):
+            raise ValueError(
+                f"the schedule of {' and '.join(scheduled)} needs criterion.set_epoch(epoch, epochs) before each epoch"
+            )
         if self.settings.contrast_below is not None:
             self._contrast = _contrast_of(batch)
-        self._training = torch.is_grad_enabled() and not is_evaluation(outputs)
-        if self._training and not self.knows_epoch:
-            self._ask_for_the_epoch()
+        self._training = training
         try:
             yield
         finally:
             self._training = self._contrast = None
-
-    def _ask_for_the_epoch(self) -> None:
-        self.knows_epoch = True  # once is enough
-        if scheduled := [name for name, value in self.settings.options().items() if isinstance(value, list)]:
-            LOGGER.warning(
-                f"smoothciou: {' and '.join(scheduled)} will stay at the schedule's first value, unless your loop "
-                "calls criterion.set_epoch(epoch, epochs) at the start of each epoch."
-            )
 
     @property
     def kinds_used(self) -> list[kinds.Kind]:
@@ -73,7 +65,7 @@ class LiveLoss:
 
     def is_setting(self, name: str) -> bool:
         """Another kind's counts too, so that it is refused."""
-        known = name in COMMON or name in _BUILT_IN_SETTINGS or name.startswith(OTHERWISE)
+        known = name in COMMON or name in BUILT_IN_SETTINGS or name.startswith(OTHERWISE)
         return known or any(name in kind.defaults for kind in self.kinds_used)
 
     def current_settings(self) -> dict[str, Any]:

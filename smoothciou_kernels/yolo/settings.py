@@ -15,6 +15,7 @@ SCOPES = ("criterion", "box")
 CLASS_LOSSES = {"bce": (None, None), "focal": (1.5, 0.25), "varifocal": (2.0, 0.75)}
 # What every loss takes, beside the settings of its kinds.
 COMMON = ("kind", "backend", "scope", "contrast_below", "otherwise", "class_loss", "class_gamma", "class_alpha")
+BUILT_IN_SETTINGS = {name for kind in kinds.KINDS for name in kinds.resolve(kind).defaults}
 # These say how the loss is computed, not which loss it is, so a resumed run may change them.
 MACHINERY = ("backend", "scope")
 OTHERWISE = "otherwise_"
@@ -135,6 +136,7 @@ class LossSettings:
         self._main = _Term(kind, {name: own[name] for name in own if name in first.defaults or name not in shared})
         self._other = _Term(otherwise, shared | others)
         self.kind, self.otherwise, self.name = self._main.kind, self._other.kind, self._main.name
+        self.scheduled = [name for name, value in self.options().items() if isinstance(value, list)]
 
     def at(self, epoch: int, epochs: int) -> dict[str, Any]:
         """The settings of `kind` in this epoch, counted from 0, but for those that the criterion fills in."""

@@ -122,6 +122,7 @@ class TimingMixin:
     def _start(self) -> None:
         network = unwrap_model(self.model)
         self._criteria = {"stock": network.init_criterion(), "ours": make_criterion(network, **self.options)}
+        self._criteria["ours"].set_epoch(0, self.epochs)
         self._batch_size = self.batch_size
         self._samples: list[dict[str, Any]] = []
         self._crowded: dict[str, Any] = {"cls": ()}

@@ -14,11 +14,10 @@ from ultralytics.utils import YAML
 from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
-from .settings import COMMON, OTHERWISE
+from .settings import BUILT_IN_SETTINGS, COMMON, OTHERWISE
 
 # For a name that both a kind and Ultralytics have, such as `scale`.
 _OURS, _THEIRS = "kind_", "yolo_"
-_BUILT_IN_SETTINGS = {name for kind in kinds.KINDS for name in kinds.resolve(kind).defaults}
 
 
 def pairs(words: list[str]) -> list[tuple[str, Any]]:
@@ -77,7 +76,7 @@ def take_loss_options(arguments: dict[str, Any], also: Iterable[str] = ()) -> di
         if name.startswith(_THEIRS):
             arguments[name.removeprefix(_THEIRS)] = arguments.pop(name)
         elif name not in DEFAULT_CFG_DICT and (
-            name in (*COMMON, *own, *_BUILT_IN_SETTINGS) or name.startswith((_OURS, OTHERWISE))
+            name in (*COMMON, *own, *BUILT_IN_SETTINGS) or name.startswith((_OURS, OTHERWISE))
         ):
             value = options[name.removeprefix(_OURS)] = arguments.pop(name)
             if value is None and name != "contrast_below":
@@ -91,7 +90,7 @@ def check_training(arguments: dict[str, Any]) -> None:
     if arguments.get("mode", "train") != "train":
         raise ValueError(f"mode={arguments['mode']} does not train: use `yolo {arguments['mode']}`, or leave mode out")
     for name in arguments:
-        if name in (*COMMON, *_BUILT_IN_SETTINGS) and name not in DEFAULT_CFG_DICT:
+        if name in (*COMMON, *BUILT_IN_SETTINGS) and name not in DEFAULT_CFG_DICT:
             raise ValueError(f"{name} is a setting of the loss, not of training: give it to patch")
     # With the names as its base, Ultralytics renames those that it once had, and checks only the values.
     try:
@@ -100,7 +99,7 @@ def check_training(arguments: dict[str, Any]) -> None:
         raise ValueError(error) from error
     for name in renamed:
         if name not in (*DEFAULT_CFG_DICT, "augmentations", "save_dir"):
-            similar = get_close_matches(name, [*DEFAULT_CFG_DICT, *COMMON, *_BUILT_IN_SETTINGS])
+            similar = get_close_matches(name, [*DEFAULT_CFG_DICT, *COMMON, *BUILT_IN_SETTINGS])
             raise ValueError(f"there is no argument {name}" + f": did you mean {' or '.join(similar)}?" * bool(similar))
 
 

@@ -174,6 +174,7 @@ def test_a_users_own_criterion_class_keeps_its_code(warnings):
 @one_and_two_branches
 def test_an_assigned_setting_is_used_and_survives_a_resume(changes, two):
     ours, resumed = (ours_for(stock_criterion(two), "smooth_ciou", lambda_dist=(5, 2)) for _ in range(2))
+    ours.set_epoch(0, 10)
     before = results(ours)
     for name, value in changes.items():
         setattr(ours, name, value)

@@ -31,11 +31,11 @@ def words(tmp_path):
 def test_it_prints_every_ratio_and_leaves_no_run(device, words, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("ultralytics.engine.trainer.check_amp", lambda model: device != "cpu")  # it downloads a model
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    main(["bench", *words, "kind=siou", "plots=False", f"device={device}"])
+    main(["bench", *words, "kind=nwd", "constant=9,12", "contrast_below=0.15", "plots=False", f"device={device}"])
     output = capsys.readouterr().out
     for title in ("step", "  waiting for the loader", "criterion, forward and back", "peak memory"):
         assert re.search(rf"^{title} +[\d,.]+ (ms|MB) +[\d,.]+ (ms|MB) +\d+\.\d\dx$", output, re.MULTILINE), title
-    assert "ours: siou; whole criterion" in output
+    assert "ours: nwd (constant=(9.0, 12.0)) where contrast is below 0.15, otherwise ciou; whole criterion" in output
     assert not [file for pattern in ("*.pt", "args.yaml", "results.csv") for file in Path().rglob(pattern)]
 
 

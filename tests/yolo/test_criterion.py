@@ -141,15 +141,15 @@ def test_each_branch_has_a_running_mean_that_only_training_moves(scope):
     assert torch.equal(resumed(outputs, batch)[0], criterion(outputs, batch)[0])
 
 
-def test_any_setting_follows_a_schedule(log):
+def test_any_setting_follows_a_schedule():
     model, batch = network(), batch_of()
     outputs, criterion = model(batch["img"]), make_criterion(model, kind="inner_ciou", ratio=(0.5, 1.5))
     criterion.set_epoch(1, 5)
     assert criterion.ratio == 0.75
     expected = make_criterion(model, kind="inner_ciou", ratio=0.75)(outputs, batch)[0]
-    assert torch.equal(criterion(outputs, batch)[0], expected) and "set_epoch" not in log.text
-    make_criterion(model, kind="inner_ciou", ratio=(0.5, 1.5))(outputs, batch)
-    assert "ratio will stay at the schedule's first value" in log.text
+    assert torch.equal(criterion(outputs, batch)[0], expected)
+    with pytest.raises(ValueError, match=r"schedule of ratio needs criterion\.set_epoch"):
+        make_criterion(model, kind="inner_ciou", ratio=(0.5, 1.5))(outputs, batch)
 
 
 def test_the_contrast_rule_takes_images_or_their_contrast():
