@@ -7,6 +7,7 @@ from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import unwrap_model
 
 from ..detection import describe_backend
+from . import edits
 from .branches import Branch, BranchView, warn_of_unknown
 from .live import LiveLoss
 from .misfit import UnsupportedError, misfit
@@ -41,12 +42,20 @@ class Criterion:
     stock: Any  # the one branch's view, or Ultralytics' object that weighs two
     _device: torch.device
     _first_settings: LossSettings
+    _first_numbers: list[dict[str, Any]]
 
     def __init__(self, stock: Any, settings: LossSettings, device: torch.device) -> None:
-        live = LiveLoss(settings)
-        stock = stock if hasattr(stock, "one2many") else BranchView(Branch(stock, live))
-        vars(self).update(live=live, stock=stock, _device=device, _first_settings=settings)
-        self._branches()
+        vars(self).update(live=LiveLoss(settings), _device=device, _first_settings=settings)
+        vars(self)["_first_numbers"] = [edits.numbers(branch.stock) for branch in self._wrap(stock)]
+
+    def _wrap(self, stock: Any) -> list[Branch]:
+        vars(self)["stock"] = stock if hasattr(stock, "one2many") else BranchView(Branch(stock, self.live))
+        return self._branches()
+
+    def take_in(self, stock: Any) -> None:
+        """Goes on with the same loss, in another of Ultralytics' criteria."""
+        for earlier, branch in zip(self._branches(), self._wrap(stock), strict=False):
+            branch.box_term.running_mean.copy_(earlier.box_term.running_mean)
 
     def _branches(self) -> list[Branch]:
         """Takes in any that a user has put in place of ours."""
@@ -88,10 +97,15 @@ class Criterion:
     def state_dict(self) -> dict[str, Any]:
         """Plain data: each branch's running mean, the settings if any was assigned, and the user's other edits."""
         branches = self._branches()
+        found = {edit for branch in branches for edit in branch.edits()}
+        for branch, first in zip(branches, self._first_numbers, strict=False):
+            found |= {
+                f"{name} is the user's" for name, now in edits.numbers(branch.stock).items() if now != first[name]
+            }
         return {
             "running_means": [branch.box_term.running_mean.item() for branch in branches],
             "assigned": None if self.settings == self._first_settings else self.settings.options(named=True),
-            "edits": sorted({edit for branch in branches for edit in branch.edits()}),
+            "edits": sorted(found),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -76,6 +76,17 @@ def _assigner_edit(assigner: Any) -> str | None:
     return None if assigner.eps == METRIC_EPS else "assigner.eps is the user's"
 
 
+def is_ultralytics_criterion(criterion: Any) -> bool:
+    return any(cls.__module__ == loss.__name__ for cls in type(criterion).__mro__)
+
+
+def numbers(stock: Any) -> dict[str, Any]:
+    """What the fused criterion reads anew at each step. `hyp` is the run's arguments, unless it has been replaced."""
+    found = {f"assigner.{name}": getattr(stock.assigner, name, None) for name in ("topk", "topk2", "alpha", "beta")}
+    found |= {"hyp": stock.hyp, "class_weights": getattr(stock, "class_weights", None)}
+    return {name: value.tolist() if isinstance(value, Tensor) else value for name, value in found.items()}
+
+
 def _same(value: Any, earlier: Any) -> bool:
     return value is earlier or (isinstance(value, int) and value == earlier)
 

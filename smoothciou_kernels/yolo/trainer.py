@@ -1,5 +1,6 @@
 """A trainer that installs our criterion. The model's class stays Ultralytics' own, and so do its checkpoints."""
 
+import inspect
 import os
 import pickle
 import sys
@@ -17,6 +18,7 @@ from ultralytics.utils.torch_utils import unwrap_model
 from .checkpoints import guard, saving_aside, stripping_aside
 from .contrast import with_contrast
 from .criterion import Criterion, UnsupportedError, check_model, misfit
+from .edits import is_ultralytics_criterion
 from .files import check_folder, replacing
 from .postprocessing import soft_validator
 from .records import KEY, decay_entry
@@ -24,6 +26,8 @@ from .resuming import Job
 
 _PREFIX = "Fused"
 _RECIPE = "SMOOTHCIOU_TRAINER"
+# What a network makes its criterion from. Ultralytics does that at the first step, and we before the callbacks.
+_SOURCES = ("init_criterion", "args", "class_weights", "kpt_oks_sigmas")
 
 
 def check_classes(batch: dict[str, Any], count: int) -> None:
@@ -32,6 +36,10 @@ def check_classes(batch: dict[str, Any], count: int) -> None:
     for row in (~((classes >= 0) & (classes < count))).nonzero().flatten().tolist():
         image = batch["im_file"][int(batch["batch_idx"][row])]
         raise ValueError(f"class index {classes[row]:g} is outside 0 to {count - 1}, in the sample made from {image}")
+
+
+def _sources(network: Any) -> dict[str, Any]:
+    return {name: inspect.getattr_static(network, name, None) for name in _SOURCES}
 
 
 class SafeRunMixin:
@@ -166,6 +174,7 @@ class LossMixin(SafeRunMixin):
         stock = getattr(network, "criterion", None) or network.init_criterion()
         criterion = Criterion(stock, self.loss_settings, next(network.parameters()).device)
         network.criterion = self.fused_criterion = criterion
+        self._made_from = _sources(network)
         if self._record.state:
             criterion.load_state_dict(self._record.state)
         if RANK in (-1, 0):
@@ -178,6 +187,12 @@ class LossMixin(SafeRunMixin):
         criterion, self._has_stepped = self._installed(), True
         if not criterion.live.calls:
             raise misfit("a training step did not call our loss")
+        for name, value in _sources(unwrap_model(self.model)).items():
+            if value is not self._made_from[name]:
+                raise UnsupportedError(
+                    f"a callback changed model.{name} after the criterion was made from it: set model.criterion = None "
+                    "there too, so that it is made again"
+                )
         # A checkpoint cannot hold a user's objects, so only the callback that put them there can bring them back.
         if self._record.state and (lost := set(self._record.state["edits"]) - set(criterion.state_dict()["edits"])):
             raise UnsupportedError(
@@ -185,13 +200,19 @@ class LossMixin(SafeRunMixin):
             )
 
     def _installed(self) -> Criterion:
-        criterion = getattr(unwrap_model(self.model), "criterion", None)
-        if not isinstance(criterion, Criterion):
-            raise UnsupportedError(
-                "the model is not using our criterion: a callback or the trainer has replaced `model.criterion`. "
-                "Edit the criterion's attributes instead, or train without patch."
-            )
-        return criterion
+        """A callback may have given the model a new criterion of Ultralytics', or none so that one is made."""
+        network, ours = unwrap_model(self.model), self.fused_criterion
+        assert ours is not None
+        found = getattr(network, "criterion", None) or network.init_criterion()
+        if found is not ours:
+            if not is_ultralytics_criterion(found):
+                raise UnsupportedError(
+                    "the model is not using our criterion: a callback or the trainer has replaced `model.criterion`. "
+                    "Edit the criterion's attributes instead, or train without patch."
+                )
+            ours.take_in(found)
+            network.criterion, self._made_from = ours, _sources(network)
+        return ours
 
     def _load_checkpoint_state(self, checkpoint: dict[str, Any]) -> None:
         self._stock._load_checkpoint_state(checkpoint)

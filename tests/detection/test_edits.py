@@ -110,7 +110,8 @@ def test_an_edit_during_training_acts_as_on_stock(name, two, warnings):
         edit(branch)
     assert_same_results(results(ours), results(stock))
     assert differ(results(ours), before) and ours.live.calls > 2
-    assert ours.fused == stays_fused == (not warnings) == (not ours.state_dict()["edits"])
+    assert ours.fused == stays_fused == (not warnings)
+    assert bool(ours.state_dict()["edits"]) == (name != "hyp.cls")  # which is among the run's own arguments
     assert len(warnings) <= len(branches(ours))
 
 

@@ -24,7 +24,7 @@ from ultralytics.models.yolo.detect import DetectionTrainer
 from ultralytics.utils import YAML, loss
 
 from smoothciou_kernels.cli import main
-from smoothciou_kernels.yolo import patch
+from smoothciou_kernels.yolo import make_criterion, patch
 from smoothciou_kernels.yolo.contrast import with_contrast
 from smoothciou_kernels.yolo.criterion import UnsupportedError
 
@@ -196,14 +196,39 @@ def test_a_class_out_of_range_stops_the_run_by_name(arguments):
         model.train(**arguments, mosaic=0.0)
 
 
-def test_a_trainer_that_drops_our_criterion_is_stopped(arguments):
-    class Forgetful(DetectionTrainer):
-        def preprocess_batch(self, batch):
-            self.model.criterion = None
-            return super().preprocess_batch(batch)
+def with_a_new_criterion(network):
+    network.criterion = network.init_criterion()
+    network.criterion.assigner.beta = 2.0
 
-    with pytest.raises(UnsupportedError, match="not using our criterion"):
-        patch(YOLO(TINY)).train(trainer=Forgetful, **arguments)
+
+def with_other_gains(network):
+    network.args, network.criterion = get_cfg(network.args, {"cls": 3.0}), None
+
+
+@pytest.mark.parametrize(("edit", "recorded"), [(with_a_new_criterion, "assigner.beta"), (with_other_gains, "hyp")])
+def test_a_callback_may_make_the_criterion_anew(edit, recorded, arguments, tmp_path, uses):
+    for name, model in (("stock", YOLO(TINY)), ("ours", patch(YOLO(TINY), kind="ciou"))):
+        model.add_callback("on_train_start", lambda trainer: edit(trainer.model))
+        model.train(**arguments | {"name": name, "epochs": 1})
+    assert sum(training for training, _ in uses) == 2
+    assert model.ckpt["smoothciou"]["edits"] == [f"{recorded} is the user's"]
+    for column in ("train/box_loss", "train/cls_loss"):
+        assert logged(tmp_path / "ours", column) == pytest.approx(logged(tmp_path / "stock", column), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("criterion", lambda network: network.criterion.__call__, "not using our criterion"),
+        ("criterion", lambda network: make_criterion(network, kind="giou"), "not using our criterion"),
+        ("class_weights", lambda network: torch.tensor([1.0, 3.0]), r"changed model\.class_weights after"),
+    ],
+)
+def test_a_callback_s_edit_that_would_be_missed_stops_the_run(name, make, message, arguments):
+    model = patch(YOLO(TINY))
+    model.add_callback("on_train_start", lambda trainer: setattr(trainer.model, name, make(trainer.model)))
+    with pytest.raises(UnsupportedError, match=message):
+        model.train(**arguments)
 
 
 def test_two_ranks_from_the_generated_script_resume_a_moved_run_of_a_user_s_function(arguments, tmp_path):
