@@ -32,19 +32,19 @@ def _train(model: Any, asked: dict[str, Any] | None, trainer: type | None = None
         check_model(model.model)
     settled = read_cfg(arguments["cfg"]) | arguments if arguments.get("cfg") else arguments
     check_training(settled)
-    task, decay = model.task, vars(model).get("soft_nms_decay")
+    decay = vars(model).get("soft_nms_decay")
     decay = decay and decay.under(settled)
     if settled.get("resume"):
         job = resumed_job(_checkpoint_to_resume(model, settled["resume"]), asked, decay, settled)
         assert job.resumed_arguments
-        # Ultralytics 8.3 resumes the object's own file, whichever is named.
-        model.ckpt_path, task = job.resumed_arguments["resume"], job.resumed_arguments["task"]
+        path, task = job.resumed_arguments["resume"], job.resumed_arguments["task"]
         if task != model.task:
-            raise ValueError(f"{model.ckpt_path} is from a {task} run, and this is a {model.task} model")
-        arguments = {"resume": model.ckpt_path}
+            raise ValueError(f"{path} is from a {task} run, and this is a {model.task} model")
+        # Ultralytics 8.3 resumes the object's own file, whichever is named.
+        model.ckpt_path, arguments = path, {"resume": path}
     else:
         job = new_job(asked, decay, settled)
-    base = trainer or model.task_map[task]["trainer"]
+    base = trainer or model.task_map[model.task]["trainer"]
     return type(model).train(model, trainer=fused_trainer(base, job), **arguments)
 
 

@@ -47,7 +47,9 @@ def resumed_job(path: Path, asked: dict[str, Any] | None, decay: Decay | None, a
     checkpoint = load_checkpoint(path)
     if is_finished(checkpoint):
         raise ValueError(f"nothing to resume: {path} is from a finished run. To train it further, leave out resume.")
-    folder = Path(arguments["save_dir"]).resolve() if arguments.get("save_dir") else run_folder(path)
+    # The run's own save_dir, as its args.yaml repeats it, is where it once was.
+    elsewhere = arguments.get("save_dir") not in (None, "", checkpoint["train_args"].get("save_dir"))
+    folder = Path(arguments["save_dir"]).resolve() if elsewhere else run_folder(path)
     _check_nothing_is_lost(path, checkpoint, folder)
     record, done = read_record(path, checkpoint), checkpoint["epoch"] + 1
     merged = _merged_arguments(path, training_arguments(checkpoint), arguments, folder, record)
@@ -98,17 +100,22 @@ def settings_to_resume(record: Record, asked: dict[str, Any], path: Path) -> Los
     return loss
 
 
+def _epoch_times(checkpoint: dict[str, Any]) -> list[float]:
+    """These tell a run from another of the same name and arguments."""
+    return (checkpoint.get("train_results") or {}).get("time", [])
+
+
 def _check_nothing_is_lost(path: Path, checkpoint: dict[str, Any], folder: Path) -> None:
     weights = folder / "weights"
     if path.resolve() == (weights / "last.pt").resolve():
         return
-    for other in (weights / "last.pt", weights / "best.pt"):
+    for other in (weights / "last.pt", weights / "best.pt", *weights.glob("epoch*.pt")):
         try:
             there = load_checkpoint(other)
         except (FileNotFoundError, ValueError):
             continue
-        same_run = all(there["train_args"].get(name) == checkpoint["train_args"].get(name) for name in ("name", "data"))
-        if not (same_run and 0 <= there.get("epoch", -1) <= checkpoint["epoch"]):
+        theirs, ours = (_epoch_times(each) for each in (there, checkpoint))
+        if not (theirs == ours[: len(theirs)] and 0 <= there.get("epoch", -1) <= checkpoint["epoch"]):
             raise FileExistsError(
                 f"resuming {path} would overwrite {other}, which is later work or another run's. Resume that run's "
                 f"last.pt, or copy {path.name} into an empty folder and resume it there."

@@ -83,6 +83,12 @@ class SafeRunMixin:
             self._check_folder()
 
     def _check_folder(self) -> None:
+        named = getattr(self.args, "save_dir", None)
+        if named and not (self.resume or self.args.exist_ok) and any(Path(named).glob("weights/*.pt")):
+            raise FileExistsError(
+                f"save_dir={named} would overwrite the run that is there. A run's args.yaml names its own: give "
+                "save_dir=None for a new folder, or exist_ok=True to overwrite."
+            )
         # Ultralytics 8.3 makes the folder as it picks its name, so it must pick only once.
         try:
             folder = get_save_dir(self.args)

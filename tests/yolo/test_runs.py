@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from .helpers import TINY, files_of, interrupt, logged, tilted
+from .helpers import TINY, as_words, files_of, interrupt, logged, tilted
 
 pytest.importorskip("ultralytics")
 from ultralytics import YOLO
+from ultralytics.utils import loss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import patch
@@ -73,6 +74,36 @@ def test_an_earlier_checkpoint_does_not_overwrite_later_work(arguments, tmp_path
     assert files_of(tmp_path / "run") == finished and kinds_used(uses) == {"giou"}
     record = read_record(tmp_path / "sent" / "weights" / "last.pt")
     assert record.matches(LossSettings("giou")) and record.resumed and record.resumed_at == [1]
+
+
+def test_a_run_s_args_file_does_not_lead_back_into_its_old_folder(last, arguments, tmp_path):
+    run = tmp_path / "run"
+    moved, before = shutil.copytree(run, tmp_path / "moved"), files_of(run)
+    main(["train", f"cfg={moved / 'args.yaml'}", f"resume={moved / 'weights' / 'last.pt'}"])
+    assert logged(moved, "epoch") == [1, 2]
+    again = {"cfg": str(run / "args.yaml"), "name": "again", "epochs": 1}
+    if hasattr(loss, "E2ELoss"):  # 8.3 drops a save_dir that it is given
+        with pytest.raises(FileExistsError, match="would overwrite the run that is there"):
+            patch(YOLO(TINY)).train(**again)
+    main(["train", *as_words(again), "save_dir=None"])
+    assert files_of(run) == before and logged(tmp_path / "again", "epoch") == [1]
+
+
+def test_another_run_of_the_same_name_and_data_is_not_overwritten(last, arguments, tmp_path):
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    interrupt(YOLO(TINY), **arguments)
+    with pytest.raises(FileExistsError, match="later work or another run's"):
+        patch(YOLO(shutil.copy(moved / "weights" / "last.pt", last.with_name("giou.pt")))).train(resume=True)
+
+
+def test_a_damaged_last_checkpoint_is_made_up_for_by_the_latest_whole_one(arguments, tmp_path):
+    last = interrupt(patch(YOLO(TINY)), at_epoch=2, **arguments | {"epochs": 3}, save_period=1)
+    last.write_bytes(b"PK")
+    shutil.copy(last.with_name("epoch0.pt"), last.with_name("best.pt"))
+    with pytest.raises(FileExistsError, match=r"would overwrite .*epoch1\.pt"):
+        patch(YOLO(last.with_name("best.pt"))).train(resume=True)
+    patch(YOLO(last.with_name("epoch1.pt"))).train(resume=True)
+    assert logged(tmp_path / "run", "epoch") == [1, 2, 3]
 
 
 def test_a_full_disk_at_any_write_leaves_whole_checkpoints(last, tmp_path, monkeypatch):
@@ -180,7 +211,7 @@ def test_a_resume_may_repeat_the_run_s_arguments_but_not_contradict_them(argumen
     (tmp_path / "run").mkdir()  # so that Ultralytics rewrites the name, as it does the optimizer and its rate
     arguments |= {"optimizer": "auto", "lr0": 0.02}
     last = interrupt(patch(YOLO(TINY), kind="inner_ciou", ratio=0.8), **arguments)
-    for loss, training, message in [
+    for settings, training, message in [
         ({"kind": "giou"}, {}, r"kind='giou' \(the run has 'inner_ciou'\)"),
         ({"ratio": 0.9}, {}, r"ratio=0.9 \(the run has 0.8\)"),
         ({"lambda_dist": 3}, {}, "inner_ciou has no setting lambda_dist"),
@@ -189,7 +220,7 @@ def test_a_resume_may_repeat_the_run_s_arguments_but_not_contradict_them(argumen
         ({}, {"lr0": 0.1}, "lr0=0.1"),
     ]:
         with pytest.raises(ValueError, match=message):
-            patch(YOLO(last), **loss).train(resume=True, **training)
+            patch(YOLO(last), **settings).train(resume=True, **training)
     model = patch(YOLO(last), ratio=0.8, scope="box")
     model.train(**arguments | {"batch": 2}, resume=True)
     assert model.trainer.last == last and model.trainer.batch_size == 2 and not model.trainer.fused_criterion.fused
