@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ultralytics.utils import DEFAULT_CFG_DICT
+
 from ..nms import Decay
 from .checkpoints import training_arguments
 from .records import FILE_NAME, Record, is_finished, load_checkpoint, read_decay, read_record, run_folder
@@ -127,13 +129,14 @@ def _merged_arguments(
 ) -> dict[str, Any]:
     place = {"save_dir": str(folder), "project": str(folder.parent), "name": folder.name}
     given = record.given if record else None
+    first = {name: DEFAULT_CFG_DICT[name] for name in _REWRITTEN_BY_ULTRALYTICS} | (given or {})
 
     def is_the_runs(name: str, value: object) -> bool:
         if name == "project" and Path(str(value)).resolve() == folder.parent:
             return True
         if given is None and name in _REWRITTEN_BY_ULTRALYTICS:
             return True
-        known = (source[name] for source in (stored, place, given or {}) if name in source)
+        known = (source[name] for source in (stored, place, first) if name in source)
         return any(value == other or str(value) == str(other) for other in known)
 
     conflicts = [
