@@ -3,6 +3,8 @@
 import importlib
 import re
 import sys
+import traceback
+from pathlib import Path
 
 from . import __version__
 from .core.backends.interface import UnusableError
@@ -28,6 +30,12 @@ _COMMANDS = {
 _HELP = {"help", "-h", "--help"}
 # What a user can put right, and so gets as one line. Ultralytics raises the last two for its arguments.
 _MISTAKES = (ValueError, OSError, ModuleNotFoundError, UnusableError, SyntaxError, NotImplementedError)
+
+
+def _is_ultralytics_refusal(error: BaseException) -> bool:
+    """It refuses some data sets and arguments with the same classes that a fault in torch has."""
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    return "ultralytics" in Path(origin.filename).parts and (origin.line or "").startswith(("raise ", "assert "))
 
 
 def _one_line(error: BaseException) -> str:
@@ -56,8 +64,7 @@ def main(argv: list[str] | None = None) -> None:
     else:
         try:
             _run(command, words)
-        except (RuntimeError, *_MISTAKES) as error:
-            # Ultralytics wraps what is wrong with a data set in a RuntimeError.
-            if not (isinstance(error, _MISTAKES) or str(error).startswith("Dataset '")):
+        except (AssertionError, RuntimeError, *_MISTAKES) as error:
+            if not (isinstance(error, _MISTAKES) or (str(error) and _is_ultralytics_refusal(error))):
                 raise
             sys.exit(f"smoothciou: {_one_line(error)}")

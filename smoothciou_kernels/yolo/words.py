@@ -108,6 +108,8 @@ def load_model(name: object, task: str | None = None) -> Any:
     path = Path(str(name))
     try:
         model = YOLO(str(name))
+    except AttributeError as error:
+        raise ValueError(f"model={name} holds no model that Ultralytics can load: {error}") from error
     except KeyError as error:
         if path.suffix not in (".yaml", ".yml"):
             raise ValueError(f"model={name} is not an Ultralytics checkpoint") from error

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from .helpers import TINY, as_words
 
@@ -73,6 +74,18 @@ def test_a_mistake_in_the_words(words, message):
 def test_a_file_that_is_no_model(name, content, message):
     Path(name).write_text(content)
     assert message in mistake("train", f"model={name}", "data=night.yaml")
+
+
+def test_tensors_are_no_model():
+    torch.save([torch.ones(1)], "tensors.pt")
+    assert "model=tensors.pt holds no model" in mistake("train", "model=tensors.pt", "data=night.yaml")
+
+
+def test_ultralytics_refusals_get_one_line_and_a_fault_its_traceback(arguments, monkeypatch):
+    assert "acceptable suffix" in mistake("train", MODEL, *as_words(arguments | {"pretrained": arguments["data"]}))
+    monkeypatch.setattr("ultralytics.engine.trainer.init_seeds", lambda *_, **__: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="size"):
+        main(["train", MODEL, *as_words(arguments)])
 
 
 def test_a_folder_that_cannot_be_written(arguments, monkeypatch):
