@@ -15,11 +15,13 @@ _soft_predictor = cache(soft_predictor)
 def _predict(model: Any, source: Any = None, stream: bool = False, predictor: Any = None, **arguments: Any) -> Any:
     decay = model.soft_nms_decay
     soft = _soft_predictor(predictor or model.task_map["detect"]["predictor"], decay)
-    return type(model).predict(model, source, stream=stream, predictor=soft, **{"iou": decay.iou_threshold} | arguments)
+    arguments["iou"] = decay.under(model.overrides | arguments).iou_threshold
+    return type(model).predict(model, source, stream=stream, predictor=soft, **arguments)
 
 
 def _val(model: Any, validator: Any = None, **arguments: Any) -> Any:
-    soft = soft_validator(validator or model.task_map["detect"]["validator"], model.soft_nms_decay.under(arguments))
+    decay = model.soft_nms_decay.under(model.overrides | arguments)
+    soft = soft_validator(validator or model.task_map["detect"]["validator"], decay)
     return type(model).val(model, validator=soft, **arguments)
 
 

@@ -33,7 +33,7 @@ def _train(model: Any, asked: dict[str, Any] | None, trainer: type | None = None
     settled = read_cfg(arguments["cfg"]) | arguments if arguments.get("cfg") else arguments
     check_training(settled)
     decay = vars(model).get("soft_nms_decay")
-    decay = decay and decay.under(settled)
+    decay = decay and decay.under(model.overrides | settled)
     if settled.get("resume"):
         job = resumed_job(_checkpoint_to_resume(model, settled["resume"]), asked, decay, settled)
         assert job.resumed_arguments

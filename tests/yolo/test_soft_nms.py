@@ -64,6 +64,8 @@ def test_iou_is_the_threshold_for_that_call(method, lowered, detect):
     assert [float(detect(model, NESTED, **call)[1, 4]) for call in calls] == pytest.approx(
         [lowered, 0.8, *[lowered] * 3]
     )
+    model.overrides["iou"] = 0.7
+    assert float(detect(model, NESTED)[1, 4]) == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize("options", [{"method": "linear", "sigma": 0.4}, {"iou_threshold": 0.9}])
