@@ -72,19 +72,22 @@ def matching_costs(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs
     return total.nan_to_num_(worst, worst, worst)
 
 
+@torch.no_grad()
 def _checked_on_host(costs: Tensor, boxes: Tensor, objects: Objects) -> np.ndarray:
     """The one wait for the device. What the checks need comes along in the same copy."""
-    values = torch.cat((costs.flatten(), objects.boxes.detach().flatten(), boxes.detach().amin()[None])).cpu().numpy()
-    if np.isnan(values[-1]):
+    parts = [part.flatten() for part in (costs, objects.boxes, objects.classes.to(costs.dtype), boxes.amin())]
+    table, targets, classes, least = np.split(torch.cat(parts).cpu().numpy(), np.cumsum([*map(len, parts[:-1])]))
+    if np.isnan(least).any():
         raise ValueError("the model predicted a box that holds NaN: its training has diverged, or its input holds NaN")
-    targets = values[costs.numel() : -1].reshape(-1, 4)
-    if len(faulty := np.flatnonzero(np.isnan(targets).any(1) | (targets[:, 2:] < 0).any(1))):
+    targets = targets.reshape(-1, 4)
+    # A negative class would index from the end, and train as the last class.
+    if len(faulty := np.flatnonzero(np.isnan(targets).any(1) | (targets[:, 2:] < 0).any(1) | (classes < 0))):
         image = np.searchsorted(np.cumsum(objects.counts), faulty[0], side="right")
         raise ValueError(
-            f"image {image} of the batch has the box {targets[faulty[0]].tolist()}: "
-            "a box is (centre x, centre y, width, height), with no NaN and no negative side"
+            f"image {image} of the batch has the box {targets[faulty[0]].tolist()} of class {classes[faulty[0]]:.0f}: "
+            "a box is (centre x, centre y, width, height), with no NaN and no negative side, and classes count from 0"
         )
-    return values[: costs.numel()].reshape(costs.shape)
+    return table.reshape(costs.shape)
 
 
 def match(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str = "auto") -> Matches:

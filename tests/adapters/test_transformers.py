@@ -319,6 +319,13 @@ def test_mistakes_are_named():
             run(model, inputs)
 
 
+def test_a_negative_class_does_not_train_as_the_last():
+    inputs = batch()
+    inputs["labels"][3]["class_labels"][0] = -1
+    with pytest.raises(ValueError, match=r"image 3 .* of class -1"):
+        run(patch(tiny("deformable_detr")), inputs)
+
+
 def test_the_benchmark_times_both_losses_and_steps(capsys, monkeypatch):
     model = tiny("detr", num_labels=frameworks.CLASSES)
     monkeypatch.setattr(transformers.AutoModelForObjectDetection, "from_config", lambda _: model)
