@@ -11,6 +11,7 @@ from typing import Any
 from .. import kinds
 from ..yolo.settings import MACHINERY, LossSettings
 from ..yolo.words import check_training, pairs, take_loss_options
+from .recipe import WEIGHTS
 
 STOCK = "stock"
 
@@ -30,7 +31,7 @@ class Arm:
 
 
 def _word(name: str, value: Any, joint: str) -> str:
-    if name in ("model", "pretrained"):
+    if name in ("model", *WEIGHTS):
         value = Path(str(value)).name
     items = value if isinstance(value, tuple | list) else (value,)
     return f"{name}={joint.join(str(item).removesuffix('.0') for item in items)}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 from ultralytics.data.dataset import YOLODataset
-from ultralytics.data.utils import check_det_dataset, img2label_paths
+from ultralytics.data.utils import check_det_dataset, get_split_fraction, img2label_paths
 from ultralytics.utils.patches import imread
 
 from .digests import digest, file_digest
@@ -28,6 +28,8 @@ class Split:
     samples: list[Sample]
     names: dict[int, str]
     channels: int
+    unreadable: tuple[str, ...] = ()  # the images that Ultralytics leaves out
+    mirrored_keypoints: tuple[int, ...] = ()
 
     def pixels(self, file: str) -> np.ndarray:
         """The image as the model gets it: (height, width, channels) in 8 bits, with colours as BGR."""
@@ -46,21 +48,46 @@ class Split:
 
     def digest(self) -> str:
         """Of the files' contents in their order, so that the data set may move."""
-        return digest([len(self.names), self.channels, *map(file_digest, self.files)])
+        return digest([len(self.names), self.channels, *self.mirrored_keypoints, *map(file_digest, self.files)])
 
 
 def load_split(arguments: dict[str, Any], split: str) -> Split:
-    """`arguments` are the training's, of which `data`, `task`, `classes` and `single_cls` matter here."""
-    data = check_det_dataset(arguments["data"], autodownload=False, split=split)
+    """`arguments` are the training's. The training split is read whole, since an arm may have its own `fraction`."""
     options = {name: arguments[name] for name in ("task", "classes", "single_cls") if name in arguments}
+    fraction = 1.0 if split == "train" else get_split_fraction(arguments.get("fraction", 1.0), split)
+    if not fraction:
+        raise ValueError(f"fraction={arguments['fraction']} leaves no image of the {split} split to score")
+    try:
+        data = check_det_dataset(arguments["data"], autodownload=False, split=split)
+        dataset = YOLODataset(data[split], data=data, augment=False, prefix=f"{split}: ", fraction=fraction, **options)
+    except (AssertionError, KeyError, RuntimeError, TypeError) as error:
+        cause = " ".join(str(error).splitlines()[:2])  # it may go on with a line for every image
+        raise ValueError(f"data={arguments['data']} cannot be read: {cause}") from error
     samples = []
-    for label in YOLODataset(img_path=data[split], data=data, augment=False, prefix=f"{split}: ", **options).labels:
+    for label in dataset.labels:
         centre, size = np.split(label["bboxes"].astype(np.float64) * (label["shape"][::-1] * 2), 2, axis=1)
         boxes = np.concatenate((centre - size / 2, centre + size / 2), axis=1)
         samples.append(Sample(label["im_file"], boxes, label["cls"].reshape(-1).astype(int), label["shape"]))
     if not any(len(sample.boxes) for sample in samples):
         raise ValueError(f"the {split} split, {data[split]}, has no labelled object")
-    return Split(samples, {0: "item"} if options.get("single_cls") else data["names"], data["channels"])
+    names = {0: "item"} if options.get("single_cls") else data["names"]
+    unreadable = sorted(set(dataset.get_img_files(data[split])) - set(dataset.im_files))
+    mirrored = data.get("flip_idx") if options.get("task") == "pose" else None
+    return Split(samples, names, data["channels"], tuple(unreadable), tuple(mirrored or ()))
+
+
+def warnings_about(splits: dict[str, Split]) -> list[str]:
+    found = ((name, check(split)) for name, split in splits.items() for check in (_left_out, _narrow_range))
+    return [f"In the {name} split, {text}" for name, text in found if text]
+
+
+def _left_out(split: Split) -> str | None:
+    if not split.unreadable:
+        return None
+    return (
+        f"{len(split.unreadable):,} of {len(split.unreadable) + len(split.samples):,} images are left out, such as "
+        f"{Path(split.unreadable[0]).name}: Ultralytics cannot read them or their labels, and its log says why."
+    )
 
 
 def _is_16_bit(file: str) -> bool:
@@ -68,7 +95,7 @@ def _is_16_bit(file: str) -> bool:
     return pixels is not None and pixels.dtype == np.uint16
 
 
-def narrow_range_warning(split: Split) -> str | None:
+def _narrow_range(split: Split) -> str | None:
     """Ultralytics keeps the upper 8 of 16 bits, of which a thermal camera's raw frames use one or two."""
     files = [sample.file for sample in split.samples if sample.file.lower().endswith((".png", ".tif", ".tiff"))]
     files = files[:: 1 + len(files) // _SAMPLED]

@@ -1,6 +1,5 @@
 """The figures behind the report's plots. All are taken after training, from its logs and the final weights."""
 
-import csv
 from typing import Any
 
 import numpy as np
@@ -20,14 +19,13 @@ GRADIENT_EDGES = np.logspace(-3, 1, 41)
 HARD_IMAGES = 4
 
 
-def loss_curves(run: Run) -> dict[str, dict[str, float]]:
-    """Each logged loss by epoch. Ultralytics logs 0 for a validation that it skipped."""
+def loss_curves(log: dict[str, list[Any]]) -> dict[str, dict[str, float]]:
+    """Each loss of a checkpoint's log, by epoch. Ultralytics logs 0 for a validation that it skipped."""
     curves: dict[str, dict[str, float]] = {}
-    with (run.folder / "results.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            for name, value in row.items():
-                if name and name.endswith("_loss") and value and 0 < float(value) < np.inf:
-                    curves.setdefault(name, {})[row["epoch"].strip()] = float(value)
+    for name, values in log.items():
+        for epoch, value in zip(log["epoch"], values, strict=True):
+            if name.endswith("_loss") and value and 0 < float(value) < np.inf:
+                curves.setdefault(name, {})[str(epoch)] = float(value)
     return curves
 
 

@@ -50,13 +50,9 @@ def _duration(figure: dict[str, Any]) -> str:
     seconds = figure["mean"]
     if seconds is None:
         return "unknown"
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 90
-        else f"{seconds / 60:.1f} min"
-        if seconds < 5400
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def _on_cpu(report: dict[str, Any]) -> bool:
@@ -156,12 +152,29 @@ def _soft_nms(report: dict[str, Any]) -> str:
     return _table(["arm", *METRICS, "confident detections"], rows)
 
 
+def _method(report: dict[str, Any]) -> Iterable[str]:
+    def seen(condition: str) -> str:
+        values = (run[condition] for arm in report["arms"].values() for run in arm["runs"])
+        return literal(", ".join(dict.fromkeys(filter(None, values))))
+
+    def words(arguments: dict[str, str]) -> str:
+        return literal(" ".join(f"{name}={value}" for name, value in arguments.items()))
+
+    devices = seen("device")
+    yield (
+        f"Each arm trained with {counted(report['seeds'], 'seed')} and {words(report['training'])}, in Ultralytics "
+        f"{seen('ultralytics')}{' on ' * bool(devices)}{devices}. The last epoch's weights are scored on their boxes. "
+        "AP and recall are COCO's, over IoU 0.5 to 0.95, without its limit of 100 detections."
+    )
+    if any(name != arm["loss"] or arm["training"] for name, arm in report["arms"].items()):
+        rows = ([literal(name), literal(arm["loss"]), words(arm["training"])] for name, arm in report["arms"].items())
+        yield _table(["arm", "loss", "its own arguments"], rows)
+
+
 def render(report: dict[str, Any]) -> str:
     seeds, baseline, others = counted(report["seeds"], "seed"), literal(report["baseline"]), len(report["arms"]) - 1
     objects = f"{report['slices'][0]['objects']:,} objects"
-    settings = " ".join(f"{name}={value}" for name, value in report["training"].items())
     memory = "that of the first step's tensors on a CPU" if _on_cpu(report) else "what torch allocated on one GPU"
-    devices = dict.fromkeys(run["device"] for arm in report["arms"].values() for run in arm["runs"] if run["device"])
     blocks = [
         "# Box losses compared",
         literal(report["answer"]),
@@ -196,10 +209,5 @@ def render(report: dict[str, Any]) -> str:
     }
     for file, (title, note) in plots.items():
         blocks += [f"### {title}", note, f"![{title}]({file}.png)"]
-    blocks += [
-        "## Method",
-        f"Each arm trained with {seeds} and {literal(settings)}{' on ' * bool(devices)}{literal(', '.join(devices))}. "
-        "The last epoch's weights are scored on their boxes. AP and recall are COCO's, over IoU 0.5 to 0.95, without "
-        "its limit of 100 detections.",
-    ]
+    blocks += ["## Method", *_method(report)]
     return "\n\n".join(filter(None, blocks)) + "\n"

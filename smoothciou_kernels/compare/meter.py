@@ -15,6 +15,22 @@ from ..yolo.memory import cpu_peak_bytes
 
 RECORD_NAME = "run.json"
 RECORD_VERSION = 1
+_SITTING: dict[str, Any] = {
+    **dict.fromkeys(("from_epoch", "to_epoch", "seconds", "cpu_seconds", "workers"), int | float),
+    **dict.fromkeys(("data", "device", "device_type", "cache", "ultralytics"), str),
+    "peak_bytes": int | float | None,
+}
+
+
+def is_whole(record: dict[str, Any]) -> bool:
+    """Whether it has all that a Meter writes. A sitting is the training between a start and an interruption."""
+    if not (isinstance(record.get("training"), dict) and isinstance(record.get("sittings"), list)):
+        return False
+    return all(
+        isinstance(sitting, dict) and name in sitting and isinstance(sitting[name], expected)
+        for sitting in record["sittings"]
+        for name, expected in _SITTING.items()
+    )
 
 
 class Meter:

@@ -13,9 +13,11 @@ from typing import Any
 from torch import nn
 from ultralytics.nn import tasks
 from ultralytics.utils import LOGGER
+from ultralytics.utils.downloads import attempt_download_asset
 
 from ..yolo.words import load_model
 from .digests import digest, file_digest
+from .recipe import WEIGHTS
 
 _LIBRARIES = ("torch", "torchvision", "ultralytics")
 
@@ -83,11 +85,15 @@ def _code(layer: type) -> str:
         return layer.__qualname__
 
 
-def model_digest(model: Any, pretrained: Any) -> str:
+def model_digest(model: Any, arguments: dict[str, Any]) -> str:
     """Of the weights' files or else the architecture, and of the code of the user's own layers."""
     layout = {name: value for name, value in model.model.yaml.items() if name != "yaml_file"}
     parts = [file_digest(model.ckpt_path) if model.ckpt else layout]
-    if isinstance(pretrained, str):
-        parts.append(file_digest(pretrained))
+    for name in WEIGHTS:
+        if isinstance(file := arguments.get(name), str):
+            # Found as training finds it: a file that the first run fetched would look like a changed one.
+            if (found := file_digest(attempt_download_asset(file))) is None:
+                raise FileNotFoundError(f"{name}={file} does not exist")
+            parts.append(found)
     own = {type(layer) for layer in model.model.modules() if _is_own(type(layer))}
     return digest([*parts, *sorted(map(_code, own))])

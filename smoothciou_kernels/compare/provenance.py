@@ -11,7 +11,7 @@ from ..yolo.records import is_finished, read_record
 from .arms import STOCK
 from .dataset import Split
 from .digests import file_digest
-from .recipe import DEFAULTS, changed_arguments, changes, settled
+from .recipe import DEFAULTS, WEIGHTS, changed_arguments, changes, settled
 from .runs import Run
 
 _LARGEST_STRIDE = 64
@@ -28,6 +28,7 @@ def verified(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]
             found += _changed_loss(run, saved)
     else:
         found += _changes_in_checkpoint(run, saved, stored)
+    found += _changed_names(run, saved, training)
     if found:
         raise ValueError(
             f"{run.folder} holds a run with {', '.join(dict.fromkeys(found))}. Put that back as it was, delete the "
@@ -53,9 +54,21 @@ def _changes_in_checkpoint(run: Run, saved: dict[str, Any], record: dict[str, An
     places = [run.arguments["data"], *(sitting["data"] for sitting in (record or {}).get("sittings", []))]
     if not any(_is_same_file(had["data"], place) for place in places):
         found.append(f"data={had['data']}")
-    if not record and not had["resume"] and not _is_same_file(had["model"], run.arguments["model"]):
-        found.append(f"model={had['model']}")
+    if not record and not had["resume"]:
+        files = (name for name in ("model", *WEIGHTS) if name in had)
+        found += [f"{name}={had[name]}" for name in files if not _is_same_file(str(had[name]), str(wanted[name]))]
     return found
+
+
+def _changed_names(run: Run, saved: dict[str, Any], training: Split) -> list[str]:
+    """Ultralytics starts a class from the pretrained class of the same name, so renaming one changes the training."""
+    arguments = DEFAULTS | run.arguments
+    source = arguments["model"] if arguments["pretrained"] is True else arguments["pretrained"]
+    if not (arguments["cls_remap"] and source) or Path(source).suffix in (".yaml", ".yml"):
+        return []
+    had = (saved.get("ema") or saved["model"]).names
+    renamed = (at for at in had if had[at].strip().lower() != training.names.get(at, "").strip().lower())
+    return [f"the name {had[at]!r} for class {at}" for at in renamed][:1]
 
 
 def _changed_loss(run: Run, saved: dict[str, Any]) -> list[str]:

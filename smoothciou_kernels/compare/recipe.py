@@ -11,6 +11,8 @@ MACHINERY = ("device", "workers", "plots", "verbose")
 # Only the scoring reads these.
 SCORING = ("split", "conf", "iou", "max_det", "agnostic_nms")
 SET_FOR_EACH_RUN = ("seed", "project", "name", "resume", "exist_ok", "save_dir", "mode", "cfg")
+# Besides `model`, these may name a file of weights.
+WEIGHTS = ("pretrained", "distill_model")
 # Stopping early would give the arms unequal training.
 DEFAULTS = DEFAULT_CFG_DICT | {"patience": 0}
 _DIGESTS = {
@@ -21,12 +23,11 @@ _DIGESTS = {
 
 def settled(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Plain data, without defaults. Files are left out, since they go by their contents."""
-    left_out = (*MACHINERY, *SCORING, *SET_FOR_EACH_RUN, "model", "data", "task")
+    left_out: tuple[str, ...] = (*MACHINERY, *SCORING, *SET_FOR_EACH_RUN, "model", "data", "task")
+    left_out += tuple(name for name in WEIGHTS if isinstance(arguments.get(name), str))
     kept = {name: value for name, value in arguments.items() if name not in left_out}
     # A mosaic draws on all images when they are in RAM, and otherwise on the latest.
     kept["cache"] = "ram" if str(kept.get("cache")).lower() in ("true", "ram") else False
-    if isinstance(kept.get("pretrained"), str):
-        del kept["pretrained"]
     kept = json.loads(json.dumps(kept, default=repr))
     return {name: value for name, value in kept.items() if value != DEFAULTS.get(name)}
 

@@ -10,6 +10,7 @@ from ..yolo.files import write_versioned
 from . import diagnostics, markdown, plots, spreadsheet, verdicts
 from .evaluation import Evaluator, Scored
 from .provenance import conditions
+from .recipe import WEIGHTS
 from .runs import Run
 from .scoring import CURVES, METRICS, Scorer
 from .statistics import spread, summary
@@ -38,8 +39,9 @@ def _slices(scorer: Scorer, scored: dict[str, list[Scored]]) -> list[dict[str, A
     return slices
 
 
-def _training(study: Study, runs: list[Run]) -> dict[str, Any]:
-    facts = []
+def _training(study: Study, runs: list[Run]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """How an arm was trained, and each run's loss curves."""
+    facts, curves = [], []
     for run in runs:
         with FileLock(run.lock):
             saved, record = run.saved(), study.record_of(run)
@@ -47,13 +49,14 @@ def _training(study: Study, runs: list[Run]) -> dict[str, Any]:
             raise ValueError(f"{run.folder} is no longer a finished run: repeat the command")
         facts.append(conditions(saved, record))
         facts[-1]["deviations"] = verdicts.deviations(run, facts[-1])
+        curves.append(diagnostics.loss_curves(saved["train_results"]))
     costs = {name: spread([fact[name] for fact in facts]) for name in _COSTS}
-    return {"loss": runs[0].recipe["loss"], "training": _shown(runs[0].arm.training), "runs": facts, **costs}
+    return {"loss": runs[0].recipe["loss"], "training": _shown(runs[0].arm.training), "runs": facts, **costs}, curves
 
 
 def _shown(arguments: dict[str, Any]) -> dict[str, str]:
     """Without folders, since a report is passed on."""
-    files = ("model", "data", "pretrained")
+    files = ("model", "data", *WEIGHTS)
     return {name: Path(str(value)).name if name in files else str(value) for name, value in arguments.items()}
 
 
@@ -82,7 +85,9 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
     """Returns what report.json holds."""
     split, folder, baseline = study.scored, study.project, study.arms[0].name
     runs = {arm.name: study.runs[at :: len(study.arms)] for at, arm in enumerate(study.arms)}
-    arms = {name: _training(study, seeds) for name, seeds in runs.items()}
+    arms, curves = {}, {}
+    for name in runs:
+        arms[name], curves[name] = _training(study, runs[name])
     scored = {name: list(map(evaluate, seeds)) for name, seeds in runs.items()}
     found = {name: [seed.confident for seed in seeds] for name, seeds in scored.items()}
     first_seed = {name: seeds[0] for name, seeds in found.items()}
@@ -107,7 +112,7 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
             for name, seeds in scored.items()
         },
         "precision": {name: _mean_precision(seeds) for name, seeds in scored.items()},
-        "curves": {name: [diagnostics.loss_curves(run) for run in seeds] for name, seeds in runs.items()},
+        "curves": curves,
         "histograms": {
             name: diagnostics.histograms(runs[name][0], found[name], split.samples, evaluate.contrasts) for name in runs
         },

@@ -11,7 +11,7 @@ from ..yolo.records import is_finished, load_checkpoint
 from ..yolo.words import load_model
 from .arms import Arm
 from .digests import file_digest
-from .meter import RECORD_NAME, RECORD_VERSION, Meter
+from .meter import RECORD_NAME, RECORD_VERSION, Meter, is_whole
 from .models import Layers
 from .recipe import DEFAULTS, MACHINERY, SCORING
 
@@ -47,8 +47,8 @@ class Run:
         if not path.exists():
             return None
         record = read_versioned(path, RECORD_VERSION)
-        if not (isinstance(record.get("training"), dict) and isinstance(record.get("sittings"), list)):
-            raise ValueError(f"{path} is damaged: it lacks 'training' or 'sittings'")
+        if not is_whole(record):
+            raise ValueError(f"{path} is damaged. Delete it, and the run is checked by its checkpoint.")
         return record
 
     def keep(self, record: dict[str, Any]) -> None:

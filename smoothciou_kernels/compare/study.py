@@ -20,10 +20,10 @@ from ..yolo.files import check_folder, version_and_content, write_versioned
 from ..yolo.records import is_finished
 from ..yolo.words import check_training
 from .arms import Arm, loss_name
-from .dataset import load_split, narrow_range_warning
+from .dataset import load_split, warnings_about
 from .models import Layers, model_digest, starting_model
 from .provenance import verified
-from .recipe import DEFAULTS, SET_FOR_EACH_RUN, changed_arguments, changes, settled
+from .recipe import DEFAULTS, SET_FOR_EACH_RUN, WEIGHTS, changed_arguments, changes, settled
 from .runs import Run
 
 FORMAT_VERSION = 2
@@ -51,7 +51,7 @@ class Study:
         self.arguments, model = self._completed(self.given)
         self.split = self.arguments.get("split") or "val"
         self.training, self.scored = load_split(self.arguments, "train"), load_split(self.arguments, self.split)
-        self.warnings = list(filter(None, map(narrow_range_warning, (self.training, self.scored))))
+        self.warnings = warnings_about({"train": self.training, self.split: self.scored})
         self.recipe = {"training": settled(self.arguments), "model": model, "data": self.training.digest()}
         plans = [self._plan(arm) for arm in arms]
         # Seed by seed, so that an unfinished study is still balanced.
@@ -71,12 +71,12 @@ class Study:
             raise ValueError(f"compare takes detect, segment and pose models, and this is a {model.task} model")
         self.layers.warn_of_clashes(model)
         brought = {name: model.overrides[name] for name in ("imgsz", "single_cls") if name in model.overrides}
-        return {"task": model.task, **brought, **arguments}, model_digest(model, arguments.get("pretrained"))
+        return {"task": model.task, **brought, **arguments}, model_digest(model, arguments)
 
     def _plan(self, arm: Arm) -> tuple[dict[str, Any], dict[str, Any]]:
         """An arm's arguments and its recipe."""
         arguments, model = _checked(self.arguments | arm.training), self.recipe["model"]
-        if {"model", "pretrained"} & set(arm.training):
+        if {"model", *WEIGHTS} & set(arm.training):
             shared = {name: self.arguments.get(name, DEFAULTS[name]) for name in ("task", "single_cls", "imgsz")}
             arguments, model = self._completed(shared | arguments)
         _refuse_unequal(arm.training)
@@ -139,7 +139,7 @@ class Study:
         record = self.record_of(run)
         if record and "weights" in record:
             return 0
-        model = model_digest(starting_model(run.arguments), run.arguments.get("pretrained"))
+        model = model_digest(starting_model(run.arguments), run.arguments)
         now = {"model": model, "data": load_split(self.arguments, "train").digest()}
         if changed := [name for name in now if now[name] != run.recipe[name]]:
             raise ValueError(f"the files of {changed[0]}= changed while the study was training. Put them back.")
@@ -185,8 +185,13 @@ def _read_study(path: Path) -> tuple[int, dict[str, Any]]:
 
 def _check_arms(arms: list[Arm]) -> None:
     twins = any((a.loss, a.training) == (b.loss, b.training) for at, a in enumerate(arms) for b in arms[:at])
-    if twins or len({arm.folder_name.casefold() for arm in arms}) < max(len(arms), 2):
+    if twins or len(arms) < 2:
         raise ValueError(f"a study needs two or more different losses, not {[arm.name for arm in arms]}")
+    if len({arm.folder_name.casefold() for arm in arms}) < len(arms):
+        raise ValueError(
+            f"two of {[arm.name for arm in arms]} would share a folder. An arm's name leaves out `backend`, `scope` "
+            "and its files' folders: rename a file, or name the arms with a dict in Python."
+        )
     for arm in arms:
         if shared := [name for name in _SHARED if name in arm.training]:
             raise ValueError(f"{arm.name} cannot have its own {shared[0]}=: all arms are scored on the same labels")

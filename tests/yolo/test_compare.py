@@ -23,7 +23,7 @@ import cv2
 from ultralytics import YOLO
 from ultralytics.nn import tasks
 
-from smoothciou_kernels.cli import main
+from smoothciou_kernels import cli
 from smoothciou_kernels.compare import api, compare, detections, evaluation, plots, runs
 from smoothciou_kernels.compare.arms import make_arms
 from smoothciou_kernels.compare.dataset import load_split
@@ -45,6 +45,11 @@ class Doubled(nn.Module):
 def my_iou(pair, gain=0.5):
     return kinds.diou(pair) + gain * (pair.w / pair.target_w).log() ** 2
 """
+
+
+def main(words):
+    """A later word takes the place of an earlier one for the same argument."""
+    cli.main(list({word if word.startswith("loss=") else word.partition("=")[0]: word for word in words}.values()))
 
 
 def command(data, *extra):
@@ -132,6 +137,7 @@ def as_release_wrote_it(data):
 @pytest.mark.slow
 def test_a_study_goes_on_after_a_kill_and_reports(words, log, capsys):
     finished = Path("study/ciou/seed0/weights/last.pt")
+    Path("study/stock/seed0/results.csv").rename("results.csv")  # the report rests on the checkpoint's own log
     written = finished.stat().st_mtime_ns
     main([*words, "seeds=2"])
     assert finished.stat().st_mtime_ns == written and "seed 0: resuming" in log.text
@@ -139,11 +145,12 @@ def test_a_study_goes_on_after_a_kill_and_reports(words, log, capsys):
     assert "scoring ciou, seed 1" in log.text and "scoring ciou, seed 0" not in log.text
     assert logged(Path("study", SCHEDULED, "seed0"), "epoch") == [1, 2]
     stock, first, second = (
-        logged(Path("study", run), "train/box_loss") for run in ("stock/seed0", "ciou/seed0", "ciou/seed1")
+        logged(Path(run), "train/box_loss") for run in (".", "study/ciou/seed0", "study/ciou/seed1")
     )
     assert first != second and first == pytest.approx(stock, rel=1e-2)
 
     report, text = report_of()
+    assert report["curves"]["stock"][0]["train/box_loss"] == dict(zip("12", stock, strict=True))
     assert [part["name"] for part in report["slices"] if part["by"] == "class"] == list(NAMES)
     assert list(report["slices"][0]["losses"]) == list(report["soft_nms"]) == ["stock", "ciou", SCHEDULED]
     assert {part["by"] for part in report["slices"]} == {"all", "size", "class", "aspect ratio", "contrast"}
@@ -216,6 +223,11 @@ def _edit_model(_data):
     return ["model=tiny.yaml"]
 
 
+def _damage_record(_data):
+    record = Path("study/ciou/seed0/run.json")
+    record.write_text(record.read_text().replace('"seconds"', '"minutes"'))
+
+
 def _foreign(**arguments):
     def put_there(_data):
         Path("study/ciou/seed0/run.json").unlink()
@@ -241,6 +253,8 @@ def _foreign(**arguments):
         (_foreign(epochs=7), "epochs=7"),
         (_foreign(data="day.yaml"), "data=day.yaml"),
         (_foreign(box=10), "box=10"),
+        (_foreign(distill_model="teacher.pt"), "distill_model=teacher.pt"),
+        (_damage_record, "run.json is damaged"),
         (lambda _: Path("study/ciou/seed0/weights/last.pt").write_bytes(b"PK"), "damaged"),
     ],
 )
@@ -271,6 +285,26 @@ def test_scores_are_kept_until_what_they_rest_on_changes(words, own_data, monkey
     Path("data/held_out/labels/1_*.txt").write_text("")
     assert predictions("split=test") == 4 and report_of()[0]["slices"][0]["objects"] == 4
     assert predictions("split=test", "iou=0.5") == 4
+    own_data.write_text(own_data.read_text().replace("007", "bar"))  # without pretrained weights a name is only a name
+    assert predictions("split=test", "iou=0.5") == 0 and "| bar | 2 |" in report_of()[1]
+
+
+@pytest.mark.slow
+def test_weights_that_must_be_fetched_and_the_class_names_that_they_go_by(interrupted, own_data, monkeypatch, no_plots):
+    def fetch(url, file, **_):
+        shutil.copy(interrupted.project / "stock/seed0/weights/last.pt", file)
+
+    def study():
+        return compare(TINY, own_data, seeds=1, epochs=1, conf=0.01, **QUICK | {"pretrained": "yolo11n.pt"})
+
+    monkeypatch.setattr("ultralytics.utils.downloads.safe_download", fetch)
+    assert study() == study()
+    own_data.write_text(own_data.read_text().replace("007", "bar"))
+    with pytest.raises(ValueError, match="the name '007' for class 0"):
+        study()
+    shutil.copy(interrupted.project / "ciou/seed0/weights/last.pt", "yolo11n.pt")
+    with pytest.raises(ValueError, match="another model file"):
+        study()
 
 
 @pytest.mark.slow
@@ -310,6 +344,7 @@ def test_a_users_own_layer_and_kind_from_python(interrupted, monkeypatch, no_plo
             "wiou_v3,alpha=1.9to1.7",
         ]
         assert torch.load("study/wise/seed0/weights/last.pt", weights_only=False)["train_args"]["box"] == 10
+        assert "| wise | wiou_v3,alpha=1.9to1.7 | box=10 |" in report_of()[1]
         assert "\n'=mine,0,all," in Path("study/report.csv").read_text(encoding="utf-8")
         sent = pickle.dumps(Layers.of([sys.modules["own_parts"]]))  # as to the ranks of several GPUs
         del tasks.Doubled
@@ -358,6 +393,7 @@ def test_segment_and_pose_models_are_scored_on_their_boxes(task, head, labels, c
         (["loss=ciou", "loss=giou,single_cls=True"], "cannot have its own single_cls"),
         (["loss=ciou", "loss=giou,seed=3"], "does not take seed"),
         (["loss=ciou", "loss=giou,batch=-1"], "give a number"),
+        (["loss=ciou,model=a/tiny.yaml", "loss=ciou,model=b/tiny.yaml"], "would share a folder"),
         (["epochs=3.5"], "epochs=3.5"),
         (["lambda_dist=5"], "belongs to one loss"),
         (["seeds=0"], "seeds must be"),
@@ -388,6 +424,43 @@ def test_a_data_set_without_objects_is_refused(tmp_path):
     with pytest.raises(SystemExit, match=r"no labelled object|No labels"):
         main(command(make_data(tmp_path / "empty", labelled=0)))
     assert not Path("study").exists()
+
+
+def test_an_argument_given_twice_is_refused():
+    with pytest.raises(SystemExit, match=r"box is given twice, as 5 and 10.*loss=ciou,box=10"):
+        cli.main(["compare", "box=5", "box=10"])
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("data.yaml", "{train: images, val: images, names: {1: bar, 2: post}}", "class indices 0-1"),
+        ("data.yaml", "{train: 2024, val: images, names: [bar, post]}", "'train' must be"),
+        ("labels/0_*.txt", "0 32 32 10 10", "No valid images.*non-normalized"),
+    ],
+)
+def test_a_data_set_that_cannot_be_read_is_refused(file, text, message, tmp_path):
+    data = make_data(tmp_path / "data", images=1)
+    Path("data", file).write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        main(command(data))
+
+
+def test_images_that_ultralytics_leaves_out_are_named_and_a_fraction_is_kept_to(tmp_path):
+    arguments = {"model": TINY, "data": make_data(tmp_path / "data"), "fraction": [1, 0.5]}
+    Path("data/labels/3_*.txt").write_text("0 0,5 0,5 0,2 0,2")
+    study = Study(Path("study"), make_arms(api.DEFAULT_LOSSES, {}, []), 1, arguments, Layers({}))
+    assert [text.partition(":")[0] for text in study.warnings] == [
+        "In the train split, 1 of 8 images are left out, such as 3_*.png",
+        "In the val split, 1 of 4 images are left out, such as 3_*.png",
+    ]
+
+
+def test_other_mirrored_keypoints_make_another_data_set(tmp_path):
+    data = Path(make_data(tmp_path / "data", "pose"))
+    before = load_split({"data": data, "task": "pose"}, "train").digest()
+    data.write_text(json.dumps(json.loads(data.read_text()) | {"flip_idx": [0]}))
+    assert load_split({"data": data, "task": "pose"}, "train").digest() != before
 
 
 def test_help_lists_the_commands_own_arguments(capsys):
