@@ -95,7 +95,7 @@ class BuildKernels(build_ext):
             return self.compiler.compile(
                 ["csrc/cpu_simd.cpp"],
                 output_dir=str(Path(self.build_temp, name)),
-                macros=[("SMOOTHCIOU_LANES", str(lanes)), ("SMOOTHCIOU_ENTRY", f"sum_rows_{name}")],
+                macros=[("SMOOTHCIOU_LANES", str(lanes)), ("SMOOTHCIOU_SET", name)],
                 extra_postargs=[*self.flags, *flags, *scheduling],
             )
 

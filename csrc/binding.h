@@ -11,22 +11,20 @@
 #ifndef SMOOTHCIOU_SOURCES_DIGEST
 #define SMOOTHCIOU_SOURCES_DIGEST unknown
 #endif
-#define SMOOTHCIOU_QUOTE(text) #text
-#define SMOOTHCIOU_TEXT(macro) SMOOTHCIOU_QUOTE(macro)
 
 namespace smoothciou {
 
-// Operands first, in the order of `operands` below.
-constexpr const char* kKeywords[] = {"pred", "target", "weight", "mask", "divisor", "upstream", "loss",
-                                     "count", "grad_pred", "grad_target", "settings", "options", "shape", "driver"};
-enum Keyword : size_t { kSettings = 10, kOptions, kShape, kDriver, kKeywordCount };
+// A Call's operands first, in the order of `operands` below.
+constexpr const char* kKeywords[] = {"pred",      "target",      "weight",   "mask",    "divisor", "upstream", "loss", "count",
+                                     "grad_pred", "grad_target", "settings", "options", "shape",   "driver",   "kept"};
+enum Keyword : size_t { kUpstream = 5, kGradPred = 8, kSettings = 10, kOptions, kShape, kDriver, kKept, kKeywordCount };
 static_assert(std::size(kKeywords) == kKeywordCount);
 // Python interns the keywords of a call too, so that comparing addresses finds them.
 static PyObject* interned_keywords[kKeywordCount];
 
 template <size_t count>
 void read_integers(PyObject* tuple, long long (&values)[count], size_t at_least = count) {
-  const size_t size = PyTuple_CheckExact(tuple) ? size_t(PyTuple_Size(tuple)) : 0;
+  const size_t size = tuple && PyTuple_CheckExact(tuple) ? size_t(PyTuple_Size(tuple)) : 0;
   if (size < at_least || size > count) return PyErr_SetString(PyExc_TypeError, "a tuple of integers has the wrong length");
   for (size_t i = 0; i < size; ++i) values[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, Py_ssize_t(i)));
 }
@@ -40,20 +38,24 @@ inline Operand to_operand(PyObject* object) {
   return {reinterpret_cast<void*>(uintptr_t(v[0])), DType(v[1]), v[2], v[3], v[4], v[5], 0.0};
 }
 
+// Sorts a call's arguments by keyword. Those that it left out stay null.
+inline void read_keywords(PyObject* const* args, Py_ssize_t positional, PyObject* keywords, PyObject* (&given)[kKeywordCount]) {
+  if (positional || !keywords) return PyErr_SetString(PyExc_TypeError, "the extension takes only keywords");
+  for (Py_ssize_t at = 0, size = PyTuple_Size(keywords); at < size; ++at) {
+    PyObject* name = PyTuple_GetItem(keywords, at);
+    size_t place = 0;
+    while (place < kKeywordCount && interned_keywords[place] != name) ++place;
+    if (place == kKeywordCount) return PyErr_SetString(PyExc_TypeError, "the extension has no such keyword");
+    given[place] = args[at];
+  }
+}
+
 // `driver` takes the driver's own integers. Returns false with a Python error set.
 template <size_t count>
 bool parse_call(PyObject* const* args, Py_ssize_t positional, PyObject* keywords, Call& call, long long (&driver)[count]) {
   PyObject* given[kKeywordCount] = {};
-  bool known = !positional && keywords;
-  for (Py_ssize_t at = 0, size = known ? PyTuple_Size(keywords) : 0; at < size; ++at) {
-    PyObject* name = PyTuple_GetItem(keywords, at);
-    size_t place = 0;
-    while (place < kKeywordCount && interned_keywords[place] != name) ++place;
-    if (place < kKeywordCount) given[place] = args[at];
-    else known = false;
-  }
-  if (!(known && given[kOptions] && given[kShape] && given[kDriver] && given[kSettings] &&
-        PyTuple_CheckExact(given[kSettings]) && PyTuple_Size(given[kSettings]) <= kMostSettings)) {
+  read_keywords(args, positional, keywords, given);
+  if (!(given[kSettings] && PyTuple_CheckExact(given[kSettings]) && PyTuple_Size(given[kSettings]) <= kMostSettings)) {
     PyErr_SetString(PyExc_TypeError, "the extension does not take these arguments");
     return false;
   }

@@ -11,6 +11,9 @@
 #include <cuda_fp16.h>
 #endif
 
+#define SMOOTHCIOU_QUOTE(text) #text
+#define SMOOTHCIOU_TEXT(macro) SMOOTHCIOU_QUOTE(macro)
+
 namespace smoothciou {
 
 // Numbered as DTYPES in smoothciou_kernels/core/backends/native.py.

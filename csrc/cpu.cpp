@@ -16,19 +16,25 @@ namespace smoothciou {
 constexpr int64_t kChunkRows = 16384;
 constexpr int64_t kChunksPerThread = 2;  // less work than this does not pay for starting a thread
 
+static void scale_rows(const Scaling& scaling, int64_t begin, int64_t end) {
+  with_floats(scaling.grad, [&](auto* grad) {
+    for (int64_t at = 4 * begin; at < 4 * end; ++at) encode(scaling.kept[at] * scaling.upstream, grad[at]);
+  });
+}
+
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
     std::vector<InstructionSet> found;
 #ifdef SMOOTHCIOU_HAS_AVX512
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) found.push_back({"avx512", sum_rows_avx512});
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) found.push_back(avx512);
 #endif
 #ifdef SMOOTHCIOU_HAS_AVX2
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", sum_rows_avx2});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(avx2);
 #endif
 #ifdef SMOOTHCIOU_HAS_PORTABLE
-    found.push_back({"portable", sum_rows_portable});
+    found.push_back(portable);
 #endif
-    found.push_back({"scalar", sum_rows<float>});
+    found.push_back({"scalar", sum_rows<float>, scale_rows});
     return found;
   }();
   return sets;
@@ -46,20 +52,19 @@ static void prefer_huge_pages([[maybe_unused]] const Operand& grad, [[maybe_unus
 #endif
 }
 
-static Totals sum_chunks(const Call& call, SumRows* sum, int max_threads) {
-  const int64_t chunks = (call.rows + kChunkRows - 1) / kChunkRows;
+// Calls `use` with each chunk's first row and its end.
+template <class Use>
+static void share_chunks(int64_t rows, int max_threads, Use use) {
+  const int64_t chunks = (rows + kChunkRows - 1) / kChunkRows;
   const int64_t threads = std::max<int64_t>(1, std::min<int64_t>(max_threads, chunks / kChunksPerThread));
-  prefer_huge_pages(call.grad_pred, call.rows);
-  prefer_huge_pages(call.grad_target, call.rows);
-  std::vector<Totals> partials(chunks);
   // Each thread takes one stretch, so that no two fault in the same page of a fresh output.
   const auto work = [&](int64_t thread) {
     for (int64_t chunk = chunks * thread / threads; chunk < chunks * (thread + 1) / threads; ++chunk) {
-      partials[chunk] = sum(call, chunk * kChunkRows, std::min(call.rows, (chunk + 1) * kChunkRows));
+      use(chunk * kChunkRows, std::min(rows, (chunk + 1) * kChunkRows));
     }
   };
   std::vector<std::thread> helpers;
-  helpers.reserve(threads);
+  helpers.reserve(threads - 1);
   for (int64_t thread = 1; thread < threads; ++thread) {
     try {
       helpers.emplace_back(work, thread);
@@ -69,6 +74,13 @@ static Totals sum_chunks(const Call& call, SumRows* sum, int max_threads) {
   }
   work(0);
   for (std::thread& helper : helpers) helper.join();
+}
+
+static Totals sum_chunks(const Call& call, SumRows* sum, int max_threads) {
+  prefer_huge_pages(call.grad_pred, call.rows);
+  prefer_huge_pages(call.grad_target, call.rows);
+  std::vector<Totals> partials((call.rows + kChunkRows - 1) / kChunkRows);
+  share_chunks(call.rows, max_threads, [&](int64_t begin, int64_t end) { partials[begin / kChunkRows] = sum(call, begin, end); });
   Totals totals{0, 0};
   for (const Totals& partial : partials) totals = {totals.loss + partial.loss, totals.count + partial.count};
   return totals;
@@ -80,6 +92,11 @@ void run_on_cpu(const Call& call, const InstructionSet& instruction_set, int max
   if (!reduces(call)) return;
   if (call.in_float64()) write_reduced<double>(call, totals);
   else write_reduced<float>(call, totals);
+}
+
+void run_on_cpu(const Scaling& scaling, const InstructionSet& instruction_set, int max_threads) {
+  prefer_huge_pages(scaling.grad, scaling.rows);
+  share_chunks(scaling.rows, max_threads, [&](int64_t begin, int64_t end) { instruction_set.scale_rows(scaling, begin, end); });
 }
 
 }  // namespace smoothciou

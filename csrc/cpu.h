@@ -7,17 +7,29 @@
 
 namespace smoothciou {
 
+// A float32 gradient that forward kept, to be multiplied by `upstream` and only then rounded into `grad`.
+struct Scaling {
+  const float* kept;
+  float upstream;
+  Operand grad;
+  int64_t rows;
+};
+
 using SumRows = Totals(const Call& call, int64_t begin, int64_t end);
-SumRows sum_rows_portable, sum_rows_avx2, sum_rows_avx512;
+using ScaleRows = void(const Scaling& scaling, int64_t begin, int64_t end);
 
 struct InstructionSet {
   const char* name;
   SumRows* sum_rows;
+  ScaleRows* scale_rows;
 };
+
+extern const InstructionSet portable, avx2, avx512;
 
 // Those that were built and that this CPU has, fastest first.
 const std::vector<InstructionSet>& instruction_sets();
 
 void run_on_cpu(const Call& call, const InstructionSet& instruction_set, int max_threads);
+void run_on_cpu(const Scaling& scaling, const InstructionSet& instruction_set, int max_threads);
 
 }  // namespace smoothciou

@@ -4,22 +4,38 @@
 
 using namespace smoothciou;
 
-static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
-  Call call;
-  long long driver[2];
-  if (!parse_call(args, positional, keywords, call, driver)) return nullptr;
+template <class Work>
+static PyObject* run_without_gil(const Work& work, const long long (&driver)[2]) {
   const auto [instruction_set, max_threads] = driver;
   if (size_t(instruction_set) >= instruction_sets().size()) return PyErr_Format(PyExc_ValueError, "no such instruction set");
   bool failed = false;
   Py_BEGIN_ALLOW_THREADS
   try {
-    run_on_cpu(call, instruction_sets()[instruction_set], int(max_threads));
+    run_on_cpu(work, instruction_sets()[instruction_set], int(max_threads));
   } catch (const std::bad_alloc&) {
     failed = true;
   }
   Py_END_ALLOW_THREADS
   if (failed) return PyErr_NoMemory();
   Py_RETURN_NONE;
+}
+
+static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
+  Call call;
+  long long driver[2];
+  return parse_call(args, positional, keywords, call, driver) ? run_without_gil(call, driver) : nullptr;
+}
+
+static PyObject* scale(PyObject*, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
+  PyObject* given[kKeywordCount] = {};
+  long long kept[1] = {}, shape[1] = {}, driver[2] = {};
+  read_keywords(args, positional, keywords, given);
+  read_integers(given[kKept], kept);
+  read_integers(given[kShape], shape);
+  read_integers(given[kDriver], driver);
+  const Scaling scaling{reinterpret_cast<const float*>(uintptr_t(kept[0])), float(to_operand(given[kUpstream]).number),
+                        to_operand(given[kGradPred]), shape[0]};
+  return PyErr_Occurred() ? nullptr : run_without_gil(scaling, driver);
 }
 
 static PyObject* instruction_set_names(PyObject*, PyObject*) {
@@ -33,6 +49,7 @@ static PyObject* instruction_set_names(PyObject*, PyObject*) {
 
 static PyMethodDef methods[] = {
     {"run", as_method(run), METH_FASTCALL | METH_KEYWORDS, "run(**call, driver=(instruction_set, max_threads))"},
+    {"scale", as_method(scale), METH_FASTCALL | METH_KEYWORDS, "scale(kept=, upstream=, grad_pred=, shape=, driver=)"},
     {"instruction_sets", instruction_set_names, METH_NOARGS, "The names of the usable instruction sets, fastest first."},
     {}};
 

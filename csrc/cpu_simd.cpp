@@ -1,4 +1,4 @@
-// The float32 CPU kernel, compiled once for each instruction set with SMOOTHCIOU_LANES and SMOOTHCIOU_ENTRY defined.
+// The float32 CPU kernel, compiled once for each instruction set with SMOOTHCIOU_LANES and SMOOTHCIOU_SET defined.
 #include "cpu.h"
 #include "tile.h"
 #include "twin.h"
@@ -98,9 +98,7 @@ float finish_losses(float* loss, const float* weight, const Tile& tile) {
   return total;
 }
 
-}  // namespace
-
-Totals SMOOTHCIOU_ENTRY(const Call& call, int64_t begin, int64_t end) {
+Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
   alignas(64) float pred[4 * kTile], target[4 * kTile], grad_pred[4 * kTile], grad_target[4 * kTile];
   alignas(64) float weight[kTile], gain[kTile], loss[kTile];
   float settings[kMostSettings];
@@ -134,5 +132,19 @@ Totals SMOOTHCIOU_ENTRY(const Call& call, int64_t begin, int64_t end) {
   }
   return totals;
 }
+
+void scale_rows(const Scaling& scaling, int64_t begin, int64_t end) {
+  alignas(64) float scaled[kTile];
+  const float upstream = scaling.upstream;
+  for (int64_t first = 4 * begin; first < 4 * end; first += kTile) {
+    const int count = int(4 * end - first < kTile ? 4 * end - first : kTile);
+    for (int i = 0; i < count; ++i) scaled[i] = scaling.kept[first + i] * upstream;
+    with_floats(scaling.grad, [&](auto* grad) { encode_all(scaled, grad + first, count); });
+  }
+}
+
+}  // namespace
+
+const InstructionSet SMOOTHCIOU_SET{SMOOTHCIOU_TEXT(SMOOTHCIOU_SET), sum_rows, scale_rows};
 
 }  // namespace smoothciou

@@ -23,6 +23,7 @@ from .helpers import (
     pairs,
     shortest_side,
 )
+from .routes import INSTRUCTION_SETS, only_routes
 
 BUILT = list(FORMULAS.values())[: SANITIZED_FORMULAS if "SMOOTHCIOU_TEST_BUILD" in os.environ else None]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float32, torch.float64]
@@ -139,6 +140,19 @@ def test_broadcast_gradients_are_summed_before_they_are_rounded(route):
     found = box_loss_and_grad(pred, target, backend=route.backend, **options)
     assert found[1].dtype == torch.float16
     assert_matches(found, expected[:2], side)
+
+
+@only_routes(*INSTRUCTION_SETS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(0,), (1,), (5, 13), (66_001,)])
+def test_a_kept_gradient_is_scaled_and_then_rounded(route, dtype, shape, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    pred, target = (boxes[1:].view(*shape, 4) for boxes in pairs(math.prod(shape) + 1, "cxcywh"))
+    half = pred.to(dtype).requires_grad_()
+    wide = box_loss_and_grad(half.float(), target, box_format="cxcywh", backend=route.backend)[1]
+    for scale in (-7.5, 2.0**16, 2.0**40, math.nan):  # the largest overflows float16, which a GradScaler must see
+        (grad,) = torch.autograd.grad(route.loss(half, target, "cxcywh"), half, torch.tensor(scale))
+        torch.testing.assert_close(grad, (wide * scale).to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("rows", [100, 8200])

@@ -32,7 +32,7 @@ def test_random_layouts_stay_in_bounds(tmp_path):
     (source / "kinds.h").write_text("".join(kept))
     lanes, *instructions = WIDEST.get(torch.backends.cpu.get_cpu_capability(), (4,))
     flags = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", *instructions)
-    defines = (f"-DSMOOTHCIOU_LANES={lanes}", "-DSMOOTHCIOU_ENTRY=sum_rows_portable", "-DSMOOTHCIOU_HAS_PORTABLE")
+    defines = (f"-DSMOOTHCIOU_LANES={lanes}", "-DSMOOTHCIOU_SET=portable", "-DSMOOTHCIOU_HAS_PORTABLE")
     sources = (source / name for name in ("cpu_module.cpp", "cpu.cpp", "cpu_simd.cpp"))
     subprocess.run([*builds.EXTENSION, *flags, *defines, *sources, "-o", tmp_path / "_cpu.so"], check=True)
     env = {

@@ -22,8 +22,6 @@ from .options import Options
 from .plan import Plan, can_be_planned, key_of, plans
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-# Elements. Beyond this, fresh memory for a half-precision gradient in float32 costs more than computing it again.
-_MOST_KEPT_OF_HALF = 1 << 19
 
 
 def loss(
@@ -97,9 +95,8 @@ class FusedLoss(torch.autograd.Function):
     def forward(ctx: Any, pred: Tensor, target: Tensor, launch: Launch, inputs: tuple[Any, ...]) -> Any:  # type: ignore[override]
         _, _, weight, mask, settings, divisor = inputs
         keeps = launch.keeps_gradient and mask is None and not target.requires_grad
-        keeps = keeps and (pred.numel() <= _MOST_KEPT_OF_HALF or pred.itemsize > 2)
         value, count, grad, _ = launch.run(inputs, None, LOSS_AND_WIDE_GRAD if keeps else LOSS)
-        ctx.state = launch, settings, divisor if count is None else count, grad
+        ctx.state = launch, settings, divisor if count is None else count, grad, pred.dtype
         if launch.kernel.is_on_gpu:  # so that autograd notices if one is changed before backward
             ctx.save_for_backward(
                 pred, target, weight, mask, *[x for x in (*settings, divisor) if isinstance(x, Tensor)]
@@ -110,7 +107,7 @@ class FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        launch, settings, divisor, grad = ctx.state
+        launch, settings, divisor, grad, dtype = ctx.state
         if (
             is_observed()
             or is_grad_enabled()
@@ -122,8 +119,8 @@ class FusedLoss(torch.autograd.Function):
             saved = Inputs(pred, target, weight, mask, settings, divisor)
             return (*ops.box_gradients(launch.options, saved, upstream, ctx.needs_input_grad[:2]), None, None)
         if grad is not None:
-            ctx.state = launch, settings, divisor, None  # it is given away, so another backward computes anew
-            return grad.mul_(upstream), None, None, None
+            ctx.state = launch, settings, divisor, None, dtype  # it is given away, so another backward computes anew
+            return launch.scaled(grad, upstream, dtype), None, None, None
         inputs = (*ctx.saved_tensors[:4], settings, divisor)
         return (*launch.run(inputs, upstream, GRADIENTS[ctx.needs_input_grad[:2]])[2:], None, None)
 

@@ -91,6 +91,10 @@ class Launch:
         """Computes what is wanted of these `Inputs`, outside autograd. Gradients are multiplied by `upstream`."""
         raise NotImplementedError
 
+    def scaled(self, kept: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
+        """Where it `keeps_gradient`: that gradient times `upstream`, for a `pred` of `dtype`. It may overwrite `kept`."""
+        raise NotImplementedError
+
     def default_divisor(self, rows: int, mask: Tensor | None, wanted: Wanted) -> Scalar | None:
         """Without `avg_factor`. None if the kernel counts for itself."""
         if not self.averages:

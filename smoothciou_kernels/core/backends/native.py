@@ -77,7 +77,7 @@ class NativeLaunch(Launch):
         if kernel.is_on_gpu:
             settings = tuple([value if type(value) is float else _scalar(value, alive) for value in settings])
         driver, _partials = kernel.driver(pred, rows, self.reduces and wanted.loss)
-        kernel.launch(
+        kernel.module.run(
             options=self.codes,
             shape=(rows, layout.inner, layout.middle),
             pred=(address_of(pred), _CODES[pred_dtype], *layout.pred),
@@ -95,13 +95,28 @@ class NativeLaunch(Launch):
         )
         return loss, count, grad_pred, grad_target
 
+    def scaled(self, kept: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
+        """To half precision in one pass, where torch would take two."""
+        if dtype is float32 or kept.dtype is float64:
+            return kept.mul_(upstream)
+        kernel, rows = self.kernel, kept.numel() // 4
+        grad = empty_gradient(kept, rows, dtype, kernel.empty)
+        kernel.module.scale(
+            kept=(kept.data_ptr(),),
+            upstream=upstream.tolist(),
+            grad_pred=(grad.data_ptr(), _CODES[dtype]),
+            shape=(rows,),
+            driver=kernel.driver(kept, rows, False)[0],
+        )
+        return grad
+
 
 class NativeKernel(Kernel):
     name = "native"
     index = -1
 
     def __init__(self, module: ModuleType, device: torch.device) -> None:
-        self.launch, self.device = module.run, device
+        self.module, self.device = module, device
         self.empty = compat.empty_on_gpu if device.type == "cuda" else compat.empty_on_cpu
 
     def prepare(self, options: Options, settings: Sequence[Scalar]) -> Launch:
