@@ -53,7 +53,7 @@ def emulated():
     """SMOOTHCIOU_TEST_ARCH picks another GPU, and SMOOTHCIOU_TEST_APPROXIMATION the worst errors that one may make."""
     if sys.platform != "linux" or torch.cuda.is_available():
         pytest.skip("the emulator needs Linux, and no real GPU")
-    pytest.importorskip("triton", minversion="3.4")
+    pytest.importorskip("triton", minversion="3.3")
     from .rigs.gpu import the_gpu
     from .rigs.ptx.emulator import Settings
 

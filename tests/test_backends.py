@@ -75,12 +75,12 @@ def extension(emulator):
         pytest.skip(str(error))
 
 
-@pytest.mark.parametrize("cause", ["None in sys.modules", "3.3.1 is older than 3.4"])
+@pytest.mark.parametrize("cause", ["None in sys.modules", "3.2.0 is older than 3.3"])
 def test_without_a_usable_triton_a_gpu_takes_the_extension(extension, untried, monkeypatch, cause):
     if "None" in cause:
         monkeypatch.setitem(sys.modules, "triton", None)
     else:
-        monkeypatch.setattr("triton.__version__", "3.3.1")
+        monkeypatch.setattr("triton.__version__", "3.2.0")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_right(loss)
@@ -198,7 +198,7 @@ def test_no_private_name_of_torch_is_used_elsewhere():
 
 @pytest.mark.slow
 def test_tritons_interpreter_runs_it_on_a_cpu():
-    pytest.importorskip("triton", minversion="3.4")
+    pytest.importorskip("triton", minversion="3.3")
     code = """if True:
         import torch
         from smoothciou_kernels import box_loss_and_grad, kinds

@@ -27,7 +27,7 @@ def _assumed(*_: object) -> bool:
     return True
 
 
-def _empty_on(device: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+def empty_on(device: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """As Inductor's generated code allocates: without the dispatcher, and on the current GPU."""
     return _private(
         "torch._C",
@@ -45,7 +45,6 @@ if not hasattr(forward_ad, "_current_level"):
 
 # True of the upstream gradient under `autograd.grad(is_grads_batched=True)`.
 is_batched: Callable[[Tensor], bool] = _private("torch._C", "_functorch.is_legacy_batchedtensor", _assumed)
-empty_on_cpu, empty_on_gpu = _empty_on("cpu"), _empty_on("cuda")
 current_device: Callable[[], int] = _private("torch._C", "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = _private(
     "torch._C", "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -78,6 +77,10 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def triton_version() -> tuple[int, ...]:
+    return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
+
+
 def triton_is_interpreted(function: Any) -> bool:
     """Of a function under `triton.jit`."""
     return type(function).__name__ == "InterpretedFunction"
@@ -100,9 +103,9 @@ def _triton_targets_blackwell() -> bool:
     return target is None or (target().backend == "cuda" and target().arch >= 100)
 
 
-def triton_may_abort(version: tuple[int, ...]) -> bool:
+def triton_may_abort() -> bool:
     """Whether compiling a formula that nobody has tried could end the process, `triton_compiling` notwithstanding."""
-    return version >= (3, 8) and _triton_targets_blackwell() and _llvm_with_slp_switch() is None
+    return triton_version() >= (3, 8) and _triton_targets_blackwell() and _llvm_with_slp_switch() is None
 
 
 @contextlib.contextmanager
@@ -128,19 +131,19 @@ def triton_compiling() -> Iterator[None]:
             llvm.optimize_module = optimise
 
 
-def triton_launch_of(variant: Any, version: tuple[int, ...]) -> Callable[..., bool] | None:
+def triton_launch_of(variant: Any) -> Callable[..., bool] | None:
     """Launches a compiled kernel without Triton's search for it, and says whether it did. None if it never can."""
-    knobs = _private("triton", "knobs.runtime", None)
+    hooks = _private("triton", "knobs.runtime", type(variant))  # Triton 3.3 keeps them on the kernel's class
     names = ("run", "function", "packed_metadata")
     # On ROCm, Triton also specialises on the size of each storage, so it must pick the variant itself.
-    if torch.version.hip or version > (3, 9) or not hasattr(knobs, "launch_enter_hook"):
+    if torch.version.hip or triton_version() > (3, 9) or not hasattr(hooks, "launch_enter_hook"):
         return None
     if not all(hasattr(variant, name) for name in names):
         return None
     run, function, metadata = (getattr(variant, name) for name in names)
 
     def launch(grid: tuple[int, int, int], stream: int, arguments: Iterable[Any]) -> bool:
-        hook = knobs.launch_enter_hook
+        hook = hooks.launch_enter_hook
         if getattr(hook, "calls", hook):  # a profiler's, which only Triton's own launch serves
             return False
         run(*grid, stream, function, metadata, None, None, None, *arguments)

@@ -11,7 +11,7 @@ from smoothciou_kernels import BoxLoss, backends, box_loss
 from ..helpers import assert_matches, differentiate, every_formula, oracle, pairs, shortest_side
 from ..routes import EMULATED, only_routes
 
-pytest.importorskip("triton", minversion="3.4")
+pytest.importorskip("triton", minversion="3.3")
 from smoothciou_kernels.core.backends.triton.kernel import box_loss_kernel
 
 from ..rigs.gpu import STREAM
@@ -64,11 +64,12 @@ def test_every_launch_goes_to_the_current_stream(route, emulator):
 
 
 def test_a_profilers_hook_sees_every_launch(emulator, monkeypatch):
-    from triton import knobs
+    import triton
 
+    hooks = triton.knobs.runtime if hasattr(triton, "knobs") else triton.compiler.CompiledKernel
     boxes, seen = torch.rand(2, 9, 4), []
     expected = [loss(*boxes) for _ in range(2)]
-    monkeypatch.setattr(knobs.runtime, "launch_enter_hook", seen.append)
+    monkeypatch.setattr(hooks, "launch_enter_hook", seen.append)
     assert [loss(*boxes) for _ in range(2)] == expected and len(seen) == 2
 
 

@@ -12,7 +12,7 @@ from smoothciou_kernels import box_loss, box_loss_and_grad
 
 from ..helpers import every_formula, run_python
 
-pytest.importorskip("triton", minversion="3.4")
+pytest.importorskip("triton", minversion="3.3")
 from bench import machine_code
 
 from ..rigs.gpu import TARGETS

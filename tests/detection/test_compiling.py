@@ -54,7 +54,7 @@ def main():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stand-in driver needs Linux")
 def test_every_kernel_compiles_without_spills_or_float_atomics(monkeypatch):
-    pytest.importorskip("triton", minversion="3.4")
+    pytest.importorskip("triton", minversion="3.3")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [sys.executable, "-c", f"from {__name__} import main; main()"]
     child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)

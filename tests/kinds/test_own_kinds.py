@@ -137,7 +137,7 @@ def test_one_that_changes_at_every_step_stops_being_compiled(emulator, monkeypat
 def test_where_the_abort_on_blackwell_cannot_be_prevented_nothing_is_compiled(emulator, monkeypatch):
     monkeypatch.setattr("smoothciou_kernels.core.compat._llvm_with_slp_switch", lambda: None)
     monkeypatch.setattr("smoothciou_kernels.core.compat._triton_targets_blackwell", lambda: True)
-    monkeypatch.setattr("smoothciou_kernels.core.backends.triton.VERSION", (3, 8))
+    monkeypatch.setattr("triton.__version__", "3.8.0")
     with pytest.warns(RuntimeWarning, match="could abort"):
         assert_right(loss, kind=lambda pair: pair.iou**5)
 

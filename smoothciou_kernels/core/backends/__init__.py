@@ -10,15 +10,16 @@ import torch
 
 from ...kinds.pair import Scalar
 from ...kinds.registry import resolve
+from .. import compat
 from ..options import Options
 from . import gpu, native, proof, reference
 from .interface import FailedError, Kernel, Launch, UnusableError
 
-OLDEST_TRITON = (3, 4)
+OLDEST_TRITON = (3, 3)  # the first whose kernels take tuples
 TRITON_CURE = (
     "run `pip install triton-windows`, in the release that matches torch"
     if sys.platform == "win32"
-    else "it comes with torch's GPU builds for Linux, from torch 2.8; on Windows, install triton-windows"
+    else "it comes with torch's GPU builds for Linux, from torch 2.7; on Windows, install triton-windows"
 )
 _loaded: dict[tuple[str, torch.device], Kernel | UnusableError] = {}
 _warned: set[str] = set()
@@ -33,7 +34,7 @@ def warn_once(message: str) -> None:
 def _load_triton(device: torch.device) -> Kernel:
     try:
         version = importlib.import_module("triton").__version__
-        if tuple(map(int, version.split(".")[:2])) < OLDEST_TRITON:
+        if compat.triton_version() < OLDEST_TRITON:
             raise ImportError(f"{version} is older than {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]}")
     except Exception as error:
         raise UnusableError(f"Triton cannot be imported ({error}); {TRITON_CURE}") from error

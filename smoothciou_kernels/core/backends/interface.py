@@ -92,7 +92,7 @@ class Launch:
         raise NotImplementedError
 
     def scaled(self, kept: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
-        """Where it `keeps_gradient`: that gradient times `upstream`, for a `pred` of `dtype`. It may overwrite `kept`."""
+        """If it `keeps_gradient`: that gradient times `upstream`, for boxes of `dtype`. It may overwrite `kept`."""
         raise NotImplementedError
 
     def default_divisor(self, rows: int, mask: Tensor | None, wanted: Wanted) -> Scalar | None:
@@ -101,7 +101,7 @@ class Launch:
             return 1.0
         if mask is None:
             return float(rows)
-        return None if wanted == LOSS else torch.count_nonzero(mask)
+        return None if counts_rows(self.options, mask, None, wanted) else torch.count_nonzero(mask)
 
 
 def compute_dtype(pred: Tensor, target: Tensor) -> torch.dtype:

@@ -117,7 +117,7 @@ class NativeKernel(Kernel):
 
     def __init__(self, module: ModuleType, device: torch.device) -> None:
         self.module, self.device = module, device
-        self.empty = compat.empty_on_gpu if device.type == "cuda" else compat.empty_on_cpu
+        self.empty = compat.empty_on(device.type)
 
     def prepare(self, options: Options, settings: Sequence[Scalar]) -> Launch:
         if not options.formula.kind.built_in:

@@ -16,7 +16,7 @@ from ...core.backends.triton.launcher import kernel
 from ...kinds import formulas
 from .. import types
 from ..types import Assigner, Assignment, Head, Labels
-from .geometry import anchor_points, boxes_in_pixels, decode, label_corners, load_four
+from .geometry import anchor_points, boxes_in_pixels, decode, label_corners, level_of, load_four
 from .layout import launch, layout_of
 
 ALPHA_EPS = tl.constexpr(formulas.ALPHA_EPS)
@@ -117,16 +117,16 @@ def decode_kernel(
 
 @triton.jit
 def cells_between(
-    low: tl.tensor, high: tl.tensor, cells: tl.tensor, STRIDE: tl.constexpr, SMALL: tl.constexpr
+    low: tl.tensor, high: tl.tensor, cells: tl.tensor, per_stride: tl.tensor, SMALL: tl.constexpr
 ) -> tl.tuple:
     """The first cell along one axis whose anchor lies strictly inside the search area, and how many do."""
     if len(SMALL) > 0:
         centre, size = 0.5 * (low + high), high - low
-        size = tl.where(size < SMALL[0], SMALL[1], size)
+        size = tl.where(size < list(SMALL)[0], list(SMALL)[1], size)  # noqa: RUF015  (as in `level_of`)
         low, high = centre - 0.5 * size, centre + 0.5 * size
     limit = cells.to(tl.float32)
-    first = tl.minimum(tl.maximum(tl.floor(low * (1.0 / STRIDE) - 0.5) + 1, 0.0), limit)
-    end = tl.minimum(tl.maximum(tl.ceil(high * (1.0 / STRIDE) - 0.5), first), limit)
+    first = tl.minimum(tl.maximum(tl.floor(low * per_stride - 0.5) + 1, 0.0), limit)
+    end = tl.minimum(tl.maximum(tl.ceil(high * per_stride - 0.5), first), limit)
     return first.to(tl.int32), (end - first).to(tl.int32)
 
 
@@ -137,9 +137,9 @@ def anchors_inside(
     """The anchors at these places in the list of those inside the box, and that list's length."""
     anchor, listed, start = place, 0, 0
     for level in tl.static_range(len(STRIDES)):
-        level_rows, level_columns = tl.cdiv(height, STRIDES[level]), tl.cdiv(width, STRIDES[level])
-        column, columns = cells_between(box[0], box[2], level_columns, STRIDES[level], SMALL)
-        row, rows = cells_between(box[1], box[3], level_rows, STRIDES[level], SMALL)
+        level_rows, level_columns, _, per_stride = level_of(height, width, STRIDES, level)
+        column, columns = cells_between(box[0], box[2], level_columns, per_stride, SMALL)
+        row, rows = cells_between(box[1], box[3], level_rows, per_stride, SMALL)
         cell, wrap = place - listed, tl.maximum(columns, 1)
         anchor = tl.where(cell >= 0, start + (row + cell // wrap) * level_columns + column + cell % wrap, anchor)
         listed += rows * columns

@@ -5,18 +5,24 @@ import triton.language as tl
 
 
 @triton.jit
+def level_of(height: tl.tensor, width: tl.tensor, STRIDES: tl.constexpr, LEVEL: tl.constexpr) -> tl.tuple:
+    """Its rows and columns, its stride, and the stride's inverse."""
+    STRIDE: tl.constexpr = list(STRIDES)[LEVEL]  # Triton 3.3 cannot index a constant tuple
+    return tl.cdiv(height, STRIDE), tl.cdiv(width, STRIDE), 1.0 * STRIDE, 1.0 / STRIDE
+
+
+@triton.jit
 def anchor_points(anchor: tl.tensor, height: tl.tensor, width: tl.tensor, STRIDES: tl.constexpr) -> tl.tuple:
     """Each anchor's x and y in cells, its stride, and the stride's inverse."""
     cell, columns = anchor, tl.full(anchor.shape, 1, tl.int32)
     stride, per_stride = tl.zeros(anchor.shape, tl.float32), tl.zeros(anchor.shape, tl.float32)
     start = 0
     for level in tl.static_range(len(STRIDES)):
+        level_rows, level_columns, level_stride, level_inverse = level_of(height, width, STRIDES, level)
         reached = anchor >= start
-        cell = tl.where(reached, anchor - start, cell)
-        columns = tl.where(reached, tl.cdiv(width, STRIDES[level]), columns)
-        stride = tl.where(reached, STRIDES[level] * 1.0, stride)
-        per_stride = tl.where(reached, 1.0 / STRIDES[level], per_stride)
-        start += tl.cdiv(height, STRIDES[level]) * tl.cdiv(width, STRIDES[level])
+        cell, columns = tl.where(reached, anchor - start, cell), tl.where(reached, level_columns, columns)
+        stride, per_stride = tl.where(reached, level_stride, stride), tl.where(reached, level_inverse, per_stride)
+        start += level_rows * level_columns
     return (cell % columns).to(tl.float32) + 0.5, (cell // columns).to(tl.float32) + 0.5, stride, per_stride
 
 

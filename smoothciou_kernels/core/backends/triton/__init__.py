@@ -18,7 +18,7 @@ from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wan
 from ..layout import PACKED, Layout, as_column, empty_gradient, lay_out
 from . import formulas
 from .kernel import box_loss_kernel, finish_kernel
-from .launcher import INTERPRETED, VERSION, Replay
+from .launcher import INTERPRETED, Replay
 
 # Of one function. Each takes a second to compile, so a constant that changes at every step must not go on doing so.
 MOST_VERSIONS = 16
@@ -83,6 +83,7 @@ class TritonLaunch(Launch):
                 tensors["count"] = count.new_empty(blocks) if blocks > 1 else count
 
         # The plan has fixed all else that picks a variant. Dtypes can still be swapped between forward and backward.
+        # A packed variant reads none of the layout's numbers.
         key = (wanted, pred_dtype, target_dtype, weight_dtype) if layout is PACKED else ()
         replay = self.replays.get(key)
         if not (replay and replay((blocks, 1, 1), tensors, tuples, numbers)):
@@ -107,7 +108,7 @@ class TritonKernel(Kernel):
 
     def __init__(self, device: torch.device, index: int) -> None:
         self.device, self.index = device, index
-        self.empty = compat.empty_on_gpu if device.type == "cuda" else compat.empty_on_cpu
+        self.empty = compat.empty_on(device.type)
         self.own: dict[tuple[Any, ...], Any] = {}  # users' formulas by their trace, or why one failed
         self.versions: defaultdict[Any, set[Any]] = defaultdict(set)
 
@@ -128,7 +129,7 @@ class TritonKernel(Kernel):
             raise FailedError(found)
         if found is not None:
             return found
-        if not INTERPRETED and compat.triton_may_abort(VERSION):
+        if not INTERPRETED and compat.triton_may_abort():
             raise UnusableError(f"{self.detail} could abort while it compiles {kind.name} for this GPU")
         code = getattr(kind.function, "__code__", None) or getattr(kind.function, "func", type(kind.function))
         if len(self.versions[code] - {key}) >= MOST_VERSIONS:

@@ -103,9 +103,10 @@ def box_loss_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """If several programs reduce, `loss` and `count` take one partial sum from each, for `finish_kernel`."""
-    WIDE: tl.constexpr = pred.dtype.element_ty == tl.float64 or target.dtype.element_ty == tl.float64
+    # Triton 3.3 has no `or` for constants.
+    WIDE: tl.constexpr = (pred.dtype.element_ty == tl.float64) | (target.dtype.element_ty == tl.float64)
     REAL: tl.constexpr = tl.float64 if WIDE else tl.float32
-    DROPS: tl.constexpr = mask is not None or weight is not None
+    DROPS: tl.constexpr = (mask is not None) | (weight is not None)
     numbers, divisor = scalars(settings, REAL), scalar(divisors[0], REAL)
     pred_strides = pred_row_stride, pred_column_stride, pred_middle_stride, pred_outer_stride
     target_strides = target_row_stride, target_column_stride, target_middle_stride, target_outer_stride

@@ -17,7 +17,6 @@ from torch import Tensor
 from ... import compat
 from ..layout import SURELY_ALLOCATED, address_of
 
-VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 Grid = tuple[int, int, int]
 
 
@@ -64,7 +63,7 @@ def _specialisation(member: float | Tensor) -> Any:
 
 
 class Replay:
-    """Launches a compiled variant again, with some arguments replaced by others of the same types."""
+    """Launches a compiled variant again, on other arguments of the same types. A number that is left out is 0."""
 
     def __init__(self, launch: Callable[..., bool], index: int, values: dict[str, Any], aligned: Sequence[str]) -> None:
         self.launch, self.index, self.values, self.aligned = launch, index, values, aligned
@@ -142,12 +141,12 @@ class Launcher:
                 address_of(tensor)
             with contextlib.nullcontext() if found in self.variants else compat.triton_compiling():
                 variant = self.function[grid](**self.for_triton(warps, arguments))
-            launch = None if known else compat.triton_launch_of(variant, VERSION)
+            launch = None if known else compat.triton_launch_of(variant)
             values = dict.fromkeys(self.names, 0) | {name: arguments[name] for name in self.constants}
             known = self.variants[found] = Replay(launch, index, values, aligned) if launch else known
         # A variant for misaligned tensors would serve aligned ones too, but more slowly.
         is_usual = all(name in aligned for name in self.aligned if name in tensors)
-        return Replay(known.launch, index, known.values | numbers, aligned) if known and is_usual else None
+        return known if is_usual else None
 
     def for_triton(self, warps: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of Triton's own launch."""
