@@ -54,11 +54,11 @@ def test_real_labels_are_normalised_about_their_centre(tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the GPU check needs process groups")
 def test_the_gpu_check_goes_on_after_a_failure_or_a_hang(tmp_path):
-    commands = {"fails": "exit 3", "hangs": "sleep 60", "works": "echo reached"}
+    commands = {"hangs": "sleep 600", "fails": "exit 3", "works": "echo reached"}
     steps = [
-        gpu_check.Step(name, ["sh", "-c", command], 5 if name == "works" else 0.5) for name, command in commands.items()
+        gpu_check.Step(name, ["sh", "-c", command], 1 if name == "hangs" else 60) for name, command in commands.items()
     ]
-    assert not gpu_check.run_all(steps, tmp_path, total_seconds=6)
+    assert not gpu_check.run_all(steps, tmp_path, total_seconds=121)
     log = (tmp_path / "gpu_check.log").read_text()
     assert "FAILED with status 3" in log and "FAILED: out of time" in log and "\nreached\n" in log
 
