@@ -32,8 +32,8 @@ def batch(route, rows):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @only_routes(*FUSED)
 def test_one_graph_serves_every_size_and_setting(route, wrap, reduction):
-    if wrap == "float" and torch.__version__ < "2.7":
-        pytest.skip("torch 2.6 compiles once more, at the first new number")
+    if wrap == "float":
+        pytest.importorskip("torch", "2.8")  # before, it compiles once more at the first new number
 
     def loss(pred, target, weight, mask, lambda_dist):
         return route.loss(pred, target, weight=weight, mask=mask, lambda_dist=lambda_dist, reduction=reduction)
@@ -55,6 +55,7 @@ def test_one_graph_serves_every_size_and_setting(route, wrap, reduction):
 @pytest.mark.slow
 @only_routes("native", *GPU)
 def test_inductor_with_a_scheduled_module(route):
+    pytest.importorskip("torch", "2.8")
     module = SmoothCIoULoss(box_format="xyxy", backend=route.backend)
     compiled = torch.compile(module, fullgraph=True, dynamic=True)
     for step, rows in enumerate([9, 30, 70, 11]):

@@ -25,7 +25,7 @@ def scalar(parts: tl.tuple, REAL: tl.constexpr) -> tl.tensor:
     """One member of a kernel's `tl.tuple` parameter: a pointer, or two parts of a number."""
     if len(parts) == 1:
         value = tl.load(parts[0]).to(REAL)
-    elif tl.float64 == REAL:
+    elif REAL == tl.float64:  # noqa: SIM300  (the other way round it is never true in Triton 3.3)
         value = tl.full((), parts[0], REAL) + tl.full((), parts[1], REAL)
     else:
         value = tl.full((), parts[0], REAL)
