@@ -14,10 +14,10 @@
 
 namespace smoothciou {
 
-// A Call's operands first, in the order of `operands` below.
-constexpr const char* kKeywords[] = {"pred",      "target",      "weight",   "mask",    "divisor", "upstream", "loss", "count",
-                                     "grad_pred", "grad_target", "settings", "options", "shape",   "driver",   "kept"};
-enum Keyword : size_t { kUpstream = 5, kGradPred = 8, kSettings = 10, kOptions, kShape, kDriver, kKept, kKeywordCount };
+// A Call's inputs first, in the order of `inputs` below.
+constexpr const char* kKeywords[] = {"pred",      "target",      "weight",   "mask",    "divisor", "upstream", "loss",   "count",
+                                     "grad_pred", "grad_target", "settings", "options", "rows",    "layout",   "driver", "kept"};
+enum Keyword : size_t { kUpstream = 5, kLoss, kCount, kGradPred, kGradTarget, kSettings, kOptions, kRows, kLayout, kDriver, kKept, kKeywordCount };
 static_assert(std::size(kKeywords) == kKeywordCount);
 // Python interns the keywords of a call too, so that comparing addresses finds them.
 static PyObject* interned_keywords[kKeywordCount];
@@ -29,13 +29,26 @@ void read_integers(PyObject* tuple, long long (&values)[count], size_t at_least 
   for (size_t i = 0; i < size; ++i) values[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, Py_ssize_t(i)));
 }
 
-// Nothing, a number, or (address, dtype, strides...).
-inline Operand to_operand(PyObject* object) {
+inline long long to_integer(PyObject* object) { return !object || object == Py_None ? 0 : PyLong_AsLongLong(object); }
+
+inline void* to_address(long long integer) { return reinterpret_cast<void*>(uintptr_t(integer)); }
+
+// Nothing, a number, or (address, dtype, row stride). The stride may be left out.
+inline Operand to_operand(PyObject* object, int64_t row_stride = 0) {
   if (!object || object == Py_None) return {nullptr, DType::float32, 0, 0, 0, 0, 1.0};
   if (!PyTuple_CheckExact(object)) return {nullptr, DType::float32, 0, 0, 0, 0, PyFloat_AsDouble(object)};
-  long long v[6] = {0, 0, 0, 1, 0, 0};
+  long long v[3] = {0, 0, row_stride};
   read_integers(object, v, 2);
-  return {reinterpret_cast<void*>(uintptr_t(v[0])), DType(v[1]), v[2], v[3], v[4], v[5], 0.0};
+  return {to_address(v[0]), DType(v[1]), v[2], 1, 0, 0, 0.0};
+}
+
+// Of boxes that are not packed: the four strides of pred, those of target, and the Nesting.
+inline void read_layout(PyObject* object, Call& call) {
+  long long v[10] = {4, 1, 0, 0, 4, 1, 0, 0, 0, 0};
+  if (object && object != Py_None) read_integers(object, v);
+  call.pred = {call.pred.data, call.pred.dtype, v[0], v[1], v[2], v[3], 0.0};
+  call.target = {call.target.data, call.target.dtype, v[4], v[5], v[6], v[7], 0.0};
+  call.nesting = {v[8], v[9]};
 }
 
 // Sorts a call's arguments by keyword. Those that it left out stay null.
@@ -59,19 +72,22 @@ bool parse_call(PyObject* const* args, Py_ssize_t positional, PyObject* keywords
     PyErr_SetString(PyExc_TypeError, "the extension does not take these arguments");
     return false;
   }
-  Operand* const operands[] = {&call.pred,     &call.target, &call.weight, &call.mask,      &call.divisor,
-                               &call.upstream, &call.loss,   &call.count,  &call.grad_pred, &call.grad_target};
-  for (size_t i = 0; i < std::size(operands); ++i) *operands[i] = to_operand(given[i]);
+  Operand* const inputs[] = {&call.pred, &call.target, &call.weight, &call.mask, &call.divisor, &call.upstream};
+  for (size_t i = 0; i < std::size(inputs); ++i) *inputs[i] = to_operand(given[i]);
+  read_layout(given[kLayout], call);
+  const DType real = call.in_float64() ? DType::float64 : DType::float32;
+  call.loss = {to_address(to_integer(given[kLoss])), real, 1, 1, 0, 0, 0.0};
+  call.count = {to_address(to_integer(given[kCount])), real, 1, 1, 0, 0, 0.0};
+  call.grad_pred = to_operand(given[kGradPred], 4), call.grad_target = to_operand(given[kGradTarget], 4);
   for (Py_ssize_t i = 0, size = PyTuple_Size(given[kSettings]); i < kMostSettings; ++i) {
     call.settings[i] = to_operand(i < size ? PyTuple_GetItem(given[kSettings], i) : nullptr);
   }
-  long long options[3] = {}, shape[3] = {};
+  long long options[3] = {};
   read_integers(given[kOptions], options);
-  read_integers(given[kShape], shape);
   read_integers(given[kDriver], driver);
   if (options[0] < 0 || options[0] >= kFormulas) PyErr_SetString(PyExc_ValueError, "the extension has no such kind");
   call.formula = {int(options[0])}, call.box_format = BoxFormat(options[1]), call.reduction = Reduction(options[2]);
-  call.rows = shape[0], call.nesting = {shape[1], shape[2]};
+  call.rows = to_integer(given[kRows]);
   return !PyErr_Occurred();
 }
 

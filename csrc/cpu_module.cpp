@@ -28,13 +28,11 @@ static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t positional, Py
 
 static PyObject* scale(PyObject*, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
   PyObject* given[kKeywordCount] = {};
-  long long kept[1] = {}, shape[1] = {}, driver[2] = {};
+  long long driver[2] = {};
   read_keywords(args, positional, keywords, given);
-  read_integers(given[kKept], kept);
-  read_integers(given[kShape], shape);
   read_integers(given[kDriver], driver);
-  const Scaling scaling{reinterpret_cast<const float*>(uintptr_t(kept[0])), float(to_operand(given[kUpstream]).number),
-                        to_operand(given[kGradPred]), shape[0]};
+  const Scaling scaling{static_cast<const float*>(to_address(to_integer(given[kKept]))),
+                        float(to_operand(given[kUpstream]).number), to_operand(given[kGradPred]), to_integer(given[kRows])};
   return PyErr_Occurred() ? nullptr : run_without_gil(scaling, driver);
 }
 
@@ -49,7 +47,7 @@ static PyObject* instruction_set_names(PyObject*, PyObject*) {
 
 static PyMethodDef methods[] = {
     {"run", as_method(run), METH_FASTCALL | METH_KEYWORDS, "run(**call, driver=(instruction_set, max_threads))"},
-    {"scale", as_method(scale), METH_FASTCALL | METH_KEYWORDS, "scale(kept=, upstream=, grad_pred=, shape=, driver=)"},
+    {"scale", as_method(scale), METH_FASTCALL | METH_KEYWORDS, "scale(kept=, upstream=, grad_pred=, rows=, driver=)"},
     {"instruction_sets", instruction_set_names, METH_NOARGS, "The names of the usable instruction sets, fastest first."},
     {}};
 

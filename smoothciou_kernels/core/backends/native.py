@@ -18,7 +18,7 @@ from .. import compat
 from ..options import BOX_FORMATS, REDUCTIONS, Options
 from . import gpu
 from .interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
-from .layout import address_of, as_column, empty_gradient, lay_out
+from .layout import PACKED, address_of, as_column, empty_gradient, lay_out
 
 # In the order of DType in csrc/call.h.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.int32, torch.int64)
@@ -43,7 +43,7 @@ class NativeLaunch(Launch):
         self.keeps_gradient = self.reduces and not kernel.is_on_gpu
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
-        """An operand is a number, or (address, dtype, strides...). The locals keep any copy alive until the launch."""
+        """An operand is a number, or (address, dtype, stride). The locals keep any copy alive until the launch."""
         pred, target, weight, mask, settings, divisor = inputs
         kernel, size, pred_dtype, target_dtype = self.kernel, pred.numel(), pred.dtype, target.dtype
         if kernel.is_on_gpu and compat.current_device() != kernel.index:
@@ -79,18 +79,19 @@ class NativeLaunch(Launch):
         driver, _partials = kernel.driver(pred, rows, self.reduces and wanted.loss)
         kernel.module.run(
             options=self.codes,
-            shape=(rows, layout.inner, layout.middle),
-            pred=(address_of(pred), _CODES[pred_dtype], *layout.pred),
-            target=(address_of(target), _CODES[target_dtype], *layout.target),
+            rows=rows,
+            layout=None if layout is PACKED else (*layout.pred, *layout.target, layout.inner, layout.middle),
+            pred=(address_of(pred), _CODES[pred_dtype]),
+            target=(address_of(target), _CODES[target_dtype]),
             weight=weights,
             mask=masks,
             settings=settings,
             divisor=divisor,
             upstream=upstreams,
-            loss=None if loss is None else (loss.data_ptr(), _CODES[dtype], 1),
-            count=None if count is None else (count.data_ptr(), _CODES[dtype], 1),
-            grad_pred=None if grad_pred is None else (grad_pred.data_ptr(), _CODES[grad_pred.dtype], 4),
-            grad_target=None if grad_target is None else (grad_target.data_ptr(), _CODES[grad_target.dtype], 4),
+            loss=None if loss is None else loss.data_ptr(),
+            count=None if count is None else count.data_ptr(),
+            grad_pred=None if grad_pred is None else (grad_pred.data_ptr(), _CODES[grad_pred.dtype]),
+            grad_target=None if grad_target is None else (grad_target.data_ptr(), _CODES[target_dtype]),
             driver=driver,
         )
         return loss, count, grad_pred, grad_target
@@ -102,10 +103,10 @@ class NativeLaunch(Launch):
         kernel, rows = self.kernel, kept.numel() // 4
         grad = empty_gradient(kept, rows, dtype, kernel.empty)
         kernel.module.scale(
-            kept=(kept.data_ptr(),),
+            kept=kept.data_ptr(),
             upstream=upstream.tolist(),
             grad_pred=(grad.data_ptr(), _CODES[dtype]),
-            shape=(rows,),
+            rows=rows,
             driver=kernel.driver(kept, rows, False)[0],
         )
         return grad
