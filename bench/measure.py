@@ -49,7 +49,7 @@ def memory(work: Work, device: torch.device) -> Memory:
         after = torch.cuda.memory_stats(device)
         peak = after["allocated_bytes.all.peak"] - before["allocated_bytes.all.current"]
         return Memory(peak, after["allocated_bytes.all.allocated"] - before["allocated_bytes.all.allocated"])
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # below that, the profiler prints each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 import ultralytics
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import profile
 from ultralytics.utils import RANK
 from ultralytics.utils.torch_utils import get_cpu_info
 
 from ..yolo.files import write_versioned
-from ..yolo.memory import cpu_peak_bytes
+from ..yolo.memory import cpu_peak_bytes, cpu_profiler
 
 RECORD_NAME = "run.json"
 RECORD_VERSION = 1
@@ -73,7 +73,7 @@ class Meter:
     def on_train_batch_start(self, trainer: Any) -> None:
         # torch counts a CPU's tensors only under its profiler. The process's size would depend on the runs before.
         if trainer.device.type == "cpu" and self.sitting["peak_bytes"] is None and self.profiler is None:
-            self.profiler = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+            self.profiler = cpu_profiler()
             self.profiler.start()
 
     def on_train_batch_end(self, _trainer: Any) -> None:

@@ -98,9 +98,8 @@ class FusedLoss(torch.autograd.Function):
         value, count, grad, _ = launch.run(inputs, None, LOSS_AND_WIDE_GRAD if keeps else LOSS)
         ctx.state = launch, settings, divisor if count is None else count, grad, pred.dtype
         if launch.kernel.is_on_gpu:  # so that autograd notices if one is changed before backward
-            ctx.save_for_backward(
-                pred, target, weight, mask, *[x for x in (*settings, divisor) if isinstance(x, Tensor)]
-            )
+            scalars = [value for value in (*settings, divisor) if type(value) is not float]
+            ctx.save_for_backward(pred, target, weight, mask, *scalars)
         else:
             ctx.save_for_backward(pred, target, weight, mask)
         return value

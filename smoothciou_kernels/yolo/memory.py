@@ -1,14 +1,20 @@
 """The peak of the tensors' memory on a CPU, which torch counts only under its profiler."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
-from torch.profiler import profile
+from torch.profiler import ProfilerActivity, profile
+
+
+def cpu_profiler() -> profile:
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # Ultralytics' 5 lets the profiler print each start and stop
+    return profile(activities=[ProfilerActivity.CPU], profile_memory=True)
 
 
 def cpu_peak_bytes(profiler: profile) -> int:
-    """Of what was allocated while `profiler`, made with profile_memory=True, ran."""
+    """Of what was allocated while this `cpu_profiler` ran."""
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(trace))

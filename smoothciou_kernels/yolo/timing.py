@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 from ultralytics.utils.torch_utils import unwrap_model
 
 from .contrast import with_contrast
 from .criterion import make_criterion
-from .memory import cpu_peak_bytes
+from .memory import cpu_peak_bytes, cpu_profiler
 from .trainer import check_classes
 
 ARMS = ("stock", "ours")
@@ -230,7 +228,6 @@ class TimingMixin:
             return torch.cuda.max_memory_allocated(self.device)
         if self.device.type != "cpu":
             return None
-        os.environ["KINETO_LOG_LEVEL"] = "6"  # Ultralytics' 5 lets the profiler print each start and stop
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        with cpu_profiler() as profiler:
             step()
         return cpu_peak_bytes(profiler)
