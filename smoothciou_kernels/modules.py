@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from .core.options import REDUCTIONS, Options, check_choice
 from .functional import box_loss
 from .kinds.pair import AT_LEAST_0, Scalar
-from .kinds.registry import BUILT_IN, Formula, check_ranges, checked_scalar, resolve
+from .kinds.registry import BUILT_IN_SETTINGS, Formula, check_ranges, checked_scalar, resolve
 
 MOMENTUM = 0.01  # of Wise-IoU's running mean
-_SETTINGS = {name for kind in BUILT_IN.values() for name in kind.defaults}
 LEAST_MEAN = 1e-12  # a run of perfect boxes must not take it to 0
 
 
@@ -134,7 +133,7 @@ class BoxLoss(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "kind" and "setting_names" in vars(self) and tuple(resolve(value).defaults) != self.setting_names:
             raise ValueError(f"kind {resolve(value).name} has other settings than this BoxLoss holds: make a new one")
-        if name in _SETTINGS and name not in vars(self).get("setting_names", (name,)):
+        if name in BUILT_IN_SETTINGS and name not in vars(self).get("setting_names", (name,)):
             resolve(self.kind).checked({name: value})  # which refuses it
         super().__setattr__(name, value)
 

@@ -2,9 +2,8 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
-from ..yolo.words import pairs
+from ..yolo.words import one_each, pairs
 from .api import DEFAULT_LOSSES, DEFAULT_PROJECT, compare
 
 HELP = """\
@@ -38,12 +37,8 @@ def main(words: list[str]) -> None:
     given = pairs(words)
     losses = [str(value) for name, value in given if name == "loss"]
     imports = [module for name, value in given if name == "import" for module in re.findall(r"[^][,'\" ]+", str(value))]
-    arguments: dict[str, Any] = {}
-    for name, value in given:
-        if name not in ("loss", "import") and arguments.setdefault(name, value) != value:
-            raise ValueError(
-                f"{name} is given twice, as {arguments[name]} and {value}. For one arm, write loss=ciou,{name}={value}"
-            )
+    shared = (pair for pair in given if pair[0] not in ("loss", "import"))
+    arguments = one_each(shared, ". For one arm, write loss=ciou,{name}={value}")
     for name in arguments.keys() & {"losses", "imports"}:
         raise ValueError(f"there is no argument {name}: write loss= for each loss, and import= for your modules")
     project = Path(str(arguments.pop("project", DEFAULT_PROJECT)))

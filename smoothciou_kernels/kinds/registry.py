@@ -135,6 +135,7 @@ class Formula(NamedTuple):
 
 
 BUILT_IN = {name: Kind(function, built_in=True) for name, function in KINDS.items()}
+BUILT_IN_SETTINGS = {name for kind in BUILT_IN.values() for name in kind.defaults}
 FORMULAS = {
     formula.name: formula
     for kind in BUILT_IN.values()

@@ -128,9 +128,8 @@ class Fusion:
             if targets[0].any():
                 further = (_mask_term if is_segment else _keypoint_terms)(self.stock, targets, batch, *others)
             else:  # zeros that keep these outputs in the graph
-                further = [torch.stack([output[..., :0].sum().float() for output in others]).sum()] * (
-                    1 if is_segment else 2
-                )
+                zero = torch.stack([output[..., :0].sum().float() for output in others]).sum()
+                further = [zero] if is_segment else [zero, zero]
             box, classes, sides = losses
             losses = torch.stack((box, *further, classes, sides))
         return losses * len(levels[0]), losses.detach()

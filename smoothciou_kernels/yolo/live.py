@@ -11,8 +11,9 @@ from torch import Tensor
 from .. import kinds
 from ..detection import Terms, image_contrast
 from ..detection.upload import upload
+from ..kinds.registry import BUILT_IN_SETTINGS
 from . import contrast
-from .settings import BUILT_IN_SETTINGS, COMMON, OTHERWISE, LossSettings
+from .settings import COMMON, OTHERWISE, LossSettings
 
 
 def is_evaluation(outputs: Any) -> bool:

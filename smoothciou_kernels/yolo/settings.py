@@ -15,7 +15,6 @@ SCOPES = ("criterion", "box")
 CLASS_LOSSES = {"bce": (None, None), "focal": (1.5, 0.25), "varifocal": (2.0, 0.75)}
 # What every loss takes, beside the settings of its kinds.
 COMMON = ("kind", "backend", "scope", "contrast_below", "otherwise", "class_loss", "class_gamma", "class_alpha")
-BUILT_IN_SETTINGS = {name for kind in kinds.KINDS for name in kinds.resolve(kind).defaults}
 # These say how the loss is computed, not which loss it is, so a resumed run may change them.
 MACHINERY = ("backend", "scope")
 OTHERWISE = "otherwise_"

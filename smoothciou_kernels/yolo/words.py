@@ -14,7 +14,8 @@ from ultralytics.utils import YAML
 from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
-from .settings import BUILT_IN_SETTINGS, COMMON, OTHERWISE
+from ..kinds.registry import BUILT_IN_SETTINGS
+from .settings import COMMON, OTHERWISE
 
 # For a name that both a kind and Ultralytics have, such as `scale`.
 _OURS, _THEIRS = "kind_", "yolo_"
@@ -36,6 +37,16 @@ def pairs(words: list[str]) -> list[tuple[str, Any]]:
     return found
 
 
+def one_each(given: Iterable[tuple[str, Any]], advice: str = "") -> dict[str, Any]:
+    """Refuses a name with two values. `advice` ends that message, and may hold {name} and {value}."""
+    arguments: dict[str, Any] = {}
+    for name, value in given:
+        if arguments.setdefault(name, value) != value:
+            cure = advice.format(name=name, value=value)
+            raise ValueError(f"{name} is given twice, as {arguments[name]} and {value}{cure}")
+    return arguments
+
+
 def read_cfg(file: object) -> dict[str, Any]:
     try:
         content = YAML.load(check_yaml(str(file)))
@@ -48,10 +59,7 @@ def read_cfg(file: object) -> dict[str, Any]:
 
 def read_arguments(words: list[str]) -> dict[str, Any]:
     """The words, over those of the file that `cfg=` names."""
-    arguments: dict[str, Any] = {}
-    for name, value in pairs(words):
-        if arguments.setdefault(name, value) != value:
-            raise ValueError(f"{name} is given twice, as {arguments[name]} and {value}")
+    arguments = one_each(pairs(words))
     if file := arguments.pop("cfg", None):
         # In a file, which is often a run's args.yaml, Ultralytics' names are its own.
         shared = _settings_of_named_kinds(read_cfg(file) | arguments) & set(DEFAULT_CFG_DICT)
