@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .core.kind_check import check_kind as check_kind
+from .core.kind_check import fault_of
 from .core.options import REDUCTIONS, Options, check_choice
 from .functional import box_loss
 from .kinds.pair import AT_LEAST_0, Scalar
-from .kinds.registry import BUILT_IN_SETTINGS, Formula, check_ranges, checked_scalar, resolve
+from .kinds.registry import BUILT_IN_SETTINGS, Formula, Kind, check_ranges, checked_scalar, resolve
 
 MOMENTUM = 0.01  # of Wise-IoU's running mean
+LARGEST_FRACTION = 2  # boxes with a larger number are not fractions of the image
 LEAST_MEAN = 1e-12  # a run of perfect boxes must not take it to 0
 
 
@@ -103,6 +106,7 @@ class BoxLoss(nn.Module):
     """
 
     running_mean: Tensor
+    _faults: tuple[str | None, ...] = ()  # of a function that is a loss in one unit only: in fractions, and in pixels
 
     def __init__(
         self,
@@ -129,10 +133,31 @@ class BoxLoss(nn.Module):
         if has_mean:
             settings["running_mean"] = torch.as_tensor(settings["running_mean"]).detach().to(torch.float32, copy=True)
         _keep(self, settings)
+        self._check(found)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.setting_names}
+
+    def _check(self, kind: Kind) -> None:
+        """A weight such as 2 - area is right for fractions and wrong for pixels, so there the first boxes decide."""
+        faults = tuple(fault_of(kind, self._settings(), in_pixels=in_pixels) for in_pixels in (False, True))
+        if all(faults):
+            raise ValueError(faults[1])
+        self._faults = faults if any(faults) else ()
+
+    def _check_unit(self, target: Tensor, mask: Tensor | None) -> None:
+        sizes = target.detach().abs().nan_to_num(0, 0).amax(-1)
+        sizes = sizes if mask is None else sizes * mask
+        if sizes.any():
+            if fault := self._faults[bool(sizes[sizes > 0].median() > LARGEST_FRACTION)]:
+                raise ValueError(fault)
+            self._faults = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "kind" and "setting_names" in vars(self) and tuple(resolve(value).defaults) != self.setting_names:
-            raise ValueError(f"kind {resolve(value).name} has other settings than this BoxLoss holds: make a new one")
+        if name == "kind" and "setting_names" in vars(self):
+            if tuple((found := resolve(value)).defaults) != self.setting_names:
+                raise ValueError(f"kind {found.name} has other settings than this BoxLoss holds: make a new one")
+            self._check(found)
         if name in BUILT_IN_SETTINGS and name not in vars(self).get("setting_names", (name,)):
             resolve(self.kind).checked({name: value})  # which refuses it
         super().__setattr__(name, value)
@@ -161,7 +186,7 @@ class BoxLoss(nn.Module):
             check_choice("reduction_override", reduction := reduction_override, REDUCTIONS)
         if isinstance(weight, Tensor) and weight.dim() > 0 and weight.shape == pred.shape:
             weight = (weight if weight.is_floating_point() else weight.float()).mean(-1)
-        settings = {name: getattr(self, name) for name in self.setting_names}
+        settings = self._settings()
         shared: dict[str, Any] = {"box_format": self.box_format, "backend": self.backend}
         if "running_mean" in settings:
             settings["running_mean"] = self._next_mean(pred, target, weight, mask)
@@ -176,6 +201,8 @@ class BoxLoss(nn.Module):
             **shared,
             **settings,
         )
+        if self._faults and not torch.compiler.is_compiling():
+            self._check_unit(target, mask)
         return value if type(self.loss_weight) is float and self.loss_weight == 1 else self.loss_weight * value
 
     def _next_mean(self, pred: Tensor, target: Tensor, weight: Tensor | None, mask: Tensor | None) -> Tensor:

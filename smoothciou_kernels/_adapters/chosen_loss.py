@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import kinds
 from ..functional import box_loss
-from ..modules import BoxLoss, update_running_mean
+from ..modules import BoxLoss, check_kind, update_running_mean
 
 
 class ChosenLoss:
@@ -20,7 +20,8 @@ class ChosenLoss:
         self.backend, self.is_own = backend, is_own
         self.needs_diagonal = "image_diagonal" in found.defaults and "image_diagonal" not in settings
         # Built only to refuse a wrong setting or backend now, and not at the first step.
-        BoxLoss(self.kind, box_format="xyxy", backend=backend, **settings, **self._diagonal((1, 1)))
+        BoxLoss(self.kind, box_format="xyxy", backend=backend, **settings, **self._diagonal((640, 640)))
+        check_kind(found, settings)
         self.settings, self._start_was_given = dict(settings), "running_mean" in settings
         # No buffer: it would enter the state dict, and model.half() would round it.
         self.running_mean: Tensor | None = None
