@@ -49,6 +49,7 @@ class Gpu(Emulator):
         self.cuda_ptx: dict[int | str, str] = {}
         self.callbacks: list[Any] = []
         self._stand_in_for_the_driver()
+        self.watch_storages()
 
     def _stand_in_for_the_driver(self) -> None:
         if torch.cuda.is_available():  # besides, torch must look for a driver before there seems to be one
@@ -125,7 +126,6 @@ class Gpu(Emulator):
             mock.patch.object(gpu, "index_of", lambda device: -arch if device.type == "cpu" else None),
             mock.patch.multiple(compat, current_device=lambda: -arch, current_stream=lambda _: STREAM),
             mock.patch.object(native, "import_extension", self.extension),
-            self.watching_storages(),
         ):
             try:
                 yield self

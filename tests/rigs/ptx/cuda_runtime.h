@@ -30,5 +30,5 @@ inline const char* cudaGetErrorString(cudaError_t) { return last_error; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
 inline cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t, cudaStream_t stream) {
-  return cudaError_t(on_launch(kernel, grid.x, block.x, stream, arguments));
+  return on_launch ? cudaError_t(on_launch(kernel, grid.x, block.x, stream, arguments)) : cudaSuccess;
 }
