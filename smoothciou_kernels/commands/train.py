@@ -12,7 +12,7 @@ LOSS_HELP = """\
   otherwise=ciou       and this kind on the rest; otherwise_<setting>= is a setting for it alone
   class_loss=bce       or focal or varifocal, with class_gamma= and class_alpha=
   backend=auto         or triton, native or reference
-  scope=criterion      or box, to replace the box term alone"""
+  scope=auto           or criterion, to replace all of it, or box, for the box term alone"""
 
 
 def _with_defaults(name: str) -> str:

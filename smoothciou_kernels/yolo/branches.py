@@ -10,7 +10,7 @@ from torch import nn
 from ultralytics.utils import LOGGER
 
 from ..core.backends.interface import UnusableError
-from . import edits, probe
+from . import edits, probe, releases
 from .fused import Fusion
 from .live import LiveLoss
 from .misfit import UnsupportedError, blame, misfit, two_box_losses
@@ -45,6 +45,7 @@ class Branch:
         self.strides = tuple(int(stride) for stride in stock.stride.tolist())
         self.code: list[int] = []
         self.replaced_code: list[str] = []
+        self.unpublished_files: list[str] = []
         self.box_term_fits = False
         self.small_box_rule: str | None = None
         self.mismatch: str | None = None
@@ -102,6 +103,40 @@ class Branch:
         if self.small_box_rule is None:
             self.mismatch = f"the fused criterion does not match the installed one ({cause}). {blame()}"
 
+    def _read_source(self) -> None:
+        """Refuses an edit of the box term, which no scope can keep."""
+        self.replaced_code = edits.replaced_code(self.stock)
+        self.unpublished_files = edits.unpublished_files(self._unedited())
+        self.box_term_fits, self.small_box_rule, self.mismatch = False, None, None
+        names = " and ".join(edits.unpublished_box_code(self.stock_box_loss))
+        if not names:
+            # Its source is known, so a fork's criterion need not be run, which could move its counters or state.
+            self.box_term_fits = bool(self.unpublished_files)
+        elif self.replaced_code:
+            raise two_box_losses("; ".join(self.replaced_code))
+        elif not releases.is_newer_than_known():
+            raise two_box_losses(f"The source of {names} in {releases.PACKAGE} has been edited")
+        elif self.live.settings.scope == "auto":
+            raise UnsupportedError(
+                f"smoothciou_kernels replaces {names}, and cannot tell whether the source in {releases.PACKAGE} has "
+                "been edited there. If it has not, set scope='box' or 'criterion'. If it has, undo the change and "
+                "give your loss as kind=my_function."
+            )
+
+    def _wants_fusion(self) -> bool:
+        scope = self.live.settings.scope
+        if scope != "auto":
+            return scope == "criterion"
+        if self.unpublished_files:
+            self._tell(
+                f"cannot show that {' and '.join(self.unpublished_files)} is from a published release. So that any "
+                "edit takes effect, only the box term is replaced, and the step is slower. If the detection loss and "
+                "its assigner are not edited, set scope='criterion' to replace all of it."
+            )
+            return False
+        # On Apple's GPUs torch keeps a graph for each tensor shape, and our assigner makes new shapes at every step.
+        return self.stock.device.type != "mps"
+
     def _check_box_term(self) -> None:
         self.box_term_fits, cause = self._probed(probe.box_term_fits)
         if self.box_term_fits:
@@ -118,10 +153,10 @@ class Branch:
     def is_fused(self) -> bool:
         code = [id(function) for _, _, function in edits.detection_code(self.stock)]
         if code != self.code:
-            self.code, self.replaced_code = code, edits.replaced_code(self.stock)
-            self.box_term_fits, self.small_box_rule, self.mismatch = False, None, None
+            self._read_source()
+            self.code = code
         changes = self.edits()
-        if not changes and self.live.settings.scope == "criterion":
+        if not changes and self._wants_fusion():
             if self.small_box_rule is None and self.mismatch is None:
                 self._find_small_box_rule()
             if self.small_box_rule is not None:
@@ -140,7 +175,13 @@ class Branch:
                 terms, rule = self.live.terms(self.box_term.running_mean), str(self.small_box_rule)
                 return Fusion(self.stock, self.strides, rule, terms, self.live.settings.backend)(outputs, batch)
             self.live.calls += self.stock.bbox_loss is not self.box_term  # the user's choice, not a missed call
-            return getattr(type(self.stock), method)(self.stock, outputs, batch)
+            result = getattr(type(self.stock), method)(self.stock, outputs, batch)
+            if self.stock.bce is self.class_term and not self.class_term.was_called:
+                raise UnsupportedError(
+                    f"class_loss={self.live.settings.class_loss!r} takes the place of the criterion's bce, which this "
+                    "criterion does not call. Leave class_loss out to keep the criterion's own class loss."
+                )
+            return result
 
 
 def _box_loss_name(stock: Any) -> str:

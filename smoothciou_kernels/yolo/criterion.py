@@ -121,7 +121,7 @@ class Criterion:
             branch.box_term.running_mean.fill_(mean)
 
     def _use(self, settings: LossSettings) -> None:
-        describe_backend(settings.backend, self._device, settings.scope == "criterion")  # raises if it cannot run
+        describe_backend(settings.backend, self._device, settings.scope != "box")  # raises if it cannot run
         earlier, self.live.settings = self.settings, settings
         for branch in self._branches():
             branch.follow_settings(earlier)

@@ -1,8 +1,10 @@
 """Notices what a user has changed in an Ultralytics criterion that the fused one would pass over."""
 
+import inspect
 import os
 from collections.abc import Iterator
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from ultralytics.utils import loss, tal
 
 from ..detection.types import METRIC_EPS
+from . import releases
 
 _LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (ultralytics, torch))
 _HELPERS = ("bbox_iou", "bbox2dist", "dist2bbox", "make_anchors", "xywh2xyxy")
@@ -50,6 +53,32 @@ def replaced_code(stock: Any) -> list[str]:
     ]
 
 
+def unpublished_files(stock: Any) -> list[str]:
+    """Ultralytics' files that hold code of this criterion, and that we cannot show to be a published release's."""
+    parts = stock, stock.assigner, stock.bbox_loss, stock.bbox_loss.dfl_loss
+    modules = [loss, tal, *(inspect.getmodule(cls) for part in parts for cls in type(part).__mro__)]
+    files = {getattr(module, "__file__", None) or "" for module in modules}
+    for _, _, value in detection_code(stock):
+        functions = value, inspect.unwrap(value)
+        files |= {function.__code__.co_filename for function in functions if hasattr(function, "__code__")}
+    inside = (file for file in sorted(files) if Path(file).is_relative_to(releases.PACKAGE))
+    return [file for file in inside if not releases.is_published(file)]
+
+
+def unpublished_box_code(box_loss: nn.Module) -> list[str]:
+    """The names of the box term's functions that we cannot show to be a published release's."""
+    functions = {
+        f"{cls.__name__}.{name}": value
+        for cls in type(box_loss).__mro__
+        if cls not in nn.Module.__mro__
+        for name, value in vars(cls).items()
+        if name in ("forward", "__call__")
+    }
+    called = getattr(box_loss.forward, "__globals__", {})
+    functions |= {name: called[name] for name in ("bbox_iou", "bbox2dist") if name in called}
+    return [name for name, function in functions.items() if not releases.is_published_box_function(function)]
+
+
 def is_plain(module: nn.Module) -> bool:
     """Whether it has no hooks and no methods of its own."""
     return not any(value if "hook" in name else callable(value) for name, value in vars(module).items())
@@ -68,7 +97,7 @@ def is_plain_bce(bce: Any) -> bool:
 def _assigner_edit(assigner: Any) -> str | None:
     if not (is_stock(assigner) and is_plain(assigner)):
         return "assigner is the user's"
-    numbers = all(isinstance(value, Real) for value in (assigner.alpha, assigner.beta))
+    numbers = all(isinstance(getattr(assigner, name, None), Real) for name in ("alpha", "beta", "topk"))
     if not (numbers and isinstance(assigner.topk, int) and assigner.alpha >= 0 < assigner.beta and assigner.topk > 0):
         return "assigner has an unusual topk, alpha or beta"
     if getattr(assigner, "topk2", 1) not in (1, assigner.topk):

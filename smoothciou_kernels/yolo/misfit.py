@@ -3,8 +3,7 @@
 import ultralytics
 
 from ..core.backends.interface import UnusableError
-
-KNOWN_RELEASES = ("8.3.253", "8.4.190")
+from .releases import KNOWN_RELEASES
 
 
 class UnsupportedError(UnusableError):

@@ -87,7 +87,8 @@ def patch(model: Any, kind: KindLike | None = None, **settings: Any) -> Any:
             the rest. `otherwise_<setting>` is a setting for that kind alone.
         class_loss, class_gamma, class_alpha: "bce" (default), "focal" or "varifocal", and the last two's settings.
         backend: as in `box_loss`.
-        scope: "criterion" (default) fuses the whole criterion, "box" only its box term.
+        scope: "criterion" fuses the whole criterion, "box" only its box term. "auto" (default) is "box" on Apple's
+            GPUs and where Ultralytics' loss may have been edited, and otherwise "criterion".
     """
     _check_trainable(model)
     asked = {name: value for name, value in {"kind": kind, **settings}.items() if value is not None}

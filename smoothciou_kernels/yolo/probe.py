@@ -132,10 +132,16 @@ def _as_in_training(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _with_default_gains(hyp: Any) -> Any:
+    """A gain of 0 would hide its term. The other arguments stay the run's, since a fork's loss may read them."""
+    gains = {name: getattr(DEFAULT_CFG, name) for name in ("box", "cls", "dfl")}
+    return type(DEFAULT_CFG)(**vars(DEFAULT_CFG) | getattr(hyp, "__dict__", {}) | gains)
+
+
 def small_box_rule(stock: Any, strides: tuple[int, ...], backend: str) -> str | None:
     """Whichever known rule for small boxes makes the fused criterion agree with `stock`."""
     stock = copy.copy(stock)
-    stock.hyp, stock.assigner = DEFAULT_CFG, copy.copy(stock.assigner)  # a gain of 0 would hide its term
+    stock.hyp, stock.assigner = _with_default_gains(stock.hyp), copy.copy(stock.assigner)
     without_box_loss = copy.copy(stock)
     without_box_loss.bbox_loss = None  # so that a release which never calls our part cannot pass
     with _as_in_training(stock.device):
@@ -150,7 +156,7 @@ def box_term_fits(stock: Any, strides: tuple[int, ...], backend: str) -> bool:
     """Whether BoxTerm can stand in for this branch's own. The assigner, masks and keypoints play no part in that."""
     detection = object.__new__(v8DetectionLoss)
     vars(detection).update({name: value for name, value in vars(stock).items() if not hasattr(v8DetectionLoss, name)})
-    detection.hyp, detection.class_weights = DEFAULT_CFG, None
+    detection.hyp, detection.class_weights = _with_default_gains(stock.hyp), None
     detection.assigner = TaskAlignedAssigner(num_classes=stock.nc)
     if hasattr(stock, "loss_names"):
         detection.loss_names = ("box", "class", "sides")

@@ -86,6 +86,8 @@ def settings_to_resume(record: Record, asked: dict[str, Any], path: Path) -> Los
         if not again:
             raise ValueError(f"cannot resume {path}: {error}. Give the function again, as kind=.") from error
         stored = LossSettings(**record.loss | again)
+    if stored.scope == "criterion":  # it vouches for Ultralytics' source, and release 0.2.0 stored it unasked
+        stored = stored.replace(scope="auto")
     loss = stored.replace(**asked)
     # A user's function is known by its results, so it may have been moved or renamed.
     if record.fingerprint:

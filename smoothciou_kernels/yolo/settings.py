@@ -10,7 +10,7 @@ from .. import kinds
 from ..core.options import BACKENDS
 from ..functional import box_loss
 
-SCOPES = ("criterion", "box")
+SCOPES = ("auto", "criterion", "box")
 # Ultralytics' defaults for (gamma, alpha).
 CLASS_LOSSES = {"bce": (None, None), "focal": (1.5, 0.25), "varifocal": (2.0, 0.75)}
 # What every loss takes, beside the settings of its kinds.
@@ -109,7 +109,7 @@ class LossSettings:
         kind: KindLike = "smooth_ciou",
         *,
         backend: str = "auto",
-        scope: str = "criterion",
+        scope: str = "auto",
         contrast_below: float | None = None,
         otherwise: KindLike = "ciou",
         class_loss: str = "bce",
@@ -165,7 +165,7 @@ class LossSettings:
     def differences(self) -> dict[str, Any]:
         """The options, beside `kind`, that are not the defaults."""
         gamma, alpha = CLASS_LOSSES[self.class_loss]
-        defaults: dict[str, Any] = {"backend": "auto", "scope": "criterion", "otherwise": "ciou", "class_loss": "bce"}
+        defaults: dict[str, Any] = {"backend": "auto", "scope": "auto", "otherwise": "ciou", "class_loss": "bce"}
         defaults |= {"class_gamma": gamma, "class_alpha": alpha}
         for prefix, term in (("", self._main), (OTHERWISE, self._other)):
             defaults |= {prefix + name: value for name, value in kinds.resolve(term.kind).defaults.items()}

@@ -28,9 +28,11 @@ class ClassTerm(_Term):
 
     def __init__(self, live: LiveLoss) -> None:
         super().__init__()
+        self.was_called = False
         self.live = live
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        self.was_called = True
         settings = self.live.settings
         class_loss = checked_class_loss(settings.class_loss, settings.class_gamma, settings.class_alpha)
         return class_loss(logits.float(), targets.float())

@@ -131,7 +131,7 @@ def as_release_wrote_it(data):
             (run / file).unlink(missing_ok=True)
         edit_checkpoint(run, without_record)
         loss = dict(zip(("kind", "lambda_dist", "eps_shape"), values, strict=True))
-        rest = {"diagonal": "max", "backend": "auto", "scope": "criterion"}
+        rest = {"diagonal": "max", "backend": "auto", "scope": "auto"}
         (run / "smoothciou.json").write_text(json.dumps({"format_version": 1, **loss, **rest}))
 
 

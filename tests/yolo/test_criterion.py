@@ -262,7 +262,8 @@ def test_another_box_loss_is_refused_with_the_right_blame(release, in_its_file, 
     monkeypatch.setattr(loss, "bbox_iou", lambda *boxes, **_: iou(*boxes, xywh=False, GIoU=True))
     monkeypatch.setattr("ultralytics.__version__", release)
     if in_its_file:
-        monkeypatch.setattr(edits, "replaced_code", lambda _: [])
+        for name in ("replaced_code", "unpublished_box_code"):  # as if it had been released so
+            monkeypatch.setattr(edits, name, lambda _: [])
     with pytest.raises(UnsupportedError, match=blamed):
         make_criterion(network())
 
