@@ -8,6 +8,7 @@ from ultralytics.utils import DEFAULT_CFG_DICT
 
 from ..nms import Decay
 from .checkpoints import training_arguments
+from .ownership import foreign_files
 from .records import FILE_NAME, Record, is_finished, load_checkpoint, read_decay, read_record, run_folder
 from .settings import LossSettings
 
@@ -52,9 +53,9 @@ def resumed_job(path: Path, asked: dict[str, Any] | None, decay: Decay | None, a
     # The run's own save_dir, as its args.yaml repeats it, is where it once was.
     elsewhere = arguments.get("save_dir") not in (None, "", checkpoint["train_args"].get("save_dir"))
     folder = Path(arguments["save_dir"]).resolve() if elsewhere else run_folder(path)
-    _check_nothing_is_lost(path, checkpoint, folder)
     record, done = read_record(path, checkpoint), checkpoint["epoch"] + 1
     merged = _merged_arguments(path, training_arguments(checkpoint), arguments, folder, record)
+    _check_nothing_is_lost(path, checkpoint, merged)
     own_decay = read_decay(path, checkpoint)
     if own_decay and decay and own_decay not in (decay, decay.under(merged)):
         raise ValueError(f"cannot resume {path} with another Soft-NMS: it validates with {own_decay}")
@@ -104,26 +105,13 @@ def settings_to_resume(record: Record, asked: dict[str, Any], path: Path) -> Los
     return loss
 
 
-def _epoch_times(checkpoint: dict[str, Any]) -> list[float]:
-    """These tell a run from another of the same name and arguments."""
-    return (checkpoint.get("train_results") or {}).get("time", [])
-
-
-def _check_nothing_is_lost(path: Path, checkpoint: dict[str, Any], folder: Path) -> None:
-    weights = folder / "weights"
-    if path.resolve() == (weights / "last.pt").resolve():
-        return
-    for other in (weights / "last.pt", weights / "best.pt", *weights.glob("epoch*.pt")):
-        try:
-            there = load_checkpoint(other)
-        except (FileNotFoundError, ValueError):
-            continue
-        theirs, ours = (_epoch_times(each) for each in (there, checkpoint))
-        if not (theirs == ours[: len(theirs)] and 0 <= there.get("epoch", -1) <= checkpoint["epoch"]):
-            raise FileExistsError(
-                f"resuming {path} would overwrite {other}, which is later work or another run's. Resume that run's "
-                f"last.pt, or copy {path.name} into an empty folder and resume it there."
-            )
+def _check_nothing_is_lost(path: Path, checkpoint: dict[str, Any], arguments: dict[str, Any]) -> None:
+    changeable = (*_CHANGEABLE, *_SPENT, *_REWRITTEN_BY_ULTRALYTICS, "project")
+    if foreign := next(foreign_files(path, checkpoint, arguments, changeable), None):
+        raise FileExistsError(
+            f"resuming {path} would overwrite {foreign}, which may be later work or another run's. Move that file "
+            f"away, or copy {path.name} into an empty folder and resume it there."
+        )
 
 
 def _merged_arguments(
