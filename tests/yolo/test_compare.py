@@ -472,7 +472,7 @@ def test_help_lists_the_commands_own_arguments(capsys):
 
 def test_arms_take_every_kind_with_settings_and_training_arguments():
     texts = ["SIoU", "nwd,constant=(20,10),lr0=0.1,box=10", "shape_iou,kind_scale=1,yolo_scale=0.2", "stock,box=9"]
-    arms = make_arms([*texts, "contrast_below=0.15,class_loss=focal"], {"scope": "criterion"}, [])
+    arms = make_arms([*texts, "contrast_below=0.15,class_loss=focal"], {"scope": "auto"}, [])
     assert [(arm.name, arm.loss, arm.training) for arm in arms] == [
         ("siou", LossSettings("siou"), {}),
         ("nwd,constant=20to10,box=10,lr0=0.1", LossSettings("nwd", constant=(20, 10)), {"box": 10, "lr0": 0.1}),
