@@ -17,14 +17,14 @@ from .types import Assigner, Assignment, Head, Labels, Terms
 _DEFAULT_ASSIGNER, _DEFAULT_TERMS = Assigner(), Terms()
 
 
-def _form_on(device: torch.device, backend: str) -> ModuleType:
+def _form_on(device: torch.device, backend: str, dtype: torch.dtype | None) -> ModuleType:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
     kernel = backends.choose(backend, device)
     if kernel.name != "triton":
         return pytorch
     try:
-        return proof.triton_form(kernel)
+        return proof.triton_form(kernel, dtype)
     except FailedError as error:
         if backend != "auto":
             raise FailedError(f"backend={backend!r} cannot run on {device}: {error}.") from error
@@ -42,15 +42,20 @@ def _advice(device: torch.device) -> str:
     return ""
 
 
-def describe_backend(backend: str, device: torch.device, whole: bool = True) -> str:
-    """What computes the whole criterion or its box term alone, and on a GPU how to get the fast one."""
-    in_pytorch, kernel = whole and _form_on(device, backend) is pytorch, backends.choose(backend, device)
+def describe_backend(
+    backend: str, device: torch.device, whole: bool = True, dtype: torch.dtype | None = torch.float32
+) -> str:
+    """What computes the whole criterion or its box term alone, and on a GPU how to get the fast one.
+
+    The Triton criterion is first verified for a head of this `dtype`. With None that is left to its first call.
+    """
+    in_pytorch, kernel = whole and _form_on(device, backend, dtype) is pytorch, backends.choose(backend, device)
     how = f"sparse PyTorch, with the box loss in {kernel.detail}" if in_pytorch else kernel.detail
     return f"backend {kernel.name} ({how}){_advice(device) if backend == 'auto' else ''}"
 
 
 def _form(backend: str, head: Head) -> ModuleType:
-    form = _form_on(head.box_logits.device, backend)
+    form = _form_on(head.box_logits.device, backend, head.box_logits.dtype)
     if form is not pytorch and (
         torch.jit.is_tracing()
         or get_proxy_mode() is not None

@@ -17,10 +17,11 @@ from .types import Assigner, Head, Labels, Terms
 _IMAGES, _CLASSES, _BINS, _OBJECTS = 2, 3, 16, 6
 _IMAGE_SIZE, _STRIDES, _ANCHORS = (64, 112), (8, 16, 32), 8 * 14 + 4 * 7 + 2 * 4
 _RESULTS = ("an anchor's label", "an anchor's weight", "a loss", "a box gradient", "a class gradient")
-_outcomes: weakref.WeakKeyDictionary[Kernel, ModuleType | str] = weakref.WeakKeyDictionary()
+# For each device: the dtypes that have passed, or why one has failed.
+_outcomes: weakref.WeakKeyDictionary[Kernel, dict[torch.dtype, ModuleType] | str] = weakref.WeakKeyDictionary()
 
 
-def _results(form: ModuleType, backend: str, device: torch.device, seed: int) -> tuple[Tensor, ...]:
+def _results(form: ModuleType, backend: str, device: torch.device, dtype: torch.dtype, seed: int) -> tuple[Tensor, ...]:
     generator = torch.Generator().manual_seed(seed)  # its own, so that the user's is left alone
 
     def noise(*shape: int) -> Tensor:
@@ -29,7 +30,8 @@ def _results(form: ModuleType, backend: str, device: torch.device, seed: int) ->
     box_logits = (2 * noise(_IMAGES, 4, _BINS, _ANCHORS) - torch.arange(_BINS, device="cpu")[:, None] // 2).flatten(
         1, 2
     )
-    logits = [part.to(device).requires_grad_() for part in (box_logits, 4 * noise(_IMAGES, _CLASSES, _ANCHORS) - 4)]
+    rounded = (part.to(dtype) for part in (box_logits, 4 * noise(_IMAGES, _CLASSES, _ANCHORS) - 4))
+    logits = [(part.float() if form is pytorch else part).to(device).requires_grad_() for part in rounded]
     head = Head(logits[0], logits[1], _IMAGE_SIZE, _STRIDES)
     rows = torch.arange(_OBJECTS, dtype=torch.float32, device="cpu")
     boxes = 0.3 + 0.4 * noise(_OBJECTS, 4)  # they overlap, so anchors are contested
@@ -44,26 +46,38 @@ def _triton_form() -> ModuleType:
     return importlib.import_module(".triton", __package__)
 
 
-def _compare(device: torch.device) -> None:
+def without_rounding(found: Tensor, expected: Tensor) -> Tensor:
+    """`found` in `expected`'s dtype, and equal to it wherever they differ by no more than half precision rounds."""
+    if found.dtype not in (torch.float16, torch.bfloat16):
+        return found
+    limits, found = torch.finfo(found.dtype), found.to(expected)
+    return expected.where((found - expected).abs() <= limits.eps * expected.abs().clamp(min=limits.tiny), found)
+
+
+def _compare(device: torch.device, dtype: torch.dtype) -> None:
     for seed in range(2):  # the second launches are cached ones, and their rows differ, so stale memory cannot pass
-        found = _results(_triton_form(), "triton", device, seed)
-        expected = _results(pytorch, "reference", torch.device("cpu"), seed)
+        found = _results(_triton_form(), "triton", device, dtype, seed)
+        expected = _results(pytorch, "reference", torch.device("cpu"), dtype, seed)
         for name, ours, theirs in zip(_RESULTS, found, expected, strict=True):
-            proof.require_close(name, ours, theirs)
+            proof.require_close(name, without_rounding(ours, theirs), theirs)
 
 
-def triton_form(kernel: Kernel) -> ModuleType:
-    """Raises FailedError if it fails on the kernel's device. Under graph capture the proof waits for a later call."""
-    outcome = _outcomes.get(kernel)
-    if outcome is None:
-        if gpu.is_capturing(kernel.device):
-            return _triton_form()
-        try:
-            proof.attempt(f"the detection criterion in {kernel.detail}", lambda: _compare(kernel.device), kernel.device)
-            outcome = _triton_form()
-        except FailedError as error:
-            outcome = str(error)
-        _outcomes[kernel] = outcome
+def triton_form(kernel: Kernel, dtype: torch.dtype | None) -> ModuleType:
+    """Verifies it once for each dtype of the head, so that only the kernels that a run uses are compiled.
+
+    Raises FailedError if it has failed on the kernel's device. Without a dtype, or under graph capture, the
+    verification waits for a later call.
+    """
+    outcome = _outcomes.get(kernel, {})
     if isinstance(outcome, str):
         raise FailedError(outcome)
-    return outcome
+    if dtype in outcome:
+        return outcome[dtype]
+    if dtype is not None and not gpu.is_capturing(device := kernel.device):
+        try:
+            proof.attempt(f"the detection criterion in {kernel.detail}", lambda: _compare(device, dtype), device)
+        except FailedError as error:
+            _outcomes[kernel] = str(error)
+            raise
+        _outcomes[kernel] = outcome | {dtype: _triton_form()}
+    return _triton_form()

@@ -9,10 +9,13 @@ import torch
 from torch import nn
 from ultralytics.utils import LOGGER
 
+from ..core import backends
+from ..core.backends import gpu, proof
 from ..core.backends.interface import UnusableError
+from ..detection import describe_backend
 from . import edits, probe, releases
 from .fused import Fusion
-from .live import LiveLoss
+from .live import LiveLoss, dtype_of
 from .misfit import UnsupportedError, blame, misfit, two_box_losses
 from .settings import LossSettings
 from .terms import BoxTerm, ClassTerm
@@ -48,6 +51,7 @@ class Branch:
         self.unpublished_files: list[str] = []
         self.box_term_fits = False
         self.small_box_rule: str | None = None
+        self.compared_dtypes: set[torch.dtype] = set()
         self.mismatch: str | None = None
         self.told: set[str] = set()
         stock.bbox_loss = self.box_term
@@ -89,17 +93,31 @@ class Branch:
         vars(twin).update(self.fixed, bbox_loss=self.stock_box_loss, bce=nn.BCEWithLogitsLoss(reduction="none"))
         return twin
 
-    def _probed(self, question: Callable[..., Any]) -> tuple[Any, str]:
+    def _probed(self, question: Callable[..., Any], backend: str, *more: Any) -> tuple[Any, str]:
         """The probe's answer, and what went wrong if there is none."""
         try:
-            return question(self._unedited(), self.strides, self.live.settings.backend), "the results differ"
+            return question(self._unedited(), self.strides, backend, *more), "the results differ"
         except _NO_MISFITS:
             raise
         except _MISFITS as error:
             return None, f"{type(error).__name__}: {error}"
 
-    def _find_small_box_rule(self) -> None:
-        self.small_box_rule, cause = self._probed(probe.small_box_rule)
+    def _uses_triton(self) -> bool:
+        return backends.choose(self.live.settings.backend, self.box_term.running_mean.device).name == "triton"
+
+    def _compare_kernels(self, dtype: torch.dtype) -> None:
+        """Compares the Triton criterion with stock. Only a step shows its dtype, and each dtype has its own kernels."""
+        device = self.box_term.running_mean.device
+        if gpu.is_capturing(device):
+            return
+        if self._uses_triton():
+            backend, rules = self.live.settings.backend, [self.small_box_rule]
+            describe_backend(backend, device, dtype=dtype)  # verifies the kernels, and warns or raises in this thread
+            proof.attempt("the criterion", lambda: self._find_small_box_rule(backend, dtype, rules), device)
+        self.compared_dtypes.add(dtype)
+
+    def _find_small_box_rule(self, backend: str, *more: Any) -> None:
+        self.small_box_rule, cause = self._probed(probe.small_box_rule, backend, *more)
         if self.small_box_rule is None:
             self.mismatch = f"the fused criterion does not match the installed one ({cause}). {blame()}"
 
@@ -108,6 +126,7 @@ class Branch:
         self.replaced_code = edits.replaced_code(self.stock)
         self.unpublished_files = edits.unpublished_files(self._unedited())
         self.box_term_fits, self.small_box_rule, self.mismatch = False, None, None
+        self.compared_dtypes.clear()
         names = " and ".join(edits.unpublished_box_code(self.stock_box_loss))
         if not names:
             # Its source is known, so a fork's criterion need not be run, which could move its counters or state.
@@ -138,7 +157,7 @@ class Branch:
         return self.stock.device.type != "mps"
 
     def _check_box_term(self) -> None:
-        self.box_term_fits, cause = self._probed(probe.box_term_fits)
+        self.box_term_fits, cause = self._probed(probe.box_term_fits, self.live.settings.backend)
         if self.box_term_fits:
             return
         if self.replaced_code:
@@ -150,7 +169,7 @@ class Branch:
             self.told.add(message)
             LOGGER.warning(f"smoothciou: {message}")
 
-    def is_fused(self) -> bool:
+    def is_fused(self, dtype: torch.dtype | None = None) -> bool:
         code = [id(function) for _, _, function in edits.detection_code(self.stock)]
         if code != self.code:
             self._read_source()
@@ -158,7 +177,9 @@ class Branch:
         changes = self.edits()
         if not changes and self._wants_fusion():
             if self.small_box_rule is None and self.mismatch is None:
-                self._find_small_box_rule()
+                self._find_small_box_rule("reference" if self._uses_triton() else self.live.settings.backend)
+            if dtype is not None and dtype not in self.compared_dtypes and self.small_box_rule is not None:
+                self._compare_kernels(dtype)
             if self.small_box_rule is not None:
                 return True
         if not self.box_term_fits:
@@ -171,7 +192,7 @@ class Branch:
 
     def __call__(self, method: str, outputs: Any, batch: dict[str, Any]) -> Any:
         with self.live.step(outputs, batch):
-            if self.is_fused():
+            if self.is_fused(dtype_of(outputs)):
                 terms, rule = self.live.terms(self.box_term.running_mean), str(self.small_box_rule)
                 return Fusion(self.stock, self.strides, rule, terms, self.live.settings.backend)(outputs, batch)
             self.live.calls += self.stock.bbox_loss is not self.box_term  # the user's choice, not a missed call

@@ -83,7 +83,8 @@ class Criterion:
     @property
     def description(self) -> str:
         part = "whole criterion" if self.fused else "box term"
-        return f"{self.settings}; {part} on {describe_backend(self.settings.backend, self._device, self.fused)}"
+        backend = describe_backend(self.settings.backend, self._device, self.fused, dtype=None)
+        return f"{self.settings}; {part} on {backend}"
 
     def set_epoch(self, epoch: int, epochs: int) -> None:
         """Moves each scheduled setting to this epoch, counted from 0."""
@@ -121,7 +122,7 @@ class Criterion:
             branch.box_term.running_mean.fill_(mean)
 
     def _use(self, settings: LossSettings) -> None:
-        describe_backend(settings.backend, self._device, settings.scope != "box")  # raises if it cannot run
+        describe_backend(settings.backend, self._device, settings.scope != "box", dtype=None)  # raises if it cannot run
         earlier, self.live.settings = self.settings, settings
         for branch in self._branches():
             branch.follow_settings(earlier)

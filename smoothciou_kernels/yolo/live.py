@@ -21,6 +21,13 @@ def is_evaluation(outputs: Any) -> bool:
     return isinstance(outputs, tuple) and not isinstance(outputs[0], list)
 
 
+def dtype_of(outputs: Any) -> torch.dtype:
+    """That of the box logits, in the outputs of one branch of any release."""
+    while not isinstance(outputs, Tensor):
+        outputs = outputs["boxes"] if isinstance(outputs, dict) else outputs[1 if is_evaluation(outputs) else 0]
+    return outputs.dtype
+
+
 def _contrast_of(batch: dict[str, Any]) -> Tensor:
     if "img" not in batch:
         raise ValueError('contrast_below needs the images, from 0 to 1, as batch["img"]')

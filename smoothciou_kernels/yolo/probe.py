@@ -1,7 +1,7 @@
 """Holds our stand-ins against the installed Ultralytics, whose assigner changes between releases."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.tal import TaskAlignedAssigner
 
 from ..detection import Head, Terms
+from ..detection.proof import without_rounding
 from ..detection.pytorch.geometry import grid_of
 from .fused import SMALL_BOX_RULES, Fusion
 from .live import LiveLoss
@@ -97,17 +98,23 @@ class _Scene:
 
 
 class _Probe:
-    """What `stock` makes of the scene, to hold other criteria against."""
+    """Compares other criteria, on a head in `dtype`, with `stock`.
 
-    def __init__(self, stock: Any, strides: tuple[int, ...]) -> None:
-        self.stock = stock
+    `stock` gets the same rounded values in float32, since in half precision it would round its decoded boxes too.
+    """
+
+    def __init__(self, stock: Any, strides: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+        self.stock, self.dtype = stock, dtype
         with torch.device("cpu"):
             self.scene = _Scene(stock, strides)
-        self.expected = self.measure(stock)
+        self.expected = self.measure(stock, torch.float32)
 
-    def measure(self, criterion: Callable[..., Any]) -> list[Tensor]:
+    def measure(self, criterion: Callable[..., Any], dtype: torch.dtype) -> list[Tensor]:
         device, shapes = self.stock.device, self.scene.level_shapes
-        leaves = {name: values.to(device, copy=True).requires_grad_() for name, values in self.scene.outputs.items()}
+        head = {name: self.scene.outputs[name].to(self.dtype).to(dtype) for name in ("boxes", "scores")}
+        leaves = {
+            name: values.to(device, copy=True).requires_grad_() for name, values in (self.scene.outputs | head).items()
+        }
         boxes, scores, *others = leaves.values()
         parts = torch.cat((boxes, scores), 1).split([rows * columns for rows, columns in shapes], 2)
         levels = [part.contiguous().unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
@@ -118,9 +125,9 @@ class _Probe:
         return [*losses.detach(), *logged, *torch.autograd.grad(losses.sum(), list(leaves.values()))]
 
     def agrees_with(self, criterion: Callable[..., Any]) -> bool:
-        found = self.measure(criterion)
+        found = self.measure(criterion, self.dtype)
         return len(found) == len(self.expected) and all(
-            (ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max()
+            (without_rounding(ours, theirs) - theirs).abs().max() <= _TOLERANCE * theirs.abs().max()
             for ours, theirs in zip(found, self.expected, strict=True)
         )
 
@@ -138,15 +145,21 @@ def _with_default_gains(hyp: Any) -> Any:
     return type(DEFAULT_CFG)(**vars(DEFAULT_CFG) | getattr(hyp, "__dict__", {}) | gains)
 
 
-def small_box_rule(stock: Any, strides: tuple[int, ...], backend: str) -> str | None:
-    """Whichever known rule for small boxes makes the fused criterion agree with `stock`."""
+def small_box_rule(
+    stock: Any,
+    strides: tuple[int, ...],
+    backend: str,
+    dtype: torch.dtype = torch.float32,
+    rules: Sequence[str] = SMALL_BOX_RULES,
+) -> str | None:
+    """Whichever of these rules for small boxes makes the fused criterion agree with `stock`."""
     stock = copy.copy(stock)
     stock.hyp, stock.assigner = _with_default_gains(stock.hyp), copy.copy(stock.assigner)
     without_box_loss = copy.copy(stock)
     without_box_loss.bbox_loss = None  # so that a release which never calls our part cannot pass
     with _as_in_training(stock.device):
-        probe = _Probe(stock, strides)
-        for rule in SMALL_BOX_RULES:
+        probe = _Probe(stock, strides, dtype)
+        for rule in rules:
             if probe.agrees_with(Fusion(without_box_loss, strides, rule, Terms("ciou"), backend)):
                 return rule
     return None

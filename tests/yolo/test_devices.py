@@ -1,0 +1,82 @@
+"""What the criterion does for the device and the dtype of a run."""
+
+import collections
+
+import pytest
+import torch
+
+pytest.importorskip("ultralytics")
+from smoothciou_kernels.detection import proof
+from smoothciou_kernels.yolo import make_criterion, probe
+
+from .test_criterion import HAS_YOLO26, MODELS, batch_of, network, with_all_labels
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """Gives each kernel's count of variants, by the dtype of its head. Triton compiles once for each."""
+    from smoothciou_kernels.detection.triton import assignment, terms
+
+    kernels = {"decode": assignment.decode_kernel, "pick": assignment.pick_kernel, "terms": terms.terms_kernel}
+    seen = collections.Counter()
+    monkeypatch.setattr(proof, "_outcomes", {})
+    for name, kernel in kernels.items():
+
+        def counted(warps, arguments, name=name, launch=kernel.for_triton):
+            seen[name, next(arguments[part] for part in ("box_logits", "class_logits") if part in arguments).dtype] += 1
+            return launch(warps, arguments)
+
+        monkeypatch.setattr(kernel, "variants", {})
+        monkeypatch.setattr(kernel, "for_triton", counted)
+    return seen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_mixed_precision_compiles_nothing_for_float32(variants, dtype):
+    model, batch = network().cuda(), batch_of(device="cuda")
+    model.criterion = make_criterion(model, kind="ciou")
+    assert not variants
+    with torch.autocast("cuda", dtype):
+        model(batch)[0].sum().backward()
+        first_step = variants.copy()
+        with torch.inference_mode():
+            model.eval()(batch)
+    picks = 1 if HAS_YOLO26 else 2  # 8.3 has another rule for small boxes than the kernels are verified with
+    assert variants == first_step == {("decode", dtype): 1, ("pick", dtype): picks, ("terms", dtype): 2}
+    assert model.criterion.fused
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in MODELS if name.endswith(("segment", "pose"))])
+def test_each_dtype_is_compared_with_stock_at_its_first_step(name, monkeypatch):
+    if "26" in name and not HAS_YOLO26:
+        pytest.skip("came with Ultralytics 8.4")
+    model = MODELS[name]().cuda()
+    batch = {key: value.cuda() for key, value in with_all_labels(batch_of()).items()}
+    model.criterion, compared, compare = make_criterion(model), [], probe.small_box_rule
+    monkeypatch.setattr(probe, "small_box_rule", lambda *given: compared.append(given[2:4]) or compare(*given))
+    with torch.autocast("cuda", torch.bfloat16):
+        model(batch)
+    with torch.inference_mode(), torch.autocast("cuda"):  # Ultralytics validates in float16 even so
+        model.eval()(batch)
+        model(batch)
+    branches = 1 + ("26" in name)
+    assert model.criterion.fused
+    assert compared == [("auto", torch.bfloat16)] * branches + [("auto", torch.float16)] * branches
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_only_rounding_is_forgiven(dtype):
+    expected = torch.logspace(-9, 2, 50)
+    assert torch.equal(proof.without_rounding(expected.to(dtype), expected), expected)
+    wrong = (expected * (1 + 3 * torch.finfo(dtype).eps)).to(dtype)
+    assert (proof.without_rounding(wrong, expected) != expected)[expected > 1e-4].all()
+
+
+def test_on_an_apple_gpu_only_the_box_term_is_replaced_by_default():
+    criterion = make_criterion(network(), scope="box")
+    criterion.stock.device, criterion.scope = torch.device("mps"), "auto"
+    assert not criterion.fused and "box term" in criterion.description
+    criterion.stock.device = torch.device("cpu")
+    assert criterion.fused
