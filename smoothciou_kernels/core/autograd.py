@@ -94,9 +94,14 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pred: Tensor, target: Tensor, launch: Launch, inputs: tuple[Any, ...]) -> Any:  # type: ignore[override]
         _, _, weight, mask, settings, divisor = inputs
+        if launch.replay and not target.requires_grad and (replayed := launch.replay(inputs)):
+            value, count, saved, gradient = replayed
+            ctx.state = launch, settings, divisor if count is None else count, None, None, gradient
+            ctx.save_for_backward(*saved)
+            return value
         keeps = launch.keeps_gradient and mask is None and not target.requires_grad
         value, count, grad, _ = launch.run(inputs, None, LOSS_AND_WIDE_GRAD if keeps else LOSS)
-        ctx.state = launch, settings, divisor if count is None else count, grad, pred.dtype
+        ctx.state = launch, settings, divisor if count is None else count, grad, pred.dtype, None
         if launch.kernel.is_on_gpu:  # so that autograd notices if one is changed before backward
             scalars = [value for value in (*settings, divisor) if type(value) is not float]
             ctx.save_for_backward(pred, target, weight, mask, *scalars)
@@ -106,7 +111,7 @@ class FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        launch, settings, divisor, grad, dtype = ctx.state
+        launch, settings, divisor, grad, dtype, replayed = ctx.state
         if (
             is_observed()
             or is_grad_enabled()
@@ -118,9 +123,12 @@ class FusedLoss(torch.autograd.Function):
             saved = Inputs(pred, target, weight, mask, settings, divisor)
             return (*ops.box_gradients(launch.options, saved, upstream, ctx.needs_input_grad[:2]), None, None)
         if grad is not None:
-            ctx.state = launch, settings, divisor, None, dtype  # it is given away, so another backward computes anew
+            ctx.state = launch, settings, divisor, None, dtype, None  # it is given away; another backward computes anew
             return launch.scaled(grad, upstream, dtype), None, None, None
-        inputs = (*ctx.saved_tensors[:4], settings, divisor)
+        tensors = ctx.saved_tensors
+        if replayed and (grad := replayed(tensors, upstream)) is not None:
+            return grad, None, None, None
+        inputs = (*tensors[:4], settings, divisor)
         return (*launch.run(inputs, upstream, GRADIENTS[ctx.needs_input_grad[:2]])[2:], None, None)
 
 

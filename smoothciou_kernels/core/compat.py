@@ -4,10 +4,11 @@ Where one is missing, a public way round takes its place, or else the answer tha
 """
 
 import contextlib
+import copy
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -131,22 +132,41 @@ def triton_compiling() -> Iterator[None]:
             llvm.optimize_module = optimise
 
 
-def triton_launch_of(variant: Any) -> Callable[..., bool] | None:
+def _c_launcher_of(run: Any, leading: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...], bool]:
+    """The C function under Triton's Python launcher, what it takes between the stream and the kernel's arguments, and
+    whether it takes those as one tuple. Releases differ in both, so we watch one call.
+
+    A launcher that allocates or synchronizes at each call has to stay, and is returned itself.
+    """
+    busy = any(getattr(run, name, 0) for name in ("global_scratch_size", "profile_scratch_size", "gsan_enabled"))
+    if not busy and type(run).__name__ == "CudaLauncher" and hasattr(run, "launch"):
+        seen: list[Any] = []
+        watched = copy.copy(run)
+        watched.launch = lambda *arguments: seen.extend(arguments)
+        watched(1, 2, 3, 4, *leading, ...)
+        if seen[:4] == [1, 2, 3, 4] and seen[-1] in (..., (...,)):
+            return run.launch, tuple(seen[4:-1]), seen[-1] is not ...
+    return run, leading, False
+
+
+def triton_launch_of(variant: Any) -> Callable[[int, int, tuple[Any, ...]], bool] | None:
     """Launches a compiled kernel without Triton's search for it, and says whether it did. None if it never can."""
     hooks = _private("triton", "knobs.runtime", type(variant))  # Triton 3.3 keeps them on the kernel's class
-    names = ("run", "function", "packed_metadata")
     # On ROCm, Triton also specialises on the size of each storage, so it must pick the variant itself.
     if torch.version.hip or triton_version() > (3, 9) or not hasattr(hooks, "launch_enter_hook"):
         return None
-    if not all(hasattr(variant, name) for name in names):
+    if not all(hasattr(variant, name) for name in ("run", "function", "packed_metadata")):
         return None
-    run, function, metadata = (getattr(variant, name) for name in names)
+    run, leading, as_tuple = _c_launcher_of(variant.run, (variant.function, variant.packed_metadata, None, None, None))
 
-    def launch(grid: tuple[int, int, int], stream: int, arguments: Iterable[Any]) -> bool:
+    def launch(blocks: int, index: int, arguments: tuple[Any, ...]) -> bool:
         hook = hooks.launch_enter_hook
         if getattr(hook, "calls", hook):  # a profiler's, which only Triton's own launch serves
             return False
-        run(*grid, stream, function, metadata, None, None, None, *arguments)
+        if as_tuple:
+            run(blocks, 1, 1, current_stream(index), *leading, arguments)
+        else:
+            run(blocks, 1, 1, current_stream(index), *leading, *arguments)
         return True
 
     return launch

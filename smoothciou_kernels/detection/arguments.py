@@ -1,7 +1,8 @@
 """Checks the criterion's arguments, and brings them into the shape that both of its forms take."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..core.arguments import FLOATS
 from .box_term import BoxRule, box_rule
 from .class_term import ClassLoss, checked_class_loss
-from .types import Assigner, Head, Labels, Terms
+from .types import Assigner, Head, Labels, Terms, level_shapes
 
 
 class CheckedTerms(NamedTuple):
@@ -19,39 +20,55 @@ class CheckedTerms(NamedTuple):
     gains: tuple[float, float, float]
 
 
+@functools.lru_cache(256)
+def _checked_grid(image_size: tuple[Any, ...], strides: tuple[Any, ...]) -> tuple[Any, tuple[int, ...], int]:
+    """Both as integers, and the number of anchors."""
+    if not strides or any(value != int(value) or value < 1 for value in (*image_size, *strides)):
+        raise ValueError(f"image_size {image_size} and strides {strides} must be positive integers")
+    (height, width), strides = map(int, image_size), tuple(map(int, strides))
+    return (height, width), strides, sum(rows * columns for rows, columns in level_shapes((height, width), strides))
+
+
 def checked_head(head: Head) -> Head:
     boxes, classes = head.box_logits, head.class_logits
-    if not head.strides or any(value != int(value) or value < 1 for value in (*head.image_size, *head.strides)):
-        raise ValueError(f"image_size {head.image_size} and strides {head.strides} must be positive integers")
-    height, width = head.image_size
-    head = Head(boxes, classes, (int(height), int(width)), tuple(int(stride) for stride in head.strides))
-    anchors = sum(rows * columns for rows, columns in head.level_shapes)
+    image_size, strides, anchors = _checked_grid(tuple(head.image_size), tuple(head.strides))
+    head = Head(boxes, classes, image_size, strides)
     for name, logits, channels, multiple in (
         ("box_logits", boxes, "4 * bins", 4),
         ("class_logits", classes, "classes", 1),
     ):
         if logits.dtype not in FLOATS:
             raise TypeError(f"{name} must be floating point, not {logits.dtype}")
-        if logits.dim() != 3 or logits.shape[2] != anchors or logits.shape[1] % multiple or 0 in logits.shape:
+        shape = logits.shape
+        if len(shape) != 3 or shape[2] != anchors or shape[1] % multiple or 0 in shape:
             raise ValueError(
                 f"{name} must have shape (images, {channels}, {anchors}) for image_size {head.image_size} and "
                 f"strides {head.strides}, not {tuple(logits.shape)}"
             )
-    if len(boxes) != len(classes) or boxes.device != classes.device:
+    if boxes.shape[0] != classes.shape[0] or boxes.device != classes.device:
         raise ValueError("box_logits and class_logits must hold the same images on one device")
     return head
 
 
+def _as_floats(values: Tensor, dimensions: int, device: torch.device) -> Tensor:
+    """Contiguous float32, outside autograd. Asking whether it already is costs a fraction of converting."""
+    is_plain = (
+        values.dtype is torch.float32 and values.is_contiguous() and not (values.requires_grad or values.is_neg())
+    )
+    if not (is_plain and values.device == device):
+        values = values.detach().to(device, torch.float32).resolve_neg().contiguous()
+    return values if values.dim() == dimensions else values.flatten()
+
+
 def checked_labels(labels: Labels, device: torch.device) -> Labels:
     image, category, box = labels
-    if box.dim() != 2 or box.shape[1] != 4 or not image.numel() == category.numel() == len(box):
+    if box.dim() != 2 or box.shape[1] != 4 or not image.numel() == category.numel() == box.shape[0]:
         shapes = ", ".join(str(tuple(part.shape)) for part in labels)
         raise ValueError(f"labels must have shapes (objects,), (objects,) and (objects, 4), not {shapes}")
-    parts = image.flatten(), category.flatten(), box
-    return Labels(*(part.detach().to(device, torch.float32).resolve_neg().contiguous() for part in parts))
+    return Labels(_as_floats(image, 1, device), _as_floats(category, 1, device), _as_floats(box, 2, device))
 
 
-def check_assigner(assigner: Assigner) -> None:
+def checked_assigner(assigner: Assigner) -> Assigner:
     if not isinstance(assigner.top_k, int) or assigner.top_k < 1:
         raise ValueError(f"top_k must be a positive integer, not {assigner.top_k!r}")
     if not (0 <= assigner.alpha < math.inf and 0 < assigner.beta < math.inf):
@@ -59,6 +76,8 @@ def check_assigner(assigner: Assigner) -> None:
     for name, pair in (("small_sides", assigner.small_sides), ("level_range", assigner.level_range)):
         if pair is not None and not (len(pair) == 2 and 0 <= pair[0] <= pair[1] < math.inf):
             raise ValueError(f"{name} must be None or two numbers from 0 up, the smaller first, not {pair!r}")
+    sides = assigner.small_sides
+    return assigner._replace(small_sides=(sides[0], sides[1])) if isinstance(sides, list) else assigner
 
 
 def checked_terms(terms: Terms, head: Head) -> CheckedTerms:
@@ -68,7 +87,7 @@ def checked_terms(terms: Terms, head: Head) -> CheckedTerms:
             raise ValueError("detection_loss has no gradient for class_weights: detach them")
         if weights.numel() != classes:
             raise ValueError(f"class_weights must hold {classes} values, not {weights.numel()}")
-        weights = weights.to(device, torch.float32).flatten().resolve_neg().contiguous()
+        weights = _as_floats(weights, 1, device)
     if any(getattr(gain, "requires_grad", False) for gain in terms.gains):
         raise ValueError("detection_loss has no gradient for gains: multiply its result by them")
     box_gain, class_gain, dfl_gain = terms.gains

@@ -11,7 +11,7 @@ from ..core.backends import gpu
 from ..core.backends.interface import FailedError, UnusableError
 from ..core.options import BACKENDS
 from . import proof, pytorch
-from .arguments import check_assigner, checked_head, checked_labels, checked_terms
+from .arguments import checked_assigner, checked_head, checked_labels, checked_terms
 from .types import Assigner, Assignment, Head, Labels, Terms
 
 _DEFAULT_ASSIGNER, _DEFAULT_TERMS = Assigner(), Terms()
@@ -65,9 +65,8 @@ def _form(backend: str, head: Head) -> ModuleType:
     return form
 
 
-@torch.no_grad()
 def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner) -> Assignment:
-    check_assigner(assigner)
+    assigner = checked_assigner(assigner)
     has_kernels = assigner.overlap is None and assigner.level_range is None
     return (form if has_kernels else pytorch).assign(head, labels, assigner)
 

@@ -10,6 +10,12 @@ METRIC_EPS = 1e-9
 DFL_MARGIN = 0.01  # a distance stays this far below the last bin, so that it has a bin on either side
 
 
+def level_shapes(image_size: tuple[int, int], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The rows and columns of each level's anchors."""
+    height, width = image_size
+    return [(-(-height // stride), -(-width // stride)) for stride in strides]
+
+
 class Head(NamedTuple):
     """A detection head's outputs. Anchors run level by level, and within a level row by row."""
 
@@ -24,8 +30,7 @@ class Head(NamedTuple):
 
     @property
     def level_shapes(self) -> list[tuple[int, int]]:
-        height, width = self.image_size
-        return [(-(-height // stride), -(-width // stride)) for stride in self.strides]
+        return level_shapes(self.image_size, self.strides)
 
 
 class Labels(NamedTuple):

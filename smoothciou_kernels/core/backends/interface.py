@@ -1,6 +1,6 @@
 """What every backend takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,8 @@ LOSS_AND_WIDE_GRAD = Wanted(True, True, False, wide=True)
 GRADIENTS = {(pred, target): Wanted(False, pred, target) for pred in (False, True) for target in (False, True)}
 # The loss, the count of `counts_rows`, and the gradients of pred and target. None where not wanted.
 Outputs = Sequence[Any]
+# The loss, that count, the tensors to save, and a function from those and the upstream gradient to pred's gradient.
+Replayed = tuple[Tensor, Tensor | None, list[Any], Callable[..., Tensor | None]]
 
 
 class UnusableError(RuntimeError):
@@ -82,6 +84,7 @@ class Launch:
     """A kernel with a call's options settled."""
 
     keeps_gradient = False  # whether computing it in forward, and scaling it in backward, is the quicker way
+    replay: Any = None  # a quicker forward for the usual training call, which gives `Replayed` or None
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         self.kernel, self.options = kernel, options

@@ -83,6 +83,7 @@ def _among_best(values: Tensor, group: Tensor, count: int) -> Tensor:
     return best
 
 
+@torch.no_grad()
 def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
     images, classes, anchors = head.class_logits.shape
     anchor_label, anchor_weight = (

@@ -4,6 +4,7 @@ Ranks are int64 keys: a positive float's bits, then an index counted downwards s
 wins. All atomics are on integers, so their order does not change the result.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -16,8 +17,8 @@ from ...core.backends.triton.launcher import kernel
 from ...kinds import formulas
 from .. import types
 from ..types import Assigner, Assignment, Head, Labels
-from .geometry import anchor_points, boxes_in_pixels, decode, label_corners, level_of, load_four
-from .layout import launch, layout_of
+from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners, level_of, load_four
+from .layout import allocator, launch, layout_of
 
 ALPHA_EPS = tl.constexpr(formulas.ALPHA_EPS)
 PI = tl.constexpr(math.pi)
@@ -102,7 +103,7 @@ def decode_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Writes each anchor's box in pixels, and clears what `pick_kernel` accumulates."""
-    image, anchor = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    image, anchor = anchors_of_program(anchors, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     x, y, stride, _ = anchor_points(anchor, height, width, STRIDES)
     reach = decode(box_logits + image * box_image_stride + anchor, box_channel_stride, inside, BINS, PADDED)
@@ -111,7 +112,7 @@ def decode_kernel(
         tl.store(predicted + 4 * slot + i, corners[i], mask=inside)
     tl.store(votes + slot, 0, mask=inside)
     tl.store(closest + slot, 0, mask=inside)
-    if (tl.program_id(0) == 0) & (image == 0):
+    if tl.program_id(0) == 0:
         tl.store(fault, 0)
 
 
@@ -240,7 +241,7 @@ def claim_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Settles each anchor's label, and gathers each label's best metric and best CIoU in `peaks`."""
-    image, anchor = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    image, anchor = anchors_of_program(anchors, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     vote = tl.load(votes + slot, mask=inside, other=0)
     claimed, contested = vote > 0, vote >> 32 > 1
@@ -273,8 +274,8 @@ def weigh_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Scales an object's metrics so that the best equals its best CIoU."""
-    anchor = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside, slot = anchor < anchors, tl.program_id(1).to(tl.int64) * anchors + anchor
+    image, anchor = anchors_of_program(anchors, BLOCK)
+    inside, slot = anchor < anchors, image * anchors + anchor
     label = tl.load(claims + slot, mask=inside, other=-1)
     kept = label >= 0
     peak = tl.load(peaks + 2 * label, mask=kept, other=0)
@@ -288,37 +289,41 @@ def weigh_kernel(
     tl.store(weights + slot, tl.where(tl.load(fault) != 0, float("nan"), weight), mask=inside)
 
 
-def _exponent(name: str, value: float) -> dict[str, Any]:
-    """Any other than the usual ones is a number, so that a schedule of it does not compile at every step."""
-    return {name: float(value), name.upper(): int(value) if value in range(9) else 0.5 if value == 0.5 else None}
-
-
-def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
-    images, _, anchors = head.class_logits.shape
-
-    def empty(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return labels.box.new_empty(shape, dtype=dtype)
-
-    result = Assignment(empty(torch.int32, images, anchors), empty(torch.float32, images, anchors))
-    arguments = {
-        **layout_of(head, labels, result),
-        **_exponent("alpha", assigner.alpha),
-        **_exponent("beta", assigner.beta),
-        "predicted": empty(torch.float32, images, anchors, 4),
-        "votes": empty(torch.int64, images, anchors),
-        "closest": empty(torch.int64, images, anchors),
-        "peaks": empty(torch.int64, len(labels.box), 2),
-        "fault": empty(torch.int32),
-        "claims": empty(torch.int32, images, anchors),
-        "metrics": empty(torch.float32, images, anchors),
+@functools.lru_cache(64)
+def _arguments_of(assigner: Assigner) -> dict[str, Any]:
+    """An exponent other than the usual ones is a number, so that a schedule of it does not compile at every step."""
+    alpha, beta = float(assigner.alpha), float(assigner.beta)
+    usual = {0.5: 0.5} | {exponent: exponent for exponent in range(9)}
+    return {
+        "alpha": alpha,
+        "beta": beta,
+        "ALPHA": usual.get(alpha),
+        "BETA": usual.get(beta),
         "SMALL": tuple(float(side) for side in assigner.small_sides or ()),
         "TOP_K": assigner.top_k,
         "PADDED_K": 1 << (assigner.top_k - 1).bit_length(),
         "ONE_TO_ONE": bool(assigner.one_to_one),
     }
+
+
+def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
+    (images, _, anchors), objects = head.class_logits.shape, labels.box.shape[0]
+    empty, slots, by_image = allocator(labels.box), (images * anchors,), (images, anchors)
+    result = Assignment(empty(by_image, (anchors, 1), torch.int32), empty(by_image, (anchors, 1), torch.float32))
+    arguments = {
+        **layout_of(head, labels, result),
+        **_arguments_of(assigner),
+        "predicted": empty((images * anchors, 4), (4, 1), torch.float32),
+        "votes": empty(slots, (1,), torch.int64),
+        "closest": empty(slots, (1,), torch.int64),
+        "peaks": empty((objects, 2), (2, 1), torch.int64),
+        "fault": empty((), (), torch.int32),
+        "claims": empty(slots, (1,), torch.int32),
+        "metrics": empty(slots, (1,), torch.float32),
+    }
     launch(decode_kernel, arguments)
-    if len(labels.box):
-        launch(pick_kernel, arguments | {"BLOCK": SEARCH_BLOCK}, (len(labels.box), 1, 1), warps=8)
+    if objects:
+        launch(pick_kernel, arguments | {"BLOCK": SEARCH_BLOCK}, objects, warps=8)
     launch(claim_kernel, arguments)
     launch(weigh_kernel, arguments)
     return result

@@ -1,11 +1,12 @@
 """Connects the terms' kernels to autograd."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core import backends
+from ...core import backends, compat
 from ...core.arguments import placed_scalar, read_scalars
 from ...core.backends.interface import Inputs
 from ...core.backends.triton import TritonLaunch
@@ -15,8 +16,10 @@ from ..arguments import CheckedTerms, refuse_second_derivative
 from ..box_term import Choice
 from ..types import Assignment, Head, Labels
 from . import running_mean
-from .layout import launch, layout_of
+from .layout import allocator, launch, layout_of
 from .terms import terms_kernel, total_kernel
+
+_FORWARD = {"upstream": None, "upstream_stride": 0, "divisor": None, "grad_boxes": None, "grad_classes": None}
 
 
 class _Losses(torch.autograd.Function):
@@ -25,11 +28,12 @@ class _Losses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         box_logits, class_logits, geometry, labels, assignment, layout, terms = inputs
-        partials, values, divisor = (assignment.weight.new_empty(shape) for shape in ((layout["blocks"], 4), (3,), ()))
-        unused = dict.fromkeys(("upstream", "divisor", "grad_boxes", "grad_classes"))
-        launch(terms_kernel, {**layout, **terms, **unused, "partials": partials, "upstream_stride": 0})
-        totals = {"partials": partials, "losses": values, "divisor": divisor}
-        launch(total_kernel, {**layout, **terms, **totals}, (1, 1, 1), warps=8)
+        empty = allocator(labels.box)
+        values, divisor = empty((3,), (1,), torch.float32), empty((), (), torch.float32)
+        arguments = {**layout, **terms, **_FORWARD, "partials": empty((layout["blocks"], 4), (4, 1), torch.float32)}
+        launch(terms_kernel, arguments)
+        arguments["losses"], arguments["divisor"] = values, divisor
+        launch(total_kernel, arguments, 1, warps=8)
         # Tensors among the settings are saved too, so that autograd notices if one is changed before backward.
         read = (*terms["settings"], *terms["other_settings"], terms["class_weights"], terms["contrast"])
         tensors = [value for value in read if isinstance(value, Tensor)]
@@ -41,12 +45,24 @@ class _Losses(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         box_logits, class_logits, image, category, box, label, weight, divisor, *_ = ctx.saved_tensors
-        head, upstream = Head(box_logits, class_logits, *ctx.geometry), upstream.resolve_neg()
-        grad_boxes, grad_classes = (logits.new_empty(logits.shape) for logits in (box_logits, class_logits))
-        arguments = layout_of(head, Labels(image, category, box), Assignment(label, weight)) | ctx.terms
-        arguments |= {"upstream": upstream, "upstream_stride": upstream.stride(0), "divisor": divisor, "partials": None}
-        launch(terms_kernel, arguments | {"grad_boxes": grad_boxes, "grad_classes": grad_classes})
+        layout = layout_of(
+            Head(box_logits, class_logits, *ctx.geometry), Labels(image, category, box), Assignment(label, weight)
+        )
+        empty, upstream = allocator(box), upstream.resolve_neg()
+        grad_boxes, grad_classes = _empty_gradient(box_logits, empty), _empty_gradient(class_logits, empty)
+        backward = {"upstream": upstream, "upstream_stride": upstream.stride(0), "divisor": divisor, "partials": None}
+        launch(
+            terms_kernel, {**layout, **ctx.terms, **backward, "grad_boxes": grad_boxes, "grad_classes": grad_classes}
+        )
         return grad_boxes, grad_classes, None, None, None, None, None
+
+
+def _empty_gradient(logits: Tensor, empty: Callable[..., Tensor]) -> Tensor:
+    images, channels, anchors = logits.shape
+    return empty((images, channels, anchors), (channels * anchors, anchors, 1), logits.dtype)
+
+
+_apply = compat.quick_apply(_Losses)
 
 
 def _compiled(choice: Choice, like: Tensor, backend: str) -> tuple[Any, dict[str, Any]]:
@@ -83,4 +99,5 @@ def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTer
         "OTHER_FORMULA": functions[-1],
         "CLASS_LOSS": class_loss.name,
     }
-    return _Losses.apply(head.box_logits, head.class_logits, head[2:], labels, assignment, layout, arguments)
+    apply = _Losses.apply if compat.is_transformed() else _apply  # the first refuses torch.func
+    return apply(head.box_logits, head.class_logits, head[2:], labels, assignment, layout, arguments)

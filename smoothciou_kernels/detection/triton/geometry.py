@@ -5,6 +5,13 @@ import triton.language as tl
 
 
 @triton.jit
+def anchors_of_program(anchors: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's image, and its block of that image's anchors."""
+    blocks = tl.cdiv(anchors, BLOCK)
+    return (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
 def level_of(height: tl.tensor, width: tl.tensor, STRIDES: tl.constexpr, LEVEL: tl.constexpr) -> tl.tuple:
     """Its rows and columns, its stride, and the stride's inverse."""
     STRIDE: tl.constexpr = list(STRIDES)[LEVEL]  # Triton 3.3 cannot index a constant tuple

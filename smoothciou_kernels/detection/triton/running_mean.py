@@ -10,7 +10,7 @@ from ... import kinds, modules
 from ...core.backends.triton import formulas
 from ...core.backends.triton.launcher import kernel
 from ..box_term import BoxRule
-from .geometry import anchor_points, boxes_in_pixels, decode, label_corners
+from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners
 from .layout import launch
 from .terms import box_loss, column_sums
 
@@ -41,7 +41,7 @@ def misses_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """A block's sum of 1 - IoU, and its count. With `contrast`, only the images on one side of the limit count."""
-    image, anchor = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    image, anchor = anchors_of_program(anchors, BLOCK)
     slot = image * anchors + anchor
     weight = tl.load(weights + slot, mask=anchor < anchors, other=0.0)
     counted = weight > 0
@@ -52,7 +52,7 @@ def misses_kernel(
     reach = decode(box_logits + image * box_image_stride + anchor, box_channel_stride, counted, BINS, PADDED)
     target = label_corners(boxes, tl.load(anchor_labels + slot, mask=counted, other=-1), height, width)
     miss = box_loss(boxes_in_pixels(x, y, stride, reach), target, counted, weight, (), FORMULA)[0]
-    sums = partials + 2 * (image * tl.num_programs(0) + tl.program_id(0))
+    sums = partials + 2 * tl.program_id(0).to(tl.int64)
     tl.store(sums, tl.sum(miss))
     tl.store(sums + 1, tl.sum(counted.to(tl.float32)))
 
@@ -81,5 +81,5 @@ def move(mean: Tensor, rule: BoxRule, layout: dict[str, Any]) -> Tensor:
         "FORMULA": formulas.built_in(_IOU),
     }
     launch(misses_kernel, arguments)
-    launch(mean_kernel, arguments, (1, 1, 1), warps=8)
+    launch(mean_kernel, arguments, 1, warps=8)
     return arguments["copy"]

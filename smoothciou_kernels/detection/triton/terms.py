@@ -7,7 +7,7 @@ import triton.language as tl
 from ...core.backends.triton.geometry import pair_loss
 from ...core.backends.triton.launcher import kernel, scalars
 from .. import types
-from .geometry import anchor_points, boxes_in_pixels, decode, decode_side, label_corners
+from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, decode_side, label_corners
 
 DFL_MARGIN = tl.constexpr(types.DFL_MARGIN)
 CLASS_BLOCK = tl.constexpr(8)
@@ -126,7 +126,7 @@ def terms_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Without `upstream` it writes a block's sums of the three losses and of the weights; with it, the gradients."""
-    image, anchor = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    image, anchor = anchors_of_program(anchors, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     label = tl.load(anchor_labels + slot, mask=inside, other=-1)
     positive, weight = label >= 0, tl.load(weights + slot, mask=inside, other=0.0)
@@ -187,7 +187,7 @@ def terms_kernel(
         first += CLASS_BLOCK
 
     if upstream is None:
-        sums = partials + 4 * (image * tl.num_programs(0) + tl.program_id(0))
+        sums = partials + 4 * tl.program_id(0).to(tl.int64)
         tl.store(sums, tl.sum(box * weight))
         tl.store(sums + 1, tl.sum(tl.sum(class_sums, 0)))
         tl.store(sums + 2, 0.25 * tl.sum(sides * weight))

@@ -18,19 +18,18 @@ from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wan
 from ..layout import PACKED, Layout, as_column, empty_gradient, lay_out
 from . import formulas
 from .kernel import box_loss_kernel, finish_kernel
-from .launcher import INTERPRETED, Replay
+from .launcher import INTERPRETED
+from .replay import Replay
 
 # Of one function. Each takes a second to compile, so a constant that changes at every step must not go on doing so.
 MOST_VERSIONS = 16
-_STRIDES = ("row_stride", "column_stride", "middle_stride", "outer_stride")
 
 
-def _layout_arguments(layout: Layout) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"inner": layout.inner, "middle": layout.middle, "NESTED": layout.inner > 0}
-    for name, strides in (("pred", layout.pred), ("target", layout.target)):
-        arguments |= {f"{name}_{what}": stride for what, stride in zip(_STRIDES, strides, strict=True)}
-        arguments[f"{name.upper()}_PACKED"] = strides == PACKED.pred and not layout.inner
-    return arguments
+def _layout_numbers(layout: Layout) -> tuple[int, ...]:
+    return layout.inner, layout.middle, *layout.pred, *layout.target
+
+
+_PACKED_NUMBERS = _layout_numbers(PACKED)
 
 
 class TritonLaunch(Launch):
@@ -39,12 +38,14 @@ class TritonLaunch(Launch):
     def __init__(self, kernel: "TritonKernel", options: Options, function: Any) -> None:
         super().__init__(kernel, options)
         self.function = function  # the formula, for `geometry.pair_loss`
-        self.fixed = {
-            **dict.fromkeys(box_loss_kernel.pointers),
-            **dict.fromkeys(("weight_stride", "mask_stride", "upstream_stride"), 0),
-            **{"FORMULA": function, "BOX_FORMAT": options.box_format, "REDUCE": self.reduces},
-        }
-        self.replays: dict[tuple[Any, ...], Replay | None] = {}
+        self.packed_constants = self._constants(PACKED)
+        if self.reduces:  # after the rows come the strides of weight, mask and upstream
+            self.replay = Replay(kernel, self.averages, (1, 1, 0, *_PACKED_NUMBERS, *self.packed_constants))
+
+    def _constants(self, layout: Layout) -> tuple[Any, ...]:
+        nested, block = layout.inner > 0, self.kernel.tuning.block_rows
+        packed = (strides == PACKED.pred and not nested for strides in (layout.pred, layout.target))
+        return self.function, self.options.box_format, self.reduces, *packed, nested, block
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
         kernel = self.kernel
@@ -52,51 +53,52 @@ class TritonLaunch(Launch):
             with torch.cuda.device(kernel.index):
                 return self.run(inputs, upstream, wanted)
         pred, target, weight, mask, settings, divisor = inputs
-        size, pred_dtype, target_dtype, weight_dtype = pred.numel(), pred.dtype, target.dtype, None
+        wants_loss, wants_pred, wants_target, _ = wanted
+        size, tuning = pred.numel(), kernel.tuning
         rows = size // 4
         pred, target, layout = lay_out(pred, target, size)
-        tensors, numbers = {"pred": pred, "target": target}, {"rows": rows}
+        weight_stride = mask_stride = upstream_stride = 0
         if weight is not None:
-            tensors["weight"], numbers["weight_stride"] = as_column(weight, rows)
-            weight_dtype = weight.dtype
+            weight, weight_stride = as_column(weight, rows)
         if mask is not None:
-            tensors["mask"], numbers["mask_stride"] = as_column(mask, rows)
+            mask, mask_stride = as_column(mask, rows)
         if upstream is not None:
-            tensors["upstream"], numbers["upstream_stride"] = as_column(upstream, 1 if self.reduces else rows)
+            upstream, upstream_stride = as_column(upstream, 1 if self.reduces else rows)
         if divisor is None:
             divisor = self.default_divisor(rows, mask, wanted)
-        tuples = {"divisors": (1.0 if divisor is None else divisor,), "settings": settings}
+        divisors = (1.0 if divisor is None else divisor,)
 
-        loss = count = grad_pred = grad_target = None
-        reduces = wanted.loss and self.reduces
-        blocks = kernel.tuning.blocks(rows, reduces)
-        if wanted.pred:
-            tensors["grad_pred"] = grad_pred = empty_gradient(pred, rows, pred_dtype, kernel.empty)
-        if wanted.target:
-            tensors["grad_target"] = grad_target = empty_gradient(target, rows, target_dtype, kernel.empty)
-        if wanted.loss:
-            dtype = float64 if pred_dtype is float64 or target_dtype is float64 else float32
+        loss = count = totals = counts = grad_pred = grad_target = None
+        reduces = wants_loss and self.reduces
+        blocks = tuning.blocks(rows, reduces)
+        if wants_pred:
+            grad_pred = empty_gradient(pred, rows, pred.dtype, kernel.empty)
+        if wants_target:
+            grad_target = empty_gradient(target, rows, target.dtype, kernel.empty)
+        if wants_loss:
+            dtype = float64 if pred.dtype is float64 or target.dtype is float64 else float32
             loss = kernel.empty((), (), dtype) if reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
-            tensors["loss"] = loss.new_empty(blocks) if reduces and blocks > 1 else loss
+            totals = kernel.empty((blocks,), (1,), dtype) if reduces and blocks > 1 else loss
             if divisor is None:
                 count = kernel.empty((), (), dtype)
-                tensors["count"] = count.new_empty(blocks) if blocks > 1 else count
+                counts = kernel.empty((blocks,), (1,), dtype) if blocks > 1 else count
 
-        # The plan has fixed all else that picks a variant. Dtypes can still be swapped between forward and backward.
-        # A packed variant reads none of the layout's numbers.
-        key = (wanted, pred_dtype, target_dtype, weight_dtype) if layout is PACKED else ()
-        replay = self.replays.get(key)
-        if not (replay and replay((blocks, 1, 1), tensors, tuples, numbers)):
-            fixed = self.fixed | _layout_arguments(layout) | {"BLOCK": kernel.tuning.block_rows}
-            replay = box_loss_kernel(
-                kernel.index, (blocks, 1, 1), kernel.tuning.warps, fixed | tensors | tuples | numbers
-            )
-            if key and replay:
-                self.replays[key] = replay
+        is_packed = layout is PACKED
+        direct = box_loss_kernel.launch(
+            kernel.index,
+            blocks,
+            tuning.warps,
+            (pred, target, weight, mask, upstream, totals, counts, grad_pred, grad_target),
+            (divisors, settings),
+            (rows, weight_stride, mask_stride, upstream_stride)
+            + (_PACKED_NUMBERS if is_packed else _layout_numbers(layout)),
+            self.packed_constants if is_packed else self._constants(layout),
+        )
+        if direct and is_packed and self.replay:
+            self.replay.remember(pred, target, weight, wanted, direct)
         if reduces and blocks > 1:
-            partials = {"totals": tensors["loss"], "counts": tensors.get("count"), "blocks": blocks}
-            results = {"loss": loss, "count": count, "divisors": tuples["divisors"]}
-            finish_kernel(kernel.index, (1, 1, 1), 16, partials | results | {"BLOCK": kernel.tuning.max_blocks})
+            sums = totals, counts, loss, count
+            finish_kernel.launch(kernel.index, 1, 16, sums, (divisors,), (blocks,), (tuning.max_blocks,))
         return loss, count, grad_pred, grad_target
 
 

@@ -1,6 +1,5 @@
 """Launches Triton kernels by their parameters' names, without Triton's per-call search for the compiled variant."""
 
-import contextlib
 import functools
 import inspect
 import operator
@@ -17,7 +16,10 @@ from torch import Tensor
 from ... import compat
 from ..layout import SURELY_ALLOCATED, address_of
 
-Grid = tuple[int, int, int]
+Values = tuple[Any, ...]
+# Launches a compiled variant, given the blocks, the GPU and the arguments as addresses. It says whether it could.
+DirectLaunch = Callable[[int, int, Values], bool]
+MAX_BLOCKS = 2**31 - 1  # along the x axis of a CUDA grid. The other axes end at 65,535, so no kernel uses them.
 
 
 @triton.jit
@@ -44,52 +46,19 @@ INTERPRETED = compat.triton_is_interpreted(scalar)
 
 
 @functools.lru_cache(256)
-def _number_parts(value: float) -> tuple[float, float]:
+def number_parts(value: float) -> tuple[float, float]:
     """Triton passes a float in a tuple as float32, so what that rounds away goes beside it."""
     (rounded,) = struct.unpack("f", struct.pack("f", value))
     return rounded, value - rounded
 
 
 def _parts(value: float | Tensor) -> tuple[Any, ...]:
-    if not isinstance(value, Tensor):
-        return _number_parts(value)
-    address_of(value)
-    return (value.resolve_neg(),)
+    return (value.resolve_neg(),) if isinstance(value, Tensor) else number_parts(value)
 
 
-def _specialisation(member: float | Tensor) -> Any:
-    """In a tuple Triton always notes a pointer's alignment. It changes nothing in the load of one value."""
-    return (member.dtype, member.data_ptr() % 16 == 0) if isinstance(member, Tensor) else None
-
-
-class Replay:
-    """Launches a compiled variant again, on other arguments of the same types. A number that is left out is 0."""
-
-    def __init__(self, launch: Callable[..., bool], index: int, values: dict[str, Any], aligned: Sequence[str]) -> None:
-        self.launch, self.index, self.values, self.aligned = launch, index, values, aligned
-
-    def __call__(
-        self, grid: Grid, tensors: Mapping[str, Tensor], tuples: Mapping[str, Any], numbers: dict[str, Any]
-    ) -> bool:
-        """Says whether it could. Its GPU must be the current one."""
-        values = self.values | numbers
-        for name, tensor in tensors.items():
-            values[name] = address = tensor.data_ptr()
-            if address < SURELY_ALLOCATED:
-                address_of(tensor)
-            if address % 16 and name in self.aligned:
-                return False
-        for name, members in tuples.items():
-            parts: tuple[Any, ...] = ()
-            for member in members:
-                if isinstance(member, float):
-                    parts += (_number_parts(member),)
-                elif member.is_neg():
-                    return False
-                else:
-                    parts += ((address_of(member),),)
-            values[name] = parts
-        return self.launch(grid, compat.current_stream(self.index), values.values())
+def _getter(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Values]:
+    """`itemgetter` gives a tuple only for two names or more."""
+    return operator.itemgetter(*names) if len(names) > 1 else lambda found: tuple([found[name] for name in names])
 
 
 class Launcher:
@@ -111,54 +80,88 @@ class Launcher:
         )
         self.names, self.numbers = list(types), [name for name, found in types.items() if isinstance(found, tl.dtype)]
         assert self.names == [*self.pointers, *self.tuples, *self.numbers, *self.constants]
-        self.constants_of, self.aligned = operator.itemgetter(*self.constants), aligned
+        groups = self.pointers, self.tuples, self.numbers, self.constants
+        self.tensors_of, self.tuples_of, self.numbers_of, self.constants_of = map(_getter, groups)
+        self.aligned = [self.pointers.index(name) for name in aligned]
         self.function = triton.jit(
             function,
             do_not_specialize=self.numbers,
             do_not_specialize_on_alignment=[name for name in self.pointers if name not in aligned],
         )
         self.options = options
-        self.variants: dict[tuple[Any, ...], Replay | None] = {}
+        self.variants: dict[Values, DirectLaunch | None] = {}  # None where only Triton can launch it
 
-    def __call__(self, index: int, grid: Grid, warps: int, arguments: Mapping[str, Any]) -> Replay | None:
-        """Launches on the current stream of the GPU `index`. A caller that knows the variant may keep the result."""
-        if INTERPRETED:
-            self._interpret(grid, arguments)
-            return None
-        if compat.current_device() != index:
+    def __call__(self, index: int, blocks: int, warps: int, arguments: Mapping[str, Any]) -> None:
+        """Launches on the current stream of the GPU `index`. It takes the arguments that it names, and no others."""
+        tensors, tuples, numbers = self.tensors_of(arguments), self.tuples_of(arguments), self.numbers_of(arguments)
+        self.launch(index, blocks, warps, tensors, tuples, numbers, self.constants_of(arguments))
+
+    def launch(
+        self, index: int, blocks: int, warps: int, tensors: Values, tuples: Values, numbers: Values, constants: Values
+    ) -> DirectLaunch | None:
+        """The same, with each group of arguments in the kernel's order. It returns the variant for aligned tensors."""
+        if blocks > MAX_BLOCKS:
+            raise ValueError(f"this input needs {blocks:,} blocks, and a GPU launches at most {MAX_BLOCKS:,}")
+        if not INTERPRETED and compat.current_device() != index:
             with torch.cuda.device(index):
-                return self(index, grid, warps, arguments)
-        tensors = {name: tensor for name in self.pointers if (tensor := arguments[name]) is not None}
-        tuples = {name: arguments[name] for name in self.tuples}
-        aligned = tuple([name for name in self.aligned if name in tensors and tensors[name].data_ptr() % 16 == 0])
-        key = [index, warps, self.constants_of(arguments), aligned, *tensors]
-        key += [tensor.dtype for tensor in tensors.values()]
-        key += [tuple(map(_specialisation, members)) for members in tuples.values()]
-        numbers = {name: arguments[name] for name in self.numbers}
-        known = self.variants.get(found := tuple(key))
-        if not (known and known(grid, tensors, tuples, numbers)):
-            for tensor in tensors.values():
-                address_of(tensor)
-            with contextlib.nullcontext() if found in self.variants else compat.triton_compiling():
-                variant = self.function[grid](**self.for_triton(warps, arguments))
-            launch = None if known else compat.triton_launch_of(variant)
-            values = dict.fromkeys(self.names, 0) | {name: arguments[name] for name in self.constants}
-            known = self.variants[found] = Replay(launch, index, values, aligned) if launch else known
-        # A variant for misaligned tensors would serve aligned ones too, but more slowly.
-        is_usual = all(name in aligned for name in self.aligned if name in tensors)
-        return known if is_usual else None
+                return self.launch(index, blocks, warps, tensors, tuples, numbers, constants)
+        key: list[Any] = [index, warps, constants]
+        values: list[Any] = []
+        for tensor in tensors:
+            if tensor is None:
+                key.append(None)
+                values.append(0)
+            else:
+                address = tensor.data_ptr()
+                key.append(tensor.dtype)
+                values.append(address if address >= SURELY_ALLOCATED else address_of(tensor))
+        is_aligned = True
+        for place in self.aligned:
+            if values[place] & 15:
+                key.append(place)
+                is_aligned = False
+        for members in tuples:
+            parts = []
+            for member in members:
+                if type(member) is float:
+                    key.append(float)
+                    parts.append(number_parts(member))
+                else:
+                    member = member.resolve_neg() if member.is_neg() else member
+                    tensors, address = (*tensors, member), address_of(member)  # a copy must outlive the launch
+                    key.append((member.dtype, not address & 15))  # in a tuple, Triton always notes the alignment
+                    parts.append((address,))
+            key.append(len(parts))
+            values.append(tuple(parts))
+        direct = self.variants.get(found := tuple(key))
+        if not (direct and direct(blocks, index, (*values, *numbers, *constants))):
+            given = (*tensors[: len(self.pointers)], *tuples, *numbers, *constants)
+            self.through_triton(found, blocks, warps, dict(zip(self.names, given, strict=True)))
+            direct = self.variants.get(found)
+        return direct if is_aligned else None
+
+    def through_triton(self, key: tuple[Any, ...], blocks: int, warps: int, arguments: Mapping[str, Any]) -> None:
+        """Triton's own launch, which compiles a new variant."""
+        if INTERPRETED:
+            self._interpret(blocks, arguments)
+        elif key in self.variants:
+            self.function[blocks,](**self.for_triton(warps, arguments))
+        else:
+            with compat.triton_compiling():
+                variant = self.function[blocks,](**self.for_triton(warps, arguments))
+            self.variants[key] = compat.triton_launch_of(variant)
 
     def for_triton(self, warps: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of Triton's own launch."""
         tuples = {name: tuple(map(_parts, arguments[name])) for name in self.tuples}
         return {**arguments, **tuples, "num_warps": warps, **self.options}
 
-    def _interpret(self, grid: Grid, arguments: Mapping[str, Any]) -> None:
+    def _interpret(self, blocks: int, arguments: Mapping[str, Any]) -> None:
         """The interpreter rounds to bfloat16 wrongly, so it writes such a gradient in float32, and torch rounds it."""
         grads = {name: arguments[name] for name in self.pointers if name.startswith("grad_")}
         wide = {name: grad.float() for name, grad in grads.items() if grad is not None and grad.dtype is torch.bfloat16}
         with np.errstate(all="ignore"):
-            self.function[grid](**self.for_triton(1, {**arguments, **wide}))
+            self.function[blocks,](**self.for_triton(1, {**arguments, **wide}))
         for name, written in wide.items():
             grads[name].copy_(written)
 
