@@ -110,12 +110,13 @@ def test_a_wrong_kernel_is_passed_over_with_one_warning(extension, emulator, unt
 
 
 def test_the_proof_reaches_the_cached_launcher(emulator, untried, monkeypatch):
-    from smoothciou_kernels.core.backends.triton.launcher import Replay
+    from smoothciou_kernels.core.backends.triton.kernel import box_loss_kernel
 
     def not_built(_):
         raise UnusableError("nvcc was not found")
 
-    monkeypatch.setattr(Replay, "__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr(box_loss_kernel, "variants", {})
+    monkeypatch.setattr("smoothciou_kernels.core.compat.triton_launch_of", lambda _: lambda *_: 1 / 0)
     monkeypatch.setattr(native, "load", not_built)
     with pytest.warns(RuntimeWarning, match="slow PyTorch reference.*ZeroDivisionError.*nvcc was not found") as caught:
         assert_right(loss)

@@ -154,16 +154,16 @@ class Gpu(Emulator):
         kernels = []
         backends.choose("triton", torch.device("cpu"))
 
-        def compile_only(launcher: Launcher, _: int, grid: Any, warps: int, arguments: Any) -> None:
-            keywords = launcher.for_triton(warps, arguments)
+        def compile_only(launcher: Launcher, _: int, blocks: int, warps: int, *groups: Any) -> None:
+            keywords = launcher.for_triton(warps, dict(zip(launcher.names, sum(groups, ()), strict=True)))
             if isinstance(arch, str):
                 keywords.pop("maxnreg", None)  # as under torch's ROCm build
             with compat.triton_compiling():
-                kernels.append(launcher.function.warmup(grid=grid, **keywords))
+                kernels.append(launcher.function.warmup(grid=(blocks,), **keywords))
 
         arch = int(target.removeprefix("sm_")) if target.startswith("sm_") else target
         plan.plans.clear()  # or a launch would be replayed
-        with mock.patch.object(self, "arch", arch), mock.patch.object(Launcher, "__call__", compile_only):
+        with mock.patch.object(self, "arch", arch), mock.patch.object(Launcher, "launch", compile_only):
             work()
         return kernels
 

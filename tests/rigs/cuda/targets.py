@@ -18,17 +18,17 @@ def compile_for(target: str, work: Callable[[], object]) -> list[Any]:
     gpu = GPUTarget("hip", target, 64) if is_amd else GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
     kernels = []
 
-    def compile_only(launcher: Launcher, _: int, grid: Any, warps: int, arguments: Any) -> None:
-        keywords = launcher.for_triton(warps, arguments)
+    def compile_only(launcher: Launcher, _: int, blocks: int, warps: int, *groups: Any) -> None:
+        keywords = launcher.for_triton(warps, dict(zip(launcher.names, sum(groups, ()), strict=True)))
         if is_amd:
             keywords.pop("maxnreg", None)  # as under torch's ROCm build
         # Triton keeps its variants by device, so each target counts as a device of its own.
         other_gpu = {"get_current_target": lambda: gpu, "get_current_device": lambda: target}
         with mock.patch.multiple(driver.active, **other_gpu, get_current_stream=lambda _: 0), compat.triton_compiling():
-            kernels.append(launcher.function.warmup(grid=grid, **keywords))
+            kernels.append(launcher.function.warmup(grid=(blocks,), **keywords))
 
     backends.choose("triton", torch.device("cuda", 0))
     plan.plans.clear()  # or a launch would be replayed
-    with mock.patch.object(Launcher, "__call__", compile_only):
+    with mock.patch.object(Launcher, "launch", compile_only):
         work()
     return kernels

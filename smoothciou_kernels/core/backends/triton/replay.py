@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...compat import current_device
+from ... import compat
 from ..interface import GRADIENTS, LOSS, Replayed, Wanted, compute_dtype
 from ..layout import address_of
 from .launcher import DirectLaunch, number_parts
@@ -46,7 +46,9 @@ class Replay:
         pred, target, weight, mask, settings, divisor = inputs
         forward, backward, index, empty, shape = self.forward, self.backward, self.index, self.empty, pred.shape
         rows = pred.numel() // 4
-        if not (forward and backward and 0 < rows <= self.tuning.single_block_rows and current_device() == index):
+        if not (
+            forward and backward and 0 < rows <= self.tuning.single_block_rows and compat.current_device() == index
+        ):
             return None
         dtype = pred.dtype
         if dtype is not self.dtypes[0] or target.dtype is not self.dtypes[1]:
