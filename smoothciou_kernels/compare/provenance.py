@@ -20,21 +20,26 @@ _LARGEST_STRIDE = 64
 def verified(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]:
     """The record of a run that has the checkpoint `saved`. Raises if it was trained in any other way."""
     stored, weights = run.record(), file_digest(run.checkpoint)
+    identity = run.arm.loss.identity() if run.arm.loss else []
     found = changes(stored, run.recipe) if stored else _changed_files(run, saved, training)
     if stored and "weights" in stored:
         if stored["weights"] != weights:
             found.append("a last.pt that has been replaced since")
-        elif not found and run.arm.loss and run.arm.loss.fingerprint():
+        elif not found and identity:
             found += _changed_loss(run, saved)
     else:
         found += _changes_in_checkpoint(run, saved, stored)
     found += _changed_names(run, saved, training)
+    if stored and "identity" in stored and run.arm.loss and not run.arm.loss.has_identity(stored["identity"]):
+        found.append(f"an earlier formula for {run.arm.loss.name}")
     if found:
         raise ValueError(
             f"{run.folder} holds a run with {', '.join(dict.fromkeys(found))}. Put that back as it was, delete the "
             "folder to train the run again, or name another project."
         )
     record = stored or {**run.recipe, "sittings": [], "adopted": True}
+    if identity:  # a checkpoint of release 0.2 has only sampled values, so from here on this notices an edit
+        record = {"identity": identity} | record
     if is_finished(saved):
         record = record | {"weights": weights}
     if record != stored:
@@ -81,7 +86,7 @@ def _changed_loss(run: Run, saved: dict[str, Any]) -> list[str]:
         return [f"a criterion that a callback edited ({', '.join(trained.edits)})"]
     if trained.unrecorded_epochs:
         return [f"{trained.unrecorded_epochs} epoch(s) of an unknown loss"]
-    return [] if trained.has_fingerprint_of(wanted) else [f"an earlier formula for {wanted.name}"]
+    return [] if trained.has_functions_of(wanted) else [f"an earlier formula for {wanted.name}"]
 
 
 def _is_same_file(stored: str, given: str) -> bool:

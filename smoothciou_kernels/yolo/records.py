@@ -15,7 +15,8 @@ from .settings import MACHINERY, LossSettings
 
 KEY = "smoothciou"
 _DECAY_KEY = "smoothciou_soft_nms"
-RECORD_VERSION = 1
+RECORD_VERSION = 2
+_DECAY_VERSION = 1
 FILE_NAME = "smoothciou.json"
 FILE_VERSION = 2
 _SMOOTH_SETTINGS = ("lambda_dist", "eps_shape", "diagonal")
@@ -29,7 +30,8 @@ class Record:
     """Plain data, so that it loads without this package and without the user's own kind."""
 
     loss: dict[str, Any]  # LossSettings' options
-    fingerprint: list[float] = field(default_factory=list)
+    identity: list[str] = field(default_factory=list)  # of the user's own functions
+    fingerprint: list[float] = field(default_factory=list)  # what version 1 has instead
     state: dict[str, Any] | None = None  # the criterion's
     edits: list[str] = field(default_factory=list)  # what callbacks have changed in the criterion, in any epoch
     resumed: bool = False
@@ -50,12 +52,14 @@ class Record:
             for name in (["kind"] if "kind" in different else different)
         ]
 
-    def has_fingerprint_of(self, settings: LossSettings) -> bool:
+    def has_functions_of(self, settings: LossSettings) -> bool:
+        if not self.fingerprint:
+            return settings.has_identity(self.identity)
         found = settings.fingerprint()
         return len(found) == len(self.fingerprint) and np.allclose(found, self.fingerprint, 1e-6, 0, equal_nan=True)
 
     def matches(self, settings: LossSettings) -> bool:
-        return not (self.edits or self.conflicts(settings)) and self.has_fingerprint_of(settings)
+        return not (self.edits or self.conflicts(settings)) and self.has_functions_of(settings)
 
     def with_state(self, state: dict[str, Any]) -> "Record":
         assigned = (state["assigned"] or {}).items()
@@ -77,13 +81,13 @@ def _shown(value: object) -> str:
 
 def decay_entry(decay: Decay) -> dict[str, Any]:
     """Says that Soft-NMS chose the run's best epoch."""
-    return {_DECAY_KEY: {"format_version": RECORD_VERSION, **decay._asdict()}}
+    return {_DECAY_KEY: {"format_version": _DECAY_VERSION, **decay._asdict()}}
 
 
 def read_decay(path: Path, checkpoint: dict[str, Any]) -> Decay | None:
     if _DECAY_KEY not in checkpoint:
         return None
-    return Decay(**split_version(checkpoint[_DECAY_KEY], f"the record of Soft-NMS in {path}", RECORD_VERSION)[1])
+    return Decay(**split_version(checkpoint[_DECAY_KEY], f"the record of Soft-NMS in {path}", _DECAY_VERSION)[1])
 
 
 def run_folder(checkpoint: Path) -> Path:
@@ -117,7 +121,7 @@ def read_record(path: Path, checkpoint: dict[str, Any] | None = None) -> Record 
     """None if nothing says which loss trained this checkpoint, as when plain Ultralytics did."""
     checkpoint = load_checkpoint(path) if checkpoint is None else checkpoint
     if KEY in checkpoint:
-        return Record(**split_version(checkpoint[KEY], f"the loss's record in {path}", RECORD_VERSION)[1])
+        return Record(**split_version(checkpoint[KEY], f"the loss's record in {path}", 1, RECORD_VERSION)[1])
     file = run_folder(path) / FILE_NAME
     if path.resolve().parent.name != "weights" or not file.exists():
         return None

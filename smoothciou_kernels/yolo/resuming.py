@@ -33,7 +33,7 @@ class Job:
 
 
 def _record_of(loss: LossSettings, **rest: Any) -> Record:
-    return Record(loss.options(named=True), loss.fingerprint(), **rest)
+    return Record(loss.options(named=True), loss.identity(), **rest)
 
 
 def new_job(asked: dict[str, Any] | None, decay: Decay | None, arguments: dict[str, Any]) -> Job:
@@ -74,7 +74,8 @@ def resumed_job(path: Path, asked: dict[str, Any] | None, decay: Decay | None, a
             )
         record = _record_of(LossSettings(**asked), unrecorded_epochs=done)
     loss = settings_to_resume(record, asked, path)
-    record = replace(record, loss=loss.options(named=True), resumed=True, resumed_at=[*record.resumed_at, done])
+    record = replace(record, loss=loss.options(named=True), identity=loss.identity(), fingerprint=[])
+    record = replace(record, resumed=True, resumed_at=[*record.resumed_at, done])
     return Job(loss, record, decay, merged)
 
 
@@ -90,16 +91,16 @@ def settings_to_resume(record: Record, asked: dict[str, Any], path: Path) -> Los
     if stored.scope == "criterion":  # it vouches for Ultralytics' source, and release 0.2.0 stored it unasked
         stored = stored.replace(scope="auto")
     loss = stored.replace(**asked)
-    # A user's function is known by its results, so it may have been moved or renamed.
-    if record.fingerprint:
+    # A user's function is known by what it computes, so it may have been moved or renamed.
+    if record.identity or record.fingerprint:
         now = loss.options(named=True)
         own = [name for name in ("kind", "otherwise") if ":" in now.get(name, "") and ":" in record.loss.get(name, "")]
         record = replace(record, loss=record.loss | {name: now[name] for name in own})
     if conflicts := record.conflicts(loss):
         raise ValueError(f"cannot resume {path} with {', '.join(conflicts)}. Leave that out, or start a new run.")
-    if not record.has_fingerprint_of(loss):
+    if not record.has_functions_of(loss):
         raise ValueError(
-            f"cannot resume {path}: {loss} does not give the losses or gradients that the run's function gave. "
+            f"cannot resume {path}: {loss} does not compute what the run's function computed. "
             "Undo the edit, or start a new run from these weights."
         )
     return loss

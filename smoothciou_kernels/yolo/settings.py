@@ -1,6 +1,6 @@
 """Which loss a YOLO model trains with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from .. import kinds
 from ..core.options import BACKENDS
 from ..functional import box_loss
+from ..kinds.identity import identities
 
 SCOPES = ("auto", "criterion", "box")
 # Ultralytics' defaults for (gamma, alpha).
@@ -74,12 +75,17 @@ class _Term:
             for name, value in self.settings.items()
         }
 
-    def fingerprint(self) -> list[float]:
-        if self.built_in:
-            return []
+    def _sample_settings(self) -> dict[str, Any]:
         filled = dict(zip(_FILLED, (0.5, 400.0), strict=True))
         defaults = kinds.resolve(self.function).defaults
-        settings: dict[str, Any] = {name: value for name, value in filled.items() if name in defaults} | self.at(0, 1)
+        return {name: value for name, value in filled.items() if name in defaults} | self.at(0, 1)
+
+    def identities(self) -> Iterator[str]:
+        formula, numbers = kinds.resolve(self.function).bind(self._sample_settings())
+        return identities(formula, [float(number) for number in numbers])
+
+    def fingerprint(self) -> list[float]:
+        settings = self._sample_settings()
         with torch.inference_mode(False), torch.enable_grad():
             # Near and far pairs of many shapes, from a sequence that no release of torch can change.
             spread = (torch.arange(1, 129, dtype=torch.float64, device="cpu").square() * 0.618034 % 1).view(2, 16, 4)
@@ -187,9 +193,20 @@ class LossSettings:
         gone += [OTHERWISE + name for name in changes if name not in self._main.settings]
         return LossSettings(**{name: value for name, value in options.items() if name not in gone} | changes)
 
+    def _own_terms(self) -> list[_Term]:
+        return [term for term in (self._main, self._other) if not term.built_in]
+
+    def identity(self) -> list[str]:
+        """A digest of what each of the user's own functions computes. Empty for the built-in kinds."""
+        return [next(term.identities()) for term in self._own_terms()]
+
+    def has_identity(self, stored: list[str]) -> bool:
+        terms = self._own_terms()
+        return len(terms) == len(stored) and all(stored[at] in term.identities() for at, term in enumerate(terms))
+
     def fingerprint(self) -> list[float]:
-        """What a user's own kinds give on some fixed boxes, so that an edit shows. Empty for the built-in kinds."""
-        return self._main.fingerprint() + self._other.fingerprint()
+        """What the user's own functions give on some fixed boxes. Records of version 1 have this, and no identity."""
+        return [value for term in self._own_terms() for value in term.fingerprint()]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LossSettings) and self.options() == other.options()

@@ -351,10 +351,23 @@ def test_a_users_own_layer_and_kind_from_python(interrupted, monkeypatch, no_plo
         del tasks.Doubled
         pickle.loads(sent)
         assert tasks.Doubled is sys.modules["own_parts"].Doubled
-        for old, new, message in (("** 2", "** 4", "an earlier formula"), ("2 * x", "30 * x", "another model")):
+        only_large_boxes = ("kinds.diou(pair)", "kinds.diou(pair).where(pair.target_w < 96, kinds.giou(pair))")
+        for old, new, message in ((*only_large_boxes, "an earlier formula"), ("2 * x", "30 * x", "another model")):
             Path("own_parts.py").write_text(OWN.replace(old, new))
             with pytest.raises(ValueError, match=message):
                 study(imports=["own_parts"])
+
+        # As release 0.2 left the run: it is known by sampled values at first, and by its identity from then on.
+        run, sampled = Path("study/=mine/seed0"), LossSettings(sys.modules["own_parts"].my_iou, gain=0.2).fingerprint()
+        edit_checkpoint(run, lambda saved: saved["smoothciou"].update(identity=[], fingerprint=sampled))
+        record = json.loads((run / "run.json").read_text())
+        del record["identity"], record["weights"]
+        (run / "run.json").write_text(json.dumps(record))
+        Path("own_parts.py").write_text(OWN)
+        assert study(imports="own_parts")["slices"] == report["slices"]
+        Path("own_parts.py").write_text(OWN.replace(*only_large_boxes))
+        with pytest.raises(ValueError, match="an earlier formula"):
+            study(imports="own_parts")
     finally:
         vars(tasks).pop("Doubled", None)
         sys.modules.pop("own_parts", None)

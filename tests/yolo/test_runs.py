@@ -253,6 +253,23 @@ def test_a_user_s_kind_resumes_by_its_name(arguments, uses):
     assert uses[-1][1] == {"kind": "tests.yolo.helpers:tilted", "gain": 0.4}
 
 
+def test_a_record_of_the_second_release_resumes_and_gains_an_identity(arguments):
+    def edited_for_large_boxes(pair, gain=0.5):
+        return torch.where(pair.target_w > 96, 2, 1) * tilted(pair, gain)
+
+    last = interrupt(patch(YOLO(TINY), kind=tilted, gain=(0.2, 0.4)), **arguments | {"epochs": 3})
+    with pytest.raises(ValueError, match="does not compute what"):
+        patch(YOLO(last), kind=edited_for_large_boxes).train(resume=True)
+    written = json.loads((Path(__file__).parents[1] / "data/record-0.2.0.json").read_text())
+    torch.save(load_checkpoint(last) | {"smoothciou": written}, last)
+    with pytest.raises(ValueError, match="does not compute what"):
+        patch(YOLO(last), kind=lambda pair, gain=0.5: 2 * tilted(pair, gain)).train(resume=True)
+    interrupt(patch(YOLO(last)), at_epoch=2, resume=True)
+    assert read_record(last).resumed_at == [1] and read_record(last).identity == LossSettings(tilted).identity()
+    with pytest.raises(ValueError, match="does not compute what"):
+        patch(YOLO(last), kind=edited_for_large_boxes).train(resume=True)
+
+
 def test_a_closure_must_be_given_again_and_unedited(arguments, tmp_path):
     def closure(gain):
         return lambda pair: tilted(pair, gain)
@@ -260,7 +277,7 @@ def test_a_closure_must_be_given_again_and_unedited(arguments, tmp_path):
     last = interrupt(patch(YOLO(TINY), kind=closure(0.5)), **arguments)
     with pytest.raises(ValueError, match="Give the function again"):
         patch(YOLO(last)).train(resume=True)
-    with pytest.raises(ValueError, match="does not give the losses or gradients"):
+    with pytest.raises(ValueError, match="does not compute what"):
         patch(YOLO(last), kind=closure(0.51)).train(resume=True)
     patch(YOLO(last), kind=closure(0.5)).train(resume=True)
     assert logged(tmp_path / "run", "epoch") == [1, 2]

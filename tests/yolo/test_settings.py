@@ -46,12 +46,13 @@ def test_the_class_loss_has_ultralytics_defaults_and_its_own_alpha():
         assert ours.replace(kind="ciou", class_loss="bce").is_stock and not ours.replace(kind="ciou").is_stock
 
 
-def test_a_function_is_stored_by_name_and_known_by_its_results():
+def test_a_function_is_stored_by_name_and_known_by_what_it_computes():
     by_name = LossSettings("tests.yolo.helpers:tilted", gain=0.3)
     assert by_name == LossSettings(tilted, gain=0.3) and by_name.options()["kind"] == "tests.yolo.helpers:tilted"
-    assert LossSettings(lambda pair: tilted(pair, 0.3)).fingerprint() == by_name.fingerprint()
-    same_values = LossSettings(lambda pair: (tilted(pair, 0.3) + tilted(pair, 0.3).detach()) / 2)
-    assert same_values.fingerprint() != by_name.fingerprint()
+    assert LossSettings(lambda pair, gain=0.3: tilted(pair, gain)).has_identity(by_name.identity())
+    same_values = LossSettings(lambda pair, gain=0.3: (tilted(pair, gain) + tilted(pair, gain).detach()) / 2)
+    assert not same_values.has_identity(by_name.identity())
+    assert LossSettings(contrast_below=0.1, otherwise=tilted).identity() == by_name.identity()
 
 
 @pytest.mark.parametrize(
