@@ -86,7 +86,8 @@ def settings_to_resume(record: Record, asked: dict[str, Any], path: Path) -> Los
     except ValueError as error:  # a user's function that its name does not lead to
         again = {name: asked[name] for name in ("kind", "otherwise") if name in asked}
         if not again:
-            raise ValueError(f"cannot resume {path}: {error}. Give the function again, as kind=.") from error
+            advice = ". Give the function again, as kind=." if error.__cause__ else ""  # the failed import
+            raise ValueError(f"cannot resume {path}: {error}{advice}") from error
         stored = LossSettings(**record.loss | again)
     if stored.scope == "criterion":  # it vouches for Ultralytics' source, and release 0.2.0 stored it unasked
         stored = stored.replace(scope="auto")

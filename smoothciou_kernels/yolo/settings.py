@@ -10,6 +10,7 @@ from .. import kinds
 from ..core.options import BACKENDS
 from ..functional import box_loss
 from ..kinds.identity import identities
+from ..modules import check_kind
 
 SCOPES = ("auto", "criterion", "box")
 # Ultralytics' defaults for (gamma, alpha).
@@ -67,6 +68,9 @@ class _Term:
                 self.settings[name] = value
             elif name in given:
                 raise ValueError(f"{name} must be a number, text or a bool, so that the run can record it, not {value}")
+        check_kind(resolved, first)
+        if any(isinstance(value, tuple | list) for value in given.values()):
+            check_kind(resolved, last)
 
     def at(self, epoch: int, epochs: int) -> dict[str, Any]:
         progress = min(epoch / max(epochs - 1, 1), 1.0)

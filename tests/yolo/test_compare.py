@@ -401,6 +401,7 @@ def test_segment_and_pose_models_are_scored_on_their_boxes(task, head, labels, c
         (["loss=ciou", "loss=smooth_ciou", "loss=lambda_dist=3"], "two or more different losses"),
         (["loss=ciou,eps_shape=0.3", "loss=giou"], "ciou has no setting eps_shape"),
         (["loss=ciou", "loss=stock,lambda_dist=2"], "has no setting lambda_dist"),
+        (["loss=ciou", "loss=tests.yolo.helpers:tilted,gain=-5"], "scores a wrong box below a perfect one"),
         (["loss=ciou", "loss=lambda=3"], "no argument lambda"),
         (["loss=ciou", "loss=smooth_ciou,giou"], "gives a setting twice"),
         (["loss=ciou", "loss=lambda_dist=5,2"], r"needs brackets, as in \"loss=lambda_dist=\(5,2\)\""),

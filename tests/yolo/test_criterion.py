@@ -105,7 +105,7 @@ def test_segment_and_pose_train_and_validate_under_autocast(name):
         {"kind": "mpdiou"},
         {"kind": "wiou_v3"},
         {"kind": "giou", "contrast_below": 0.15, "otherwise": "wiou_v3"},
-        {"kind": lambda pair, image_diagonal, gain=2.0: gain * (pair.dx**2 + pair.w) / image_diagonal},
+        {"kind": lambda pair, image_diagonal, gain=2.0: gain * (pair.dx**2 + pair.dy2**2) / image_diagonal},
     ],
 )
 def test_both_scopes_give_the_same_loss(options):

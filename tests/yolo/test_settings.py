@@ -3,10 +3,13 @@ import json
 import pytest
 
 pytest.importorskip("ultralytics")
+from ultralytics import YOLO
+
 from smoothciou_kernels import kinds
+from smoothciou_kernels.yolo import make_criterion, patch
 from smoothciou_kernels.yolo.settings import LossSettings
 
-from .helpers import tilted
+from .helpers import TINY, tilted
 
 
 @pytest.mark.parametrize("kind", kinds.KINDS)
@@ -75,3 +78,24 @@ def test_a_function_is_stored_by_name_and_known_by_what_it_computes():
 def test_a_setting_that_would_not_be_used_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         LossSettings(**options)
+
+
+def similarity(pair):
+    return pair.iou
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": similarity},
+        {"kind": tilted, "gain": (0.5, -5)},
+        {"kind": tilted, "gain": (-5, 0.5)},
+        {"contrast_below": 0.15, "otherwise": similarity},
+        {"contrast_below": 0.15, "otherwise": tilted, "otherwise_gain": (0.5, -5)},
+    ],
+)
+def test_a_function_that_prefers_a_wrong_box_is_refused(options):
+    model = YOLO(TINY)
+    for start in (lambda: patch(model, **options), lambda: make_criterion(model.model, **options)):
+        with pytest.raises(ValueError, match="scores a wrong box below a perfect one"):
+            start()
