@@ -1,14 +1,16 @@
 """The report's plots."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, rc_context
+from matplotlib import colormaps, font_manager, rc_context, rcParams
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
+from ultralytics.utils.checks import check_font
 
 from .dataset import Split
 from .detections import Detections
@@ -20,6 +22,17 @@ from .statistics import HIGHER, LOWER
 _PLAIN_TEXT: Any = {"text.parse_math": False, "axes.formatter.use_mathtext": False}
 _CLASS_COLOURS = colormaps["Set1"]([0, 2, 4, 5, 7, 3, 6, 1])
 _MOST_SCORES = 40
+
+
+def _text_settings(texts: Iterable[str]) -> Any:
+    """Letters that matplotlib's font lacks, such as Chinese ones, come from the font of Ultralytics' own plots."""
+    if all(text.isascii() for text in texts):
+        return _PLAIN_TEXT
+    families = [family for family in font_manager.get_font_names() if family == "Arial Unicode MS"]  # as on macOS
+    if file := check_font("Arial.Unicode.ttf"):
+        font_manager.fontManager.addfont(file)
+        families.append(font_manager.get_font(file).family_name)
+    return _PLAIN_TEXT | {"font.family": [*rcParams["font.family"], *families]}
 
 
 def _grid(rows: int, columns: int, width: float = 3.6, height: float = 3.2, **shared: Any) -> tuple[Figure, Any]:
@@ -120,7 +133,7 @@ def plot_histograms(report: dict[str, Any], labels: dict[str, str], path: Path) 
 
 def plot_figures(report: dict[str, Any], folder: Path) -> None:
     gradients = {f"gradient {name}": f"|dL/d{name}| times the object's size" for name in COORDINATES}
-    with rc_context(_PLAIN_TEXT):
+    with rc_context(_text_settings(report["arms"])):
         plot_differences(report, folder / "differences.png")
         plot_precision(report, folder / "precision_recall.png")
         plot_curves(report, folder / "loss_curves.png")
@@ -135,7 +148,7 @@ def _outline(axes: Any, box: np.ndarray, **style: Any) -> Any:
 def _draw_image(axes: Any, split: Split, image: int, found: Detections, legend: dict[str, Any]) -> str:
     sample, rows = split.samples[image], np.flatnonzero(found.image == image)
     pixels = split.pixels(sample.file)
-    shown = pixels[..., ::-1] if split.channels == 3 else pixels.mean(2)
+    shown = pixels[..., ::-1].clip(0, 255).astype(np.uint8) if split.channels == 3 else pixels.mean(2)
     axes.imshow(shown, cmap="gray", vmin=0, vmax=255, extent=(0, pixels.shape[1], pixels.shape[0], 0))
     axes.set(xticks=[], yticks=[])
     for box, category in zip(sample.boxes, sample.classes, strict=True):
@@ -154,13 +167,14 @@ def _draw_image(axes: Any, split: Split, image: int, found: Detections, legend: 
 def plot_images(split: Split, images: list[int], models: dict[str, Detections], path: Path) -> None:
     """A row for each arm."""
     legend: dict[str, Any] = {}
-    with rc_context(_PLAIN_TEXT):
+    files = [Path(split.samples[image].file).name for image in images]
+    with rc_context(_text_settings([*split.names.values(), *models, *files])):
         shape = max(height / width for height, width in (split.samples[image].shape for image in images))
         figure, panels = _grid(len(models), len(images), width=4, height=3.9 * min(shape, 2) + 0.3)
         for row, (name, found) in zip(panels, models.items(), strict=True):
             row[0].set_ylabel(name, fontsize=10)
             for axes, image in zip(row, images, strict=True):
                 axes.set_xlabel(_draw_image(axes, split, image, found, legend), fontsize=9)
-        for axes, image in zip(panels[0], images, strict=True):
-            axes.set_title(Path(split.samples[image].file).name, fontsize=9)
+        for axes, file in zip(panels[0], files, strict=True):
+            axes.set_title(file, fontsize=9)
         _save(figure, path, dict(sorted(legend.items())))
