@@ -1,6 +1,5 @@
 """What a finished run detects in the scored images, and how that meets the labels."""
 
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torchvision.ops import box_iou
 from ultralytics import YOLO
 
 from ..yolo import use_soft_nms
-from .dataset import Sample
+from .dataset import Sample, Split
 from .runs import Run
 
 CONFIDENT = 0.25
@@ -78,16 +77,14 @@ def _detector(checkpoint: Path) -> Any:
     return model
 
 
-def detect(run: Run, samples: list[Sample], options: dict[str, Any], soft: bool) -> Detections:
+def detect(run: Run, split: Split, options: dict[str, Any], soft: bool) -> Detections:
     model = use_soft_nms(_detector(run.checkpoint)) if soft else _detector(run.checkpoint)
     options = {name: options[name] for name in options if not (soft and name == "iou")}  # that is NMS's threshold
     device = run.arguments.get("device")
     if "," in str(device):  # several GPUs trained it, and one is enough here
         device = str(device).strip("[(").split(",")[0]
-    with tempfile.TemporaryDirectory() as folder:
-        listing = Path(folder, "images.txt")
-        listing.write_text("\n".join(str(Path(sample.file).absolute()) for sample in samples), encoding="utf-8")
-        # One image at a time: on a busy machine, NMS's time limit would drop the rest of a batch.
-        results = model.predict(listing, stream=True, batch=1, verbose=False, device=device, **options)
-        found = {Path(result.path).resolve(): result.boxes.data.cpu().numpy() for result in results}
-    return matched(samples, [found[Path(sample.file).resolve()] for sample in samples])
+    # One image at a time: on a busy machine, NMS's time limit would drop the rest of a batch.
+    results = (
+        model.predict(split.pixels(each.file), verbose=False, device=device, **options) for each in split.samples
+    )
+    return matched(split.samples, [result.boxes.data.cpu().numpy() for (result,) in results])

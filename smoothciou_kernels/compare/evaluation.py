@@ -30,6 +30,8 @@ class Evaluator:
     def __init__(self, split: Split) -> None:
         self.split = split
         self.basis = [split.digest(), __version__, *map(metadata.version, ("ultralytics", "faster_coco_eval"))]
+        if any(sample.array for sample in split.samples):
+            self.basis.append(split.arrays_digest())
 
     @cached_property
     def contrasts(self) -> list[float]:
@@ -54,7 +56,7 @@ class Evaluator:
         return Scored(stored["slices"], stored["soft_nms"], Detections.from_lists(stored["confident"]))
 
     def _scores(self, run: Run, options: dict[str, Any]) -> dict[str, Any]:
-        found, softened = (detect(run, self.split.samples, options, soft) for soft in (False, True))
+        found, softened = (detect(run, self.split, options, soft) for soft in (False, True))
         return {
             "slices": self.scorer.score(found),
             "soft_nms": self.scorer.score(softened, overall_only=True)[0],

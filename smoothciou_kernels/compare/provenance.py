@@ -11,7 +11,7 @@ from ..yolo.records import is_finished, read_record
 from .arms import STOCK
 from .dataset import Split
 from .digests import file_digest
-from .recipe import DEFAULTS, WEIGHTS, changed_arguments, changes, settled
+from .recipe import DEFAULTS, OTHER_ARRAYS, WEIGHTS, changed_arguments, changes, settled
 from .runs import Run
 
 _LARGEST_STRIDE = 64
@@ -30,6 +30,8 @@ def verified(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]
     else:
         found += _changes_in_checkpoint(run, saved, stored)
     found += _changed_names(run, saved, training)
+    if "arrays" not in (stored or {}) and _has_newer_arrays(saved, training):
+        found.append(OTHER_ARRAYS)
     if stored and "identity" in stored and run.arm.loss and not run.arm.loss.has_identity(stored["identity"]):
         found.append(f"an earlier formula for {run.arm.loss.name}")
     if found:
@@ -37,7 +39,7 @@ def verified(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]
             f"{run.folder} holds a run with {', '.join(dict.fromkeys(found))}. Put that back as it was, delete the "
             "folder to train the run again, or name another project."
         )
-    record = stored or {**run.recipe, "sittings": [], "adopted": True}
+    record = {"arrays": run.recipe["arrays"]} | (stored or {**run.recipe, "sittings": [], "adopted": True})
     if identity:  # a checkpoint of release 0.2 has only sampled values, so from here on this notices an edit
         record = {"identity": identity} | record
     if is_finished(saved):
@@ -120,6 +122,15 @@ def _changed_files(run: Run, saved: dict[str, Any], training: Split) -> list[str
     model = run.arguments["model"]
     replaced = os.path.exists(model) and os.path.getmtime(model) > written
     return ["training images or labels that have changed since"] * any(newer) + ["an older model file"] * replaced
+
+
+def _has_newer_arrays(saved: dict[str, Any], training: Split) -> bool:
+    """Whether a .npy file was written after the run. If its image is as new, the data set was copied."""
+    written = datetime.fromisoformat(saved["date"]).timestamp()
+    return any(
+        sample.array and os.path.getmtime(sample.file) <= written < os.path.getmtime(sample.array)
+        for sample in training.samples
+    )
 
 
 def conditions(saved: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ _DIGESTS = {
     "data": "other training images or labels",
     "model": "another model file",
 }
+OTHER_ARRAYS = "other .npy files beside the training images"
 
 
 def settled(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,4 +45,6 @@ def changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     for name in ("loss", "seed", *_DIGESTS):
         if stored.get(name) != wanted.get(name):
             found.append(_DIGESTS.get(name, f"{name}={stored.get(name)}"))
+    if stored.get("arrays", wanted["arrays"]) != wanted["arrays"]:  # release 0.2 did not record them
+        found.append(OTHER_ARRAYS)
     return found

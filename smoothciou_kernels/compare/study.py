@@ -20,7 +20,7 @@ from ..yolo.files import check_folder, version_and_content, write_versioned
 from ..yolo.records import is_finished
 from ..yolo.words import check_training
 from .arms import Arm, loss_name
-from .dataset import load_split, warnings_about
+from .dataset import check_validation_images, load_split, warnings_about
 from .models import Layers, model_digest, starting_model
 from .provenance import verified
 from .recipe import DEFAULTS, SET_FOR_EACH_RUN, WEIGHTS, changed_arguments, changes, settled
@@ -51,8 +51,11 @@ class Study:
         self.arguments, model = self._completed(self.given)
         self.split = self.arguments.get("split") or "val"
         self.training, self.scored = load_split(self.arguments, "train"), load_split(self.arguments, self.split)
+        if self.split != "val":
+            check_validation_images(self.arguments)
         self.warnings = warnings_about({"train": self.training, self.split: self.scored})
         self.recipe = {"training": settled(self.arguments), "model": model, "data": self.training.digest()}
+        self.recipe["arrays"] = self.training.arrays_digest()
         plans = [self._plan(arm) for arm in arms]
         # Seed by seed, so that an unfinished study is still balanced.
         self.runs = [
@@ -140,9 +143,11 @@ class Study:
         if record and "weights" in record:
             return 0
         model = model_digest(starting_model(run.arguments), run.arguments)
-        now = {"model": model, "data": load_split(self.arguments, "train").digest()}
+        training = load_split(self.arguments, "train")
+        now = {"model": model, "data": training.digest(), "arrays": training.arrays_digest()}
         if changed := [name for name in now if now[name] != run.recipe[name]]:
-            raise ValueError(f"the files of {changed[0]}= changed while the study was training. Put them back.")
+            argument = "model" if "model" in changed else "data"
+            raise ValueError(f"the files of {argument}= changed while the study was training. Put them back.")
         place = f"run {self.runs.index(run) + 1} of {len(self.runs)}, {run.arm.name}, seed {run.seed}"
         LOGGER.info(f"smoothciou: {place}: {'resuming' if record else 'training'}")
         done = (run.saved() or {"epoch": -1})["epoch"] + 1

@@ -209,6 +209,24 @@ def test_labels_corrected_after_a_study_of_the_release_are_noticed(words, interr
         os.utime(label, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
+@pytest.mark.slow
+def test_a_study_of_the_second_release_knows_its_npy_files_by_their_dates(words, own_data, no_plots):
+    for file in (Path("study/study.json"), *Path("study").glob("*/seed0/run.json")):
+        file.write_text(
+            json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "arrays"})
+        )
+    words = [*words[:-1], f"data={own_data}"]
+    np.save(array := "data/images/3_*.npy", np.zeros((64, 64, 3), np.uint8))
+    with pytest.raises(SystemExit, match=r"other \.npy files"):
+        main(words)
+    os.utime(array, ns=(Path("data/images/3_*.png").stat().st_mtime_ns,) * 2)  # as if it had always been there
+    main(words)
+    assert "1 of 8 images have a .npy file" in report_of()[0]["warnings"][0]
+    os.remove(array)
+    with pytest.raises(SystemExit, match=r"other \.npy files"):
+        main(words)
+
+
 def _relabel(data):
     label = data.with_name("labels") / "3_*.txt"
     label.write_text("1" + label.read_text()[1:])
@@ -244,6 +262,7 @@ def _foreign(**arguments):
     [
         (_relabel, "other training images or labels"),
         (lambda data: cv2.imwrite(str(data.with_name("images") / "3_*.png"), np.zeros((64, 64), np.uint8)), "images"),
+        (lambda _: np.save("data/images/3_*.npy", np.zeros((64, 64, 3), np.uint8)), r"other \.npy files"),
         (_edit_model, "another model file"),
         (lambda _: ["epochs=3"], "with epochs=2"),
         (lambda _: ["cache=ram"], "with cache=False"),
@@ -285,6 +304,8 @@ def test_scores_are_kept_until_what_they_rest_on_changes(words, own_data, monkey
     assert predictions("split=test") == 0
     Path("data/held_out/labels/1_*.txt").write_text("")
     assert predictions("split=test") == 4 and report_of()[0]["slices"][0]["objects"] == 4
+    np.save("data/held_out/images/0_*.npy", np.zeros((64, 64, 3), np.uint8))
+    assert predictions("split=test") == 4
     assert predictions("split=test", "iou=0.5") == 4
     own_data.write_text(own_data.read_text().replace("007", "bar"))  # without pretrained weights a name is only a name
     assert predictions("split=test", "iou=0.5") == 0 and "| bar | 2 |" in report_of()[1]
@@ -388,10 +409,10 @@ def test_segment_and_pose_models_are_scored_on_their_boxes(task, head, labels, c
     assert {part["name"]: part["objects"] for part in report["slices"] if part["by"] == "class"} == classes
 
     run = SimpleNamespace(checkpoint=Path("study/nwd/seed0/weights/last.pt"), arguments={})
-    samples = load_split({"data": data, "task": task}, "val").samples[:1]
-    found = detections.detect(run, samples, {"conf": 1e-4}, soft=False)
-    own = YOLO(run.checkpoint).predict(samples[0].file, conf=1e-4)[0].boxes.xyxy.numpy()
-    assert len(own) and all(np.isclose(found.boxes, box, atol=1e-3).all(1).any() for box in own)
+    split = load_split({"data": data, "task": task}, "val")
+    found = detections.detect(run, split, {"conf": 1e-4}, soft=False)
+    own = YOLO(run.checkpoint).predict(split.samples[0].file, conf=1e-4)[0].boxes.xyxy.numpy()
+    assert len(own) and all(np.isclose(found.boxes[found.image == 0], box, atol=1e-3).all(1).any() for box in own)
 
 
 @pytest.mark.parametrize(
