@@ -13,6 +13,7 @@ import triton.language as tl
 from ....kinds import printing
 from ....kinds.derivatives import Derived
 from ....kinds.registry import Formula
+from .launcher import INTERPRETED
 
 PI = tl.constexpr(math.pi)
 
@@ -38,6 +39,8 @@ def atan(y: tl.tensor) -> tl.tensor:
 def device_function(name: str, derived: Derived) -> Any:
     """Its name holds a digest of its body, so that none of Triton's caches can take it for another."""
     body = printing.triton_body(derived)
+    if INTERPRETED:  # it broadcasts a comparison of two scalars as floats, which `&` then refuses
+        body = re.sub(r"\bsettings\[\d+]", r"tl.broadcast_to(\g<0>, apart.shape)", body)
     name = f"kind_{re.sub(r'[^a-zA-Z0-9]+', '_', name)}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
     source, file = f"def {name}(pair, apart, settings):\n{body}", f"smoothciou_{name}.py"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # where Triton will read it
