@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .pair import Pair
-from .registry import Formula
+from .registry import Formula, Kind
 
 # An operation, then the earlier steps that it takes. An "input" or a "constant" has a text instead.
 Step = tuple[Any, ...]
 _COMPARISONS = frozenset(("lt", "le", "eq"))
 _LOGIC = frozenset(("and", "or", "not"))
+_CONVERSIONS = frozenset(("to", "type_as", "float", "double"))
 
 
 class Trace(NamedTuple):
@@ -30,10 +32,18 @@ class UnfusableError(Exception):
     """The message names what a formula did that no kernel can."""
 
 
+@functools.cache
+def _is_elementwise(name: str) -> bool:
+    operator = None if name.endswith("_") else getattr(torch.ops.aten, name, None)
+    overloads = getattr(operator, "overloads", tuple)()
+    return name in _CONVERSIONS or any(torch.Tag.pointwise in getattr(operator, each).tags for each in overloads)
+
+
 class _Tape:
-    def __init__(self, names: dict[int, str] | None) -> None:
+    def __init__(self, names: dict[int, str] | None, lenient: bool = False) -> None:
         self.steps: dict[Step, int] = {}
         self.names = names
+        self.lenient = lenient  # takes any elementwise operation and any tensor, so its steps compute nothing
 
     def add(self, step: Step, boolean: bool = False) -> "Symbol":
         """Equal steps are one, but each result is a symbol of its own, which `+=` may change."""
@@ -43,6 +53,8 @@ class _Tape:
         if type(value) is Symbol and value.tape is self:
             return value
         if isinstance(value, Tensor):
+            if self.lenient:
+                return self.add(("tensor",), value.dtype is torch.bool)
             if value.dim() or not value.is_cpu or value.requires_grad:
                 raise UnfusableError("a tensor that is not one of its settings")
             value = value.item()
@@ -151,7 +163,9 @@ class Symbol:
     __mod__ = __rmod__ = _refusal("`%`")
     __floordiv__ = __rfloordiv__ = _refusal("`//`")
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
+        if not name.startswith("__") and self.tape.lenient and _is_elementwise(name):
+            return lambda *_, **__: self.tape.add((name,), name.startswith(("is", "logical")))
         raise (AttributeError if name.startswith("__") else UnfusableError)(f"`{name}`")
 
     def __pos__(self) -> "Symbol":
@@ -220,6 +234,8 @@ class Symbol:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Symbol":
         name, kwargs = function.__name__, kwargs or {}
         symbol = next((value for value in (*args, *kwargs.values()) if type(value) is Symbol), None)
+        if symbol is not None and symbol.tape.lenient and name not in vars(cls):
+            return getattr(symbol, name)()
         if symbol is None or not args or not callable(vars(cls).get(name)):
             raise UnfusableError(f"`{name}`")
         if name == "where" and len(args) > 1:
@@ -230,13 +246,39 @@ class Symbol:
             raise UnfusableError(f"`{name}` with these arguments") from error
 
 
+class _KeepTensors(TorchFunctionMode):
+    """A function may keep a running statistic in a tensor. Only its real call may change that."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if (name.endswith("_") and not name.endswith("__")) or name == "__setitem__":
+            raise UnfusableError(f"`{name}`, a change of a tensor in place")
+        return function(*args, **kwargs or {})
+
+
 def trace(formula: Formula, names: dict[int, str] | None = None) -> Trace:
     """`names` receives, for some of the steps, the variable that the formula kept it in."""
-    tape = _Tape(names)
+    return _run(formula, _Tape(names))
+
+
+def is_rowwise(function: Callable[..., Tensor], choices: tuple[Any, ...]) -> bool:
+    """Whether each row's loss certainly depends on that row alone."""
+    try:
+        _run(Formula(Kind(function), choices), _Tape(None, lenient=True))
+    except UnfusableError:
+        return False
+    return True
+
+
+# What torch.compiler.assume_constant_result does, without its slow import. Dynamo cannot run code on symbols.
+is_rowwise._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _run(formula: Formula, tape: _Tape) -> Trace:
     pair: Any = [tape.add(("input", name), name == "widened") for name in Pair._fields]
     numbers = [tape.add(("setting", str(place))) for place in range(len(formula.kind.numbers))]
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), _KeepTensors():
             result = tape.as_number(tape.operand(formula.evaluate(Pair(*pair), numbers)))
     except UnfusableError:
         raise

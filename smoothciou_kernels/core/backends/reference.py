@@ -10,7 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ...kinds.pair import MAX_SETTING, Pair, Scalar
 from ...kinds.registry import Formula
-from ..compat import is_transformed
+from ...kinds.tracer import is_rowwise
+from ..compat import is_observed, is_transformed
 from ..options import Options
 from .interface import LOSS, Inputs, Kernel, Launch, Outputs, Wanted, compute_dtype, counts_rows
 
@@ -85,24 +86,46 @@ def pair_loss(pred: Tensor, target: Tensor, formula: Formula, box_format: str, s
     return value * sound[..., 0] + recovery
 
 
+def _kept_losses(pred: Tensor, target: Tensor, kept: Tensor, options: Options, settings: Sequence[Scalar]) -> Tensor:
+    """A dropped row gets identical boxes, on which our kinds are 0, or for a user's kind an ordinary pair."""
+    built_in = options.formula.kind.built_in
+    filler = 0 if built_in else torch.arange(2, 6, dtype=pred.dtype, device=pred.device) ** 2
+    pred, target = torch.where(kept[..., None], pred, filler), torch.where(kept[..., None], target, 1.25 * filler)
+    rows = pair_loss(pred, target, options.formula, options.box_format, settings)
+    return rows if built_in else torch.where(kept, rows, 0)
+
+
+def _losses_alone(pred: Tensor, target: Tensor, kept: Tensor, options: Options, settings: Sequence[Scalar]) -> Tensor:
+    """For a function that may take a statistic of the batch. Selecting its rows waits for the device."""
+    index = kept.flatten().nonzero()[:, 0]
+    if not is_observed() and not len(index):  # no rows have no mean and no maximum
+        return _kept_losses(pred, target, kept, options, settings)
+    pred, target = (boxes.reshape(-1, 4).index_select(0, index) for boxes in (pred, target))
+    rows = pair_loss(pred, target, options.formula, options.box_format, settings)
+    return rows.new_zeros(kept.numel()).index_copy(0, index, rows).view(kept.shape)
+
+
 def loss(options: Options, inputs: Inputs) -> Tensor:
     pred, target, weight, mask, settings, divisor = inputs
     dtype = compute_dtype(pred, target)
-    pred, target, kept = pred.to(dtype), target.to(dtype), mask
+    pred, target, formula = pred.to(dtype), target.to(dtype), options.formula
+    kept = counted = mask
     if weight is not None:
         weight = weight.to(dtype).reshape(pred.shape[:-1])
         weight = weight if mask is None else torch.where(mask, weight, 0)
-        kept = weight != 0
+        kept = counted = weight != 0
         if weight.requires_grad or is_transformed():
             # A row of weight 0 then stays if it can do no harm, since its loss is that weight's gradient.
             kept = kept | (torch.maximum(pred.abs(), target.abs()) <= MAX_COORDINATE).all(-1)
             kept = kept if mask is None else kept & mask
-    if kept is not None:
-        # A dropped row gets identical boxes, on which our kinds are 0, or for a user's kind an ordinary pair.
-        filler = 0 if options.formula.kind.built_in else torch.arange(2, 6, dtype=dtype, device=pred.device) ** 2
-        pred, target = torch.where(kept[..., None], pred, filler), torch.where(kept[..., None], target, 1.25 * filler)
-    rows = pair_loss(pred, target, options.formula, options.box_format, settings)
-    rows = rows if kept is None or options.formula.kind.built_in else torch.where(kept, rows, 0)
+    if kept is None or counted is None:
+        rows = pair_loss(pred, target, formula, options.box_format, settings)
+    elif formula.kind.built_in or is_rowwise(formula.kind.function, formula.choices):
+        rows = _kept_losses(pred, target, kept, options, settings)
+    else:
+        rows = _losses_alone(pred, target, counted, options, settings)
+        if kept is not counted:
+            rows = torch.where(counted, rows, _losses_alone(pred, target, kept, options, settings))
     rows = rows if weight is None else rows * weight
     if options.reduction != "mean":
         return rows if options.reduction == "none" else rows.sum()
