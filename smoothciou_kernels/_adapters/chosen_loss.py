@@ -37,13 +37,18 @@ class ChosenLoss:
         if not self.needs_diagonal:
             return {}
         if input_size is None:
-            raise RuntimeError(f"{self.name} needs the input's size, and the model has seen no input")
+            raise RuntimeError(
+                f"{self.name} needs the input's size, which the patch has not seen. If you replaced a part of the "
+                "model, patch it again. If that does not help, give patch an image_diagonal."
+            )
         return {"image_diagonal": math.hypot(*input_size)}
 
     def __call__(
         self, pred: Tensor, target: Tensor, box_format: str, input_size: Sequence[int] | None, training: bool
     ) -> Tensor:
         """Each row's loss. Call it once a step."""
+        if callable(self.kind) and not pred.numel():  # a user's function may take the maximum of its rows
+            return pred.float().sum(-1)
         settings: dict[str, Any] = self.settings | self._diagonal(input_size)
         if self.running_mean is not None:
             # torchvision gives losses only in training mode, so validation there is told by no_grad().

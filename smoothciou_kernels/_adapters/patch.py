@@ -56,12 +56,11 @@ class Patch(ABC):
     def __init__(self, model: Any, stock: Callable[..., Any], term: ChosenLoss) -> None:
         self.model, self.stock, self.term = model, stock, term
         self.attachment = Attachment(self, stock)
-        self.input_size: Sequence[int] | None = None
         self._differences: dict[tuple[Any, ...], str | None] = {}
 
     @classmethod
     def apply(cls, model: nn.Module, attribute: str, term: ChosenLoss) -> None:
-        """Patching again only changes the term. A refusal leaves the model as it was."""
+        """Patching again changes the term, and follows replaced parts. A refusal leaves the model as it was."""
         current = getattr(model, attribute)
         is_new = not isinstance(current, Attachment)
         patch = cls(model, current, term) if is_new else current.ours
@@ -74,12 +73,17 @@ class Patch(ABC):
         if is_new:
             setattr(model, attribute, patch.attachment)
             patch.attach()
+        patch.watch_input()
 
     @abstractmethod
     def __call__(self, *arguments: Any, **options: Any) -> Any: ...
 
     @abstractmethod
     def check_at_start(self, term: ChosenLoss) -> None: ...
+
+    @abstractmethod
+    def watch_input(self) -> None:
+        """Starts to note the size of the images, unless the part that sees them is watched already."""
 
     def attach(self) -> None:
         self.model.register_state_dict_post_hook(Attachment(self._save))

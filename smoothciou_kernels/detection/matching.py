@@ -9,6 +9,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from ..core.backends.reference import MAX_COORDINATE
 from ..functional import box_loss
 from .upload import upload
 
@@ -81,11 +82,13 @@ def _checked_on_host(costs: Tensor, boxes: Tensor, objects: Objects) -> np.ndarr
         raise ValueError("the model predicted a box that holds NaN: its training has diverged, or its input holds NaN")
     targets = targets.reshape(-1, 4)
     # A negative class would index from the end, and train as the last class.
-    if len(faulty := np.flatnonzero(np.isnan(targets).any(1) | (targets[:, 2:] < 0).any(1) | (classes < 0))):
+    finite = (np.abs(targets) <= MAX_COORDINATE).all(1)  # and small enough for its area to be
+    if len(faulty := np.flatnonzero(~finite | (targets[:, 2:] < 0).any(1) | (classes < 0))):
         image = np.searchsorted(np.cumsum(objects.counts), faulty[0], side="right")
         raise ValueError(
             f"image {image} of the batch has the box {targets[faulty[0]].tolist()} of class {classes[faulty[0]]:.0f}: "
-            "a box is (centre x, centre y, width, height), with no NaN and no negative side, and classes count from 0"
+            "a box is (centre x, centre y, width, height) in fractions of the image, with no NaN, no infinity and no "
+            "negative side, and classes count from 0"
         )
     return table.reshape(costs.shape)
 

@@ -36,6 +36,22 @@ def _foreground(targets: Targets, anchors: Sequence[Tensor], matched: Tensor) ->
     return _Foreground(rows, images, torch.cat(list(anchors))[rows], objects, boxes)
 
 
+def _classes(targets: Targets) -> Tensor:
+    """One for each box of the batch. FCOS never reads an image's labels beyond its number of boxes."""
+    classes = []
+    for image, target in enumerate(targets):
+        labels, count = target["labels"], len(target["boxes"])
+        if labels.dtype not in (torch.int64, torch.int32):
+            raise ValueError(f"image {image} of the batch has labels of {labels.dtype}: they must be torch.int64")
+        if len(labels) < count or (len(labels) and (labels.dim() != 1 or not count)):
+            raise ValueError(
+                f"image {image} of the batch has labels of shape {tuple(labels.shape)} for {count} boxes: "
+                f"they must be ({count},)"
+            )
+        classes.append(labels.flatten()[:count])
+    return torch.cat(classes).long()
+
+
 def _at(outputs: Tensor, rows: Tensor) -> Tensor:
     return outputs.flatten(0, 1).index_select(0, rows)
 
@@ -65,7 +81,7 @@ def fcos_loss(
 ) -> dict[str, Tensor]:
     """From `targets` on, the arguments are `head.compute_loss`'s."""
     found = _foreground(targets, anchors, torch.stack(matched_idxs))
-    classes = torch.cat([target["labels"] for target in targets]).long()[found.objects]
+    classes = _classes(targets[: len(matched_idxs)])[found.objects]
     if not (labelled := classes >= 0).all():  # FCOS takes an object with a negative label for background
         found, classes = _Foreground(*(values[labelled] for values in found)), classes[labelled]
     pred = head.box_coder.decode(_at(head_outputs["bbox_regression"], found.rows), found.anchors)

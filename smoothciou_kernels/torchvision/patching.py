@@ -43,15 +43,43 @@ def _is_collapsed(pred: Tensor, target: Tensor) -> bool:
     return bool((torch.minimum(sides, target_sides) < 1e-4 * target_sides.amax(1, keepdim=True)).any())
 
 
+class _SizeRecorder:
+    """Wraps a transform's `batch_images`. It is no forward hook, which torch.jit.script would try to compile."""
+
+    def __init__(self, stock: Callable[..., Tensor]) -> None:
+        self.stock = stock
+        self.size: tuple[int, ...] | None = None
+
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        batch = self.stock(*arguments, **options)
+        self.size = tuple(batch.shape[-2:])
+        return batch
+
+
+def _watch(transform: Any) -> None:
+    stock = getattr(transform, "batch_images", None)
+    if stock is not None and not isinstance(stock, Attachment):
+        transform.batch_images = Attachment(_SizeRecorder(stock), stock)
+
+
+def _watch_new_transform(model: nn.Module, name: str, part: nn.Module) -> None:
+    if name == "transform" and isinstance(vars(model).get("compute_loss"), Attachment):
+        _watch(part)
+
+
+# torch reports an assigned submodule only through a hook for all modules.
+nn.modules.module.register_module_module_registration_hook(_watch_new_transform)
+
+
 class _ComputeLoss(Patch):
     """Sits on the model and not on its head, which people replace to change the number of classes."""
 
     def attach(self) -> None:
         super().attach()
-        # Methods and not forward hooks, which torch.jit.script would try to compile.
-        stock = self.model.transform.batch_images
-        self.model.transform.batch_images = Attachment(partial(self._batch_images, stock), stock)
         self.model.__prepare_scriptable__ = Attachment(self._scriptable, partial(cast, object, self.model))
+
+    def watch_input(self) -> None:
+        _watch(self.model.transform)
 
     def check_at_start(self, term: ChosenLoss) -> None:
         self._fits_head(term)
@@ -79,14 +107,13 @@ class _ComputeLoss(Patch):
             return self.stock(*arguments, **options)
 
     def _row_losses(self, pred: Tensor, target: Tensor) -> Tensor:
+        if self.term.is_own and target.dtype == torch.float64 != pred.dtype:  # as torchvision's IoU losses do
+            raise ValueError(f"the targets' boxes are {target.dtype}, and the model's are {pred.dtype}")
         if self.term.is_own and _is_collapsed(pred, target):
             return padded_losses(widened(pred), widened(target), self.term.name, DEFAULT_EPS)
-        return self.term(pred, target, "xyxy", self.input_size, self.model.training)
-
-    def _batch_images(self, stock: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
-        batch = stock(*arguments, **options)
-        self.input_size = tuple(batch.shape[-2:])
-        return batch
+        watched: Any = getattr(self.model.transform, "batch_images", None)
+        size = cast(_SizeRecorder, watched.ours).size if isinstance(watched, Attachment) else None
+        return self.term(pred, target, "xyxy", size, self.model.training)
 
     def _scriptable(self) -> nn.Module:
         """TorchScript compiles the class's methods, so what it saves is a stock model."""

@@ -40,14 +40,20 @@ class _LossFunction(Patch):
     def __init__(self, model: Any, stock: Callable[..., Any], term: ChosenLoss) -> None:
         super().__init__(model, stock, term)
         self.family = _FAMILIES[known_name(model, "transformers", _FAMILIES)]
+        self.watched: nn.Module | None = None
+        self.input_size: tuple[int, ...] | None = None
         self.pixel_mask: Tensor | None = None
 
     def attach(self) -> None:
         super().attach()
-        # On the inner model, since PEFT calls the outer one's `forward` and so passes its hooks by.
-        self.model.base_model.register_forward_pre_hook(Attachment(self._note_input), with_kwargs=True)
         stock = self.model.save_pretrained
         self.model.save_pretrained = Attachment(partial(self._save_pretrained, stock), stock)
+
+    def watch_input(self) -> None:
+        """On the inner model, since PEFT calls the outer one's `forward` and so passes its hooks by."""
+        if self.watched not in self.model.base_model.modules():  # a wrapper around it does no harm
+            self.watched, self.input_size, self.pixel_mask = self.model.base_model, None, None
+            self.watched.register_forward_pre_hook(Attachment(self._note_input), with_kwargs=True)
 
     def check_at_start(self, term: ChosenLoss) -> None:
         if processes() == 1:  # among several the loss communicates, so all must probe together: at their first step
@@ -81,11 +87,15 @@ class _LossFunction(Patch):
         if self.pixel_mask is not None:  # padding lies below and to the right
             return torch.stack((self.pixel_mask[:, :, 0].sum(1), self.pixel_mask[:, 0].sum(1)), 1).to(device)
         if self.input_size is None:
-            raise ValueError(f'{self.term.name} takes boxes in pixels: give each image\'s labels a "size"')
+            raise ValueError(
+                f'{self.term.name} takes boxes in pixels: give each image\'s labels a "size". '
+                "If you replaced the inner model, patch again."
+            )
         return torch.stack([torch.full((len(labels),), side, device=device) for side in self.input_size], 1)
 
     def _chosen_losses(self, labels: Labels, pred: Tensor, target: Tensor, images: Tensor) -> Tensor:
         """Every kind gets pixels: fractions of an oblong image would bend angles and distances."""
+        self.watch_input()  # forgets the sizes that a replaced inner model saw
         scale = self._image_sizes(labels, pred.device).flip(1).repeat(1, 2).float()[images]
         return self.term(pred * scale, target * scale, "cxcywh", self.input_size, self.model.training)
 
