@@ -95,7 +95,7 @@ def _scaled_overlap(shift: Tensor, growth: Tensor, target_side: Tensor, ratio: S
 
 
 def inner(pair: Pair, ratio: Scalar = 0.7) -> Tensor:
-    """Added to a kind, it swaps that kind's IoU for the IoU of both boxes scaled about their centres."""
+    """Added to a kind that has the term 1 - IoU, it swaps in the IoU of both boxes scaled about their centres."""
     overlap_w = _scaled_overlap(pair.dx, pair.dx2 - pair.dx1, pair.target_w, ratio)
     overlap_h = _scaled_overlap(pair.dy, pair.dy2 - pair.dy1, pair.target_h, ratio)
     shared = overlap_w * overlap_h
@@ -103,7 +103,7 @@ def inner(pair: Pair, ratio: Scalar = 0.7) -> Tensor:
 
 
 def focaler(pair: Pair, low: Scalar = 0.0, high: Scalar = 0.95) -> Tensor:
-    """Added to a kind, it stretches that kind's IoU from [low, high] to [0, 1]."""
+    """Added to a kind that has the term 1 - IoU, it stretches that IoU from [low, high] to [0, 1]."""
     stretched = (pair.iou - low) / (high - low)
     return pair.iou - torch.where(pair.iou < low, 0.0, torch.where(pair.iou > high, 1.0, stretched))
 
