@@ -54,6 +54,7 @@ class Branch:
         self.compared_dtypes: set[torch.dtype] = set()
         self.mismatch: str | None = None
         self.told: set[str] = set()
+        self.last_fused: edits.Snapshot | None = None
         stock.bbox_loss = self.box_term
         if live.settings.class_loss != "bce":
             stock.bce = self.class_term
@@ -61,7 +62,7 @@ class Branch:
 
     def follow_settings(self, earlier: LossSettings) -> None:
         """Of a setting and a module of the user's for the same term, the one that was assigned last is used."""
-        now, stock = self.live.settings, self.stock
+        now, stock, self.last_fused = self.live.settings, self.stock, None
         if any(getattr(now, name) != getattr(earlier, name) for name in ("class_loss", "class_gamma", "class_alpha")):
             stock.bce = nn.BCEWithLogitsLoss(reduction="none") if now.class_loss == "bce" else self.class_term
         if now.kind != earlier.kind:
@@ -170,6 +171,9 @@ class Branch:
             LOGGER.warning(f"smoothciou: {message}")
 
     def is_fused(self, dtype: torch.dtype | None = None) -> bool:
+        if self.last_fused and dtype in self.compared_dtypes and self.last_fused.is_current():
+            return True
+        self.last_fused = None
         code = [id(function) for _, _, function in edits.detection_code(self.stock)]
         if code != self.code:
             self._read_source()
@@ -181,6 +185,7 @@ class Branch:
             if dtype is not None and dtype not in self.compared_dtypes and self.small_box_rule is not None:
                 self._compare_kernels(dtype)
             if self.small_box_rule is not None:
+                self.last_fused = edits.Snapshot(self.stock)
                 return True
         if not self.box_term_fits:
             self._check_box_term()

@@ -1,6 +1,8 @@
 """Notices what a user has changed in an Ultralytics criterion that the fused one would pass over."""
 
 import inspect
+import itertools
+import operator
 import os
 from collections.abc import Iterator
 from numbers import Real
@@ -135,3 +137,28 @@ def edits(stock: Any, fixed: dict[str, Any]) -> Iterator[str]:
         yield "class_weights is not one constant for each class"
     if not all(isinstance(gain, Real) for gain in (stock.hyp.box, stock.hyp.cls, stock.hyp.dfl)):
         yield "a gain in hyp is not a number"
+
+
+class Snapshot:
+    """All that the checks in this file read of a criterion. Comparing it takes a tenth of their time."""
+
+    def __init__(self, stock: Any) -> None:
+        modules = stock.bce, stock.bbox_loss, getattr(stock.bbox_loss, "dfl_loss", None)
+        self.parts = [part for part in (stock, stock.assigner, *modules) if part is not None]
+        tables = [vars(owner) for owner in {owner for owner, _, _ in detection_code(stock)}]
+        for part in self.parts:  # a module keeps its hooks, buffers and children in tables of its own
+            tables += [vars(part), *(value for value in vars(part).values() if isinstance(value, dict))]
+        self.views = [table.values() for table in tables]  # they show later changes
+        self.seen = self._now()
+
+    def _now(self) -> list[Any]:
+        hyp = self.parts[0].hyp
+        gains = hyp.box, hyp.cls, hyp.dfl
+        return [*map(type, self.parts), *map(type, gains), *itertools.chain.from_iterable(self.views)]
+
+    def is_current(self) -> bool:
+        now = self._now()
+        return len(now) == len(self.seen) and all(map(operator.is_, now, self.seen))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the criterion takes a snapshot of its own
