@@ -53,7 +53,7 @@ def _parts(value: Any, names: list[str]) -> dict[str, Any]:
         return {"code": value.__code__, "values": (value.__defaults__, value.__kwdefaults__, cells), "globals": used}
     parts = {name: getattr(value, name) for name in _WRAPPED if inspect.getattr_static(value, name, None)}
     classes = (value if isinstance(value, type) else type(value)).__mro__
-    holders = [vars(each) for each in reversed(classes) if not _is_library(each.__module__)]
+    holders: list[Any] = [vars(each) for each in reversed(classes) if not _is_library(each.__module__)]
     if not isinstance(value, type) and (holders or isinstance(value, torch.nn.Module | SimpleNamespace | Namespace)):
         holders.append(getattr(value, "__dict__", {}))
     members = (member for holder in holders for member in holder.items())
