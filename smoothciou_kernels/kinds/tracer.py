@@ -35,7 +35,7 @@ class UnfusableError(Exception):
 @functools.cache
 def _is_elementwise(name: str) -> bool:
     operator = None if name.endswith("_") else getattr(torch.ops.aten, name, None)
-    overloads = getattr(operator, "overloads", tuple)()
+    overloads: Any = getattr(operator, "overloads", tuple)()
     return name in _CONVERSIONS or any(torch.Tag.pointwise in getattr(operator, each).tags for each in overloads)
 
 

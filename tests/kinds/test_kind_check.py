@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import re
 
@@ -42,6 +43,18 @@ def test_a_wrong_function_is_refused(name):
         BoxLoss(WRONG[name], box_format="xyxy")
     with pytest.raises(ValueError, match=REFUSAL):
         ChosenLoss(WRONG[name], {}, "auto")
+
+
+@pytest.mark.parametrize(
+    ("package", "helpers", "name"), [("torchvision", "torchvision", "fcos"), ("transformers", "detr", "yolos")]
+)
+def test_a_patch_refuses_it_and_leaves_the_model_alone(package, helpers, name):
+    pytest.importorskip(package)
+    model = importlib.import_module(f"tests.adapters.{helpers}_helpers").tiny(name)
+    before = set(vars(model))
+    with pytest.raises(ValueError, match=REFUSAL):
+        importlib.import_module(f"smoothciou_kernels.{package}").patch(model, WRONG["bbox_iou"])
+    assert set(vars(model)) == before
 
 
 def test_the_error_shows_a_pair_with_its_true_scores():
