@@ -1,4 +1,4 @@
-"""Soft-NMS (Bodla et al., ICCV 2017), batched, in plain PyTorch."""
+"""Soft-NMS (Bodla et al., ICCV 2017), batched: one Triton kernel on a GPU, and otherwise plain PyTorch."""
 
 import math
 from collections.abc import Mapping
@@ -7,9 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .core import backends
+from .core.backends import gpu, proof
+from .core.backends.interface import FailedError, UnusableError
+
 METHODS = ("gaussian", "linear")
 _STEPS_BETWEEN_SYNCS = 16
 _FIRST_CANDIDATES = 2048
+# For each variant of the kernel that has been tried on a device, whether it works.
+_kernel_works: dict[tuple[Any, ...], bool] = {}
 
 
 class Decay(NamedTuple):
@@ -84,9 +90,63 @@ def soft_nms(
 def suppress(
     boxes: Tensor, scores: Tensor, classes: Tensor | None, decay: Decay, score_threshold: float, max_detections: int
 ) -> tuple[Tensor, Tensor]:
+    boxes = boxes.to(torch.promote_types(boxes.dtype, torch.float32))  # areas overflow in float16
+    if max_detections and _suits_kernel(boxes, scores, classes) and _has_kernel(boxes, classes, decay.method):
+        from . import _nms_kernel
+
+        return _nms_kernel.run(boxes, scores, classes, decay, score_threshold, max_detections)
+    return _in_pytorch(boxes, scores.to(boxes.dtype), classes, decay, score_threshold, max_detections)
+
+
+def _suits_kernel(boxes: Tensor, scores: Tensor, classes: Tensor | None) -> bool:
+    """A tracer would not see the kernel, and tensors on several devices get PyTorch's error."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or gpu.index_of(boxes.device) is None:
+        return False
+    parts = (part for part in (boxes, scores, classes) if part is not None)
+    return scores.numel() > 0 and all(type(part) is Tensor and part.device == boxes.device for part in parts)
+
+
+def _has_kernel(boxes: Tensor, classes: Tensor | None, method: str) -> bool:
+    """Verifies each variant at its first use. Under graph capture that waits for a later call."""
+    device = boxes.device
+    variant = device, boxes.dtype, None if classes is None else classes.dtype, method
+    if variant not in _kernel_works:
+        try:
+            backends.choose("triton", device)
+            if gpu.is_capturing(device):
+                return True
+            proof.attempt("the Soft-NMS kernel", lambda: _verify(*variant), device)
+            _kernel_works[variant] = True
+        except UnusableError as error:
+            backends.warn_once(f"runs Soft-NMS in plain PyTorch, which is slower: {error}")
+            _kernel_works[variant] = False
+    return _kernel_works[variant]
+
+
+def _verify(device: torch.device, dtype: torch.dtype, class_dtype: torch.dtype | None, method: str) -> None:
+    """The second launch is a cached one, and its boxes differ, so stale memory cannot pass."""
+    from . import _nms_kernel
+
+    settings = Decay(method, 0.4, 0.1), 0.05, 8
+    for seed in range(2):
+        _, boxes, scores, odd = (
+            part.unflatten(0, (2, -1)) for part in proof.sample(2 * _nms_kernel.BLOCK + 6, "xyxy", seed)
+        )
+        boxes, scores = boxes.to(dtype), scores.to(dtype)
+        boxes[..., 2:] += 60  # so that most overlap
+        classes = None if class_dtype is None else odd.to(class_dtype)
+        on_device = None if classes is None else classes.to(device)
+        found = _nms_kernel.run(boxes.to(device), scores.to(device), on_device, *settings)
+        kept, kept_scores = _greedy(boxes, scores, classes, *settings)
+        if not torch.equal(found[0].cpu(), kept):
+            raise FailedError("it keeps other boxes than the reference")
+        proof.require_close("a score", found[1], kept_scores)
+
+
+def _in_pytorch(
+    boxes: Tensor, scores: Tensor, classes: Tensor | None, decay: Decay, score_threshold: float, max_detections: int
+) -> tuple[Tensor, Tensor]:
     """Tries the best candidates alone, and more of them until the rest cannot change the result."""
-    dtype = torch.promote_types(boxes.dtype, torch.float32)  # areas overflow in float16
-    boxes, scores = boxes.to(dtype), scores.to(dtype)
     scores = scores.where((scores > score_threshold) & boxes.isfinite().all(-1), -math.inf)
     count = max(_FIRST_CANDIDATES, 4 * max_detections)
     while max_detections and count < scores.shape[-1]:

@@ -16,36 +16,46 @@ def _wanted(categories: Tensor, classes: Any) -> Tensor:
     return torch.isin(categories, torch.as_tensor(classes).to(categories))
 
 
-def _candidates(output: Tensor, conf: float, classes: Any, every_class: bool) -> tuple[Tensor, Tensor]:
-    """Rows (images, n, 6) of xyxy, score and class, and each one's anchor."""
+def _candidates(output: Tensor, conf: float, classes: Any, every_class: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Boxes (images, n, 4) in xyxy, and each one's score, class and anchor."""
     if output.shape[2] == 6:  # what a head without NMS gives
-        rows = output.float().clone()
+        scores, category = output[..., 4], output[..., 5]
         if classes is not None:
-            rows[..., 4].masked_fill_(~_wanted(rows[..., 5], classes), -math.inf)
-        return rows, torch.arange(rows.shape[1], device=rows.device).expand(rows.shape[:2])
-    centre, size, scores = output.float().mT.split((2, 2, output.shape[1] - 4), 2)
-    boxes, categories = torch.cat((centre - size / 2, centre + size / 2), 2), None
+            scores = scores.masked_fill(~_wanted(category, classes), -math.inf)
+        anchors = torch.arange(output.shape[1], device=output.device).expand(scores.shape)
+        return output[..., :4], scores, category, anchors
+    boxes, scores, categories = output[:, :4].mT, output[:, 4:], None
     if not every_class:
-        scores, categories = scores.max(2, keepdim=True)
+        scores, categories = scores.max(1, keepdim=True)
         if classes is not None:
-            scores = scores.where(_wanted(categories, classes), -math.inf)
-    usable = (scores > conf) & boxes.isfinite().all(2, keepdim=True)
-    count = min(MAX_CANDIDATES, int(usable.sum((1, 2)).max()))
-    score, place = scores.where(usable, -math.inf).flatten(1).topk(count)
-    anchors = place // scores.shape[2]
-    category = place % scores.shape[2] if categories is None else categories[..., 0].gather(1, place)
-    return torch.cat((boxes.take_along_dim(anchors[..., None], 1), score[..., None], category[..., None]), 2), anchors
+            scores = scores.masked_fill(~_wanted(categories, classes), -math.inf)
+    count = min(MAX_CANDIDATES, int((scores > conf).sum((1, 2)).max()))
+    score, place = scores.nan_to_num(-math.inf, math.inf, -math.inf).flatten(1).topk(count)
+    if categories is None:
+        category, anchors = place // scores.shape[2], place % scores.shape[2]
+    else:
+        category, anchors = categories[:, 0].gather(1, place), place
+    centre, size = _boxes_at(boxes, anchors).chunk(2, 2)
+    return torch.cat((centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)), 2), score, category, anchors
+
+
+def _boxes_at(boxes: Tensor, places: Tensor) -> Tensor:
+    return boxes.gather(1, places[..., None].expand(-1, -1, 4))
 
 
 def _detections(outputs: Any, args: Any, decay: Decay, validating: bool) -> tuple[Tensor, Tensor]:
-    """As in Ultralytics, a validator lets an anchor stand for every class, and leaves `classes` to its data set."""
-    output = outputs[0] if isinstance(outputs, list | tuple) else outputs
-    rows, anchors = _candidates(output, args.conf, None if validating else args.classes, validating)
-    categories = None if args.agnostic_nms or (validating and args.single_cls) else rows[..., 5]
-    kept, scores = suppress(rows[..., :4], rows[..., 4], categories, decay, args.conf, args.max_det)
+    """Rows (images, n, 6) of xyxy, score and class, and each one's anchor.
+
+    As in Ultralytics, a validator lets an anchor stand for every class, and leaves `classes` to its data set.
+    """
+    output = (outputs[0] if isinstance(outputs, list | tuple) else outputs).float()
+    boxes, scores, categories, anchors = _candidates(
+        output, args.conf, None if validating else args.classes, validating
+    )
+    as_one_class = args.agnostic_nms or (validating and args.single_cls)
+    kept, scores = suppress(boxes, scores, None if as_one_class else categories, decay, args.conf, args.max_det)
     kept = kept.clamp(min=0)
-    rows = rows.take_along_dim(kept[..., None], 1)
-    rows[..., 4] = scores
+    rows = torch.cat((_boxes_at(boxes, kept), scores[..., None], categories.gather(1, kept)[..., None]), 2)
     return rows, anchors.gather(1, kept)
 
 

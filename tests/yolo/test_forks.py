@@ -110,7 +110,7 @@ def test_the_unknown_box_term_of_a_newer_source_needs_a_scope(fork):
 
 
 def test_a_class_loss_that_the_fork_would_not_call_is_refused(fork):
-    fork.edit("utils/loss.py", "self.bce(pred_scores, target_scores.to(dtype))", "(pred_scores - target_scores) ** 2")
+    fork.edit("utils/loss.py", "self.bce(pred_scores, target_scores.to(dtype))", "(pred_scores - target_scores).abs()")
     with pytest.raises(RuntimeError, match=r"class_loss='focal'.*does not call"):
         train(fork, class_loss="focal")
 

@@ -11,6 +11,7 @@ from .helpers import TINY, interrupt
 
 pytest.importorskip("ultralytics")
 from ultralytics import YOLO
+from ultralytics.cfg import get_cfg
 from ultralytics.models.yolo.detect import DetectionPredictor
 
 from smoothciou_kernels.nms import Decay
@@ -104,3 +105,20 @@ def test_an_export_takes_it_again_and_does_not_embed_plain_nms():
     found, expected = (each.predict(IMAGE, imgsz=64, conf=1e-4)[0].boxes.conf for each in (exported, model))
     assert len(expected) > 1
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("validating", [False, True])
+def test_on_a_gpu_a_batch_is_at_most_twenty_launches(validating):
+    from ..test_nms_kernel import Launches
+
+    output = torch.cat((10 + 40 * torch.rand(3, 4, 50), torch.rand(3, 2, 50)), 1).half()
+    settings = get_cfg(overrides={"conf": 0.3, "max_det": 20}), Decay("gaussian", 0.5, 0.0), validating
+    on_gpu = output.cuda()
+    postprocessing._detections(on_gpu, *settings)
+    with Launches() as launches:
+        rows, _ = postprocessing._detections(on_gpu, *settings)
+    assert len(launches.ops) + 1 <= 20
+    expected, _ = postprocessing._detections(output, *settings)
+    torch.testing.assert_close(rows.cpu()[..., 4], expected[..., 4])
+    torch.testing.assert_close(rows.cpu()[expected[..., 4] > 0], expected[expected[..., 4] > 0])
