@@ -1,6 +1,7 @@
 """An edit of Ultralytics' source takes effect or is refused, and a published release keeps the fused criterion."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from bench import scenes
 
+from ..rigs.builds import ROOT
 from .helpers import TINY
 
 pytest.importorskip("ultralytics")
@@ -44,8 +46,8 @@ def train(fork, steps=1, ours=True, smoothing=0.1, **options):
         model = importlib.import_module("ultralytics.nn.tasks").DetectionModel(TINY, nc=3, verbose=False)
         model.args = importlib.import_module("ultralytics.cfg").get_cfg()
         model.args.smoothing = smoothing
-        make = importlib.import_module("smoothciou_kernels.yolo").make_criterion
-        criterion = make(model, kind="ciou", **options) if ours else model.init_criterion()
+        adapter = ours and importlib.import_module("smoothciou_kernels.yolo")
+        criterion = adapter.make_criterion(model, **{"kind": "ciou"} | options) if ours else model.init_criterion()
         labels = scenes.random_labels(2, 3, 3)
         batch = scenes.as_batch(labels._replace(box=labels.box.clamp(min=0.3)))
         outputs = model(torch.rand(2, 3, 128, 128))
@@ -124,6 +126,21 @@ def test_a_published_release_is_fused_with_any_line_ends(fork, from_an_index):
     for file in fork.package.glob("utils/*.py"):
         file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
     assert train(fork)[1]
+
+
+def test_a_release_that_is_too_old_is_told_the_oldest_that_works(fork):
+    fork.install("8.3.40")
+    with pytest.raises(ImportError, match=r"8\.3\.40 is too old: 8\.3\.200.*recipes\.md"):
+        train(fork)
+
+
+@pytest.mark.parametrize("kind", ["smooth_ciou", "nwd"])
+def test_the_recipe_for_a_fork_gives_the_loss_that_patch_gives(fork, kind):
+    expected, _ = train(fork, kind=kind)
+    diff = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").split("```diff")[1].split("```")[0]
+    old, new = ("".join(re.findall(rf"^[{sign}](.*\n)", diff, re.MULTILINE)) for sign in "-+")
+    fork.edit("utils/loss.py", old, new.replace("smooth_ciou", kind))
+    torch.testing.assert_close(train(fork, ours=False)[0], expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(
