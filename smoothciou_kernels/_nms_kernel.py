@@ -132,6 +132,5 @@ def run(
         "GAUSSIAN": method == "gaussian",
         "BLOCK": BLOCK,
     }
-    # The images lie on the grid's first axis, the only one that may exceed 65,535.
-    soft_nms_kernel(boxes.device.index or 0, (scores.numel() // count, 1, 1), WARPS, arguments)
+    soft_nms_kernel(boxes.device.index or 0, scores.numel() // count, WARPS, arguments)
     return kept, kept_scores

@@ -88,7 +88,7 @@ def test_a_batch_is_three_launches_and_no_sync(monkeypatch):
             soft_nms(boxes, scores)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(launches.ops) == 2 and grids == [(2, 1, 1)]
+    assert len(launches.ops) == 2 and grids == [2]
 
 
 def test_a_wrong_kernel_is_left_with_a_warning(monkeypatch):

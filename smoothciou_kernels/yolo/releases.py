@@ -24,7 +24,7 @@ KNOWN_RELEASES = {
     "8.3.253": ("t-z7qkvqF8OtuRHr", "iabLTij-MVyKxrkw", "SpyMGnuRwwmorJqS", "nWvTLJSBeW_XrxCy"),
     "8.4.190": ("ewznRreiC8d3yFe7", "wBaFpX8a3RITm-Wl", "vowk031l-jSChhFM", "exXNmAq71XiovpFm"),
 }
-# The `function_digest` of each form that the box term's functions had in those releases and between them.
+# The `function_digest` of each form that the box term's functions had in ten releases from 8.3.200 to 8.4.190.
 _BOX_FUNCTIONS = {
     *("pQmTEZlLsJvObpOh", "oc1OFbPTs2Ah1tMb", "skLW6OVQVpEIRQwn", "XpDD5YWK0RZgoLuN"),  # BboxLoss.forward
     *("y_yRFkp36rIIieSH", "Jx92hfWlzhHPYCn0"),  # bbox_iou
@@ -42,7 +42,7 @@ def _digest(content: bytes) -> str:
 def _record_from_index() -> str:
     """The installed files' hashes, or nothing if they may be a fork's, or if we have the release's own."""
     for found in importlib.metadata.distributions(path=[str(PACKAGE.parent)]):
-        if found.metadata.get("Name") in _DISTRIBUTIONS and found.version not in KNOWN_RELEASES:
+        if found.name in _DISTRIBUTIONS and found.version not in KNOWN_RELEASES:
             # Installers note a folder, a repository or a file as a direct URL. Conda's packages are built from one.
             is_direct = found.read_text("direct_url.json") and "conda" not in (found.read_text("INSTALLER") or "")
             if not is_direct and "+" not in found.version:
