@@ -14,7 +14,7 @@ import torch
 from smoothciou_kernels.detection import Head, Labels
 
 from . import measure, scenes
-from .counting import count
+from .counting import count, is_on_the_rig
 from .offline import keep_ultralytics_offline
 
 MODELS = [f"yolo{family}n{task}" for family in (11, 26) for task in ("", "-seg", "-pose")]
@@ -99,20 +99,19 @@ def timed(title: str, works: dict[str, Any], device: torch.device, seconds: floa
 
 
 def counted(model: Any, title: str, step_of: Callable[[Any], measure.Work], variants: bool) -> list[dict[str, Any]]:
-    """What each route would cost a GPU. The Triton kernels run under the emulator."""
+    """What each route costs a GPU."""
     from smoothciou_kernels.yolo import make_criterion
-    from tests.rigs.gpu import the_gpu
+    from tests.rigs.cuda import emulator
 
     stock = model.init_criterion()
     found = {"stock": count(step_of(stock))}
     for name, backend in (("the extension, no Triton", "native"), ("plain PyTorch", "reference")):
         found[name] = count(step_of(make_criterion(model, backend=backend)))
-    with the_gpu().active() as emulator:
-        for name, options in (VARIANTS if variants else {"": VARIANTS[""]}).items():
-            step = step_of(make_criterion(model, backend="triton", **options))
-            # Masks and keypoints depend on what the kernels give. Detection alone does not.
-            with emulator.not_executing() if variants else contextlib.nullcontext():
-                found[f"Triton {name}".strip()] = count(step, emulator)
+    for name, options in (VARIANTS if variants else {"": VARIANTS[""]}).items():
+        step = step_of(make_criterion(model, backend="triton", **options))
+        # Masks and keypoints depend on what the kernels give. Detection alone does not.
+        with emulator.not_executing() if variants else contextlib.nullcontext():
+            found[f"Triton {name}".strip()] = count(step)
     print(f"\n{f'counted, {title}':<44}{'launches':>11}{'host syncs':>12}{'allocated MB':>14}{'peak MB':>9}")
     for name, (launches, syncs, allocated, peak) in found.items():
         print(f"  {name:<42}{launches:>11,}{syncs:>12}{allocated / 1e6:>14,.0f}{peak / 1e6:>9,.0f}", flush=True)
@@ -140,8 +139,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not importlib.util.find_spec("ultralytics"):
         parser.error("Ultralytics is not installed")
-    if args.count and torch.cuda.is_available():
-        parser.error("--count emulates a GPU, and must see no real one: set CUDA_VISIBLE_DEVICES=")
+    if args.count and not is_on_the_rig():
+        parser.error("--count needs the rig: python -m tests.rigs.cuda bench.criterion --count")
     keep_ultralytics_offline()
     from ultralytics.utils.loss import v8DetectionLoss
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from smoothciou_kernels.detection import Labels
 
 from . import measure, scenes
-from .counting import count
+from .counting import count, is_on_the_rig
 
 CLASSES = 91
 TRANSFORMERS = ("detr", "conditional_detr", "deformable_detr", "rt_detr")
@@ -105,14 +105,10 @@ def compared(title: str, works: dict[str, Any], device: torch.device, seconds: f
 
 
 def counted(works: dict[str, Any]) -> None:
-    """What each would cost a GPU. Our kernels run under the emulator."""
-    from tests.rigs.gpu import the_gpu
-
     print(f"\n{'counted':<32}{'launches':>11}{'host syncs':>12}")
-    with the_gpu().active() as emulator:
-        for name, work in works.items():
-            found = count(work, emulator)
-            print(f"  {name:<30}{found.launches:>11,}{found.syncs:>12}")
+    for name, work in works.items():
+        found = count(work)
+        print(f"  {name:<30}{found.launches:>11,}{found.syncs:>12}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -121,12 +117,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--boxes", type=Path, help="a CSV file of real labels, as for bench.criterion")
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--imgsz", type=int, default=640)
-    parser.add_argument("--step", action="store_true", help="also time a whole training step")
-    parser.add_argument("--count", action="store_true", help="also count launches and syncs, on a CPU with no GPU")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--step", action="store_true", help="also time a whole training step")
+    either.add_argument("--count", action="store_true", help="count launches and syncs on the rig, instead of timing")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads (default 1)")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each contender")
     args = parser.parse_args(argv)
+    if args.count and not is_on_the_rig():
+        parser.error(f"--count needs the rig: python -m tests.rigs.cuda bench.frameworks {args.model} --count")
     device = measure.prepare(args)
     try:
         labels = scenes.real_labels(args.boxes, args.batch) if args.boxes else scenes.random_labels(args.batch, 7, 80)
@@ -141,12 +140,13 @@ def main(argv: list[str] | None = None) -> None:
 
     losses = loss_steps(subject, models)
     torch.testing.assert_close(losses["patched"](), losses["stock"](), rtol=1e-4, atol=0)
+    if args.count:
+        counted(losses)
+        return
     compared(f"loss, {len(labels.box)} objects", losses, device, args.seconds)
     if args.step:
         steps = {name: training_step(subject, model, device) for name, model in models.items()}
         compared("whole training step", steps, device, args.seconds)
-    if args.count:
-        counted(losses)
 
 
 if __name__ == "__main__":

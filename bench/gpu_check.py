@@ -1,6 +1,7 @@
-"""Builds, tests and benchmarks on a GPU in under 10 minutes, with no network. It goes on after a failure.
+"""Tests and benchmarks on a GPU, in stages, with no network. It goes on after a failure.
 
-The exit status is 0 only if every step ran whole and passed.
+The extensions are built first if they are missing or stale. That and any one stage take under 10 minutes together.
+The exit status is 0 only if every stage ran whole and passed.
 """
 
 import argparse
@@ -14,145 +15,188 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 from xml.etree import ElementTree
 
 import torch
 
+from smoothciou_kernels.core.backends import native
+from smoothciou_kernels.core.backends.interface import UnusableError
+
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_SECONDS = 560
-_EXCUSED = ("needs two GPUs",)
+BUILD_SECONDS, STAGE_SECONDS, SECONDS_TO_STOP = 110, 460, 10
+# The most telling come first.
+STAGES = {
+    "check": "smoothciou check: each backend against float64, with streams and graphs",
+    "train": "Ultralytics' trainer in mixed precision, stock beside ours",
+    "tests": "every GPU test",
+    "loss": "the loss's speed against eager PyTorch",
+    "criterion": "the criterion's speed against stock",
+    "step": "smoothciou bench: real training steps against stock",
+    "memcheck": "compute-sanitizer, for stray memory accesses",
+    "racecheck": "compute-sanitizer, for races in shared memory",
+    "sweep": "block sizes and warps",
+    "full": "the loss's whole benchmark, with every kind and torch.compile",
+}
+_NEED_ULTRALYTICS = ("train", "criterion", "step")
+# A test may be skipped for these reasons, which say nothing against the product.
+_EXCUSED = re.compile(r"needs (two GPUs|the rig|a real GPU)|could not import '[\w.]+'|module '\w+' has __version__")
 
 
-class Step(NamedTuple):
+class Stage(NamedTuple):
     name: str
     command: list[str]
-    seconds: float  # its share of the time; what earlier steps leave over is added
+    seconds: float = STAGE_SECONDS
     environment: tuple[tuple[str, str], ...] = ()
     folder: Path = ROOT
     skip: str = ""
     report: Path | None = None  # pytest's, which lists the tests that it skipped
 
 
-def plan(out: Path, scratch: Path, rehearsal: bool) -> list[Step]:
-    def python(*arguments: str | Path) -> list[str]:
-        return [sys.executable, *map(str, arguments)]
+def is_built() -> bool:
+    try:
+        return all(native.import_extension(name, "") for name in ("_cpu", "_cuda"))
+    except UnusableError:
+        return False
 
-    # Without pyproject.toml beside it, setup.py works with any setuptools.
+
+def build(scratch: Path, arch: str) -> Stage:
+    """In a copy: without pyproject.toml beside it, setup.py works with any setuptools."""
     shutil.copytree(ROOT / "csrc", scratch / "csrc")
     shutil.copy(ROOT / "setup.py", scratch)
-    arch = "90" if rehearsal else "{}{}".format(*torch.cuda.get_device_capability())
-    build = python("setup.py", "-q", "build_ext", "--build-lib", scratch / "built" if rehearsal else ROOT)
-    pytest = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--show-capture=no")
-    workers = ["-n", str(min(14, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") and not rehearsal else []
-    layouts = ["tests/test_layouts.py", "tests/detection/test_forms.py"]
-    # Other files have no GPU test, and would only report the packages that they miss.
-    with_routes = [
-        path
-        for path in sorted(ROOT.glob("tests/**/test_*.py"))
-        if re.search(r"\broute\b|mark\.gpu", path.read_text("utf-8"))
-    ]
-    selection = ["-k", "view and ptx"] if rehearsal else ["-m", "gpu"]
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
-    no_sanitizer = "compute-sanitizer is not installed" if not sanitizer else "it needs a GPU" if rehearsal else ""
-    missing = [name for name in ("ultralytics", "polars") if not importlib.util.find_spec(name)]
-    no_yolo = f"{' and '.join(missing)} must be installed" if missing else ""
+    command = [sys.executable, "setup.py", "-q", "build_ext", "--build-lib", str(ROOT)]
+    environment = ("SMOOTHCIOU_STRICT_BUILD", "1"), ("SMOOTHCIOU_CUDA_ARCHS", arch)
+    return Stage("build", command, BUILD_SECONDS, environment, scratch)
 
-    def tests(name: str, arguments: list[Any], seconds: float, skip: str = "") -> Step:
+
+def _files_with_gpu_tests() -> list[str]:
+    """The others would only report the packages that they miss."""
+    files = sorted(ROOT.glob("tests/**/test_*.py"))
+    return [str(file.relative_to(ROOT)) for file in files if re.search(r"route|mark\.gpu", file.read_text("utf-8"))]
+
+
+def _under_sanitizer(tests: Stage) -> Stage:
+    """It watches only our own kernels. The stage's name is that of its tool."""
+    sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}{os.pathsep}/usr/local/cuda/bin")
+    if not sanitizer:
+        return tests._replace(skip="compute-sanitizer is not installed")
+    source = "".join(file.read_text("utf-8") for file in ROOT.glob("smoothciou_kernels/**/*.py"))
+    kernels = sorted(set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)))  # the extension has the same names
+    command = [sanitizer, f"--tool={tests.name}", "--error-exitcode=1", "--report-api-errors=no"]
+    command += [word for kernel in kernels for word in ("--kernel-name", f"kns={kernel}")]
+    # With a cache of allocations, a read past one tensor would land in another.
+    return tests._replace(command=command + tests.command, environment=(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),))
+
+
+def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
+    def module(name: str, words: str, small: str = "", *more: str) -> Stage:
+        """A rehearsal runs on the rig, and adds the `small` arguments."""
+        rig, sizes = (["tests.rigs.cuda"], small.split()) if rehearsal else ([], [])
+        return Stage(name, [sys.executable, "-m", *rig, *words.split(), *more, *sizes])
+
+    def tests(name: str, *arguments: str, small: str = "") -> Stage:
         report = scratch / f"{name}.xml"
-        return Step(name, [*pytest, f"--junitxml={report}", *map(str, arguments)], seconds, skip=skip, report=report)
+        words = "pytest -q -m gpu -p no:cacheprovider --tb=short --show-capture=no --continue-on-collection-errors"
+        return module(name, words, small, f"--junitxml={report}", *arguments)._replace(report=report)
 
-    def sanitized(tool: str, selection: str, seconds: float) -> Step:
-        only_ours = [
-            word
-            for name in ("box_loss", "finish", "decode", "pick", "claim", "weigh", "terms", "total")
-            for word in ("--kernel-name", f"kns={name}_kernel")
-        ]
-        command = [
-            sanitizer or "",
-            f"--tool={tool}",
-            "--error-exitcode=1",
-            *only_ours,
-            *pytest,
-            "-m",
-            "gpu",
-            *layouts,
-            "-k",
-            selection,
-        ]
-        # With a cache of allocations, a read past one tensor would land in another.
-        return Step(tool, command, seconds, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),), skip=no_sanitizer)
+    def benchmark(name: str, words: str, small: str) -> Stage:
+        return module(name, words, f"--seconds 0.01 {small}", "--out", str(out))
 
-    def bench(module: str, *small: str) -> list[str]:
-        return python("-m", module, "--out", out, *(("--seconds", "0.01", *small) if rehearsal else ()))
+    def sanitized(tool: str, selection: str) -> Stage:
+        stage = tests(tool, "tests/test_layouts.py", "tests/detection/test_forms.py", "-k", selection)
+        return stage if rehearsal else _under_sanitizer(stage)
 
-    amp = ["tests/yolo/test_training.py::test_amp_training_on_a_gpu"]
-    small = ("batch=2", "imgsz=64", "steps=2") if rehearsal else ("batch=16", "imgsz=640")
-    return [
-        Step("build", build, 60, (("SMOOTHCIOU_STRICT_BUILD", "1"), ("SMOOTHCIOU_CUDA_ARCHS", arch)), scratch),
-        Step("check", python("-m", "smoothciou_kernels", "check"), 60),
-        tests("tests", [*workers, *selection, *with_routes, "--deselect", *amp], 120),
-        tests("amp", amp, 30, no_yolo),
-        Step("bench", python("-m", "bench.training", *small), 45, skip=no_yolo),
-        Step("benchmark", [*bench("bench", "--rows", "100"), "--full", "--seconds", "0.1"], 100),
-        Step("criterion", bench("bench.criterion", "--batch", "2", "--imgsz", "64", "--crowd", "20"), 40, skip=no_yolo),
-        Step("sweep", bench("bench.sweep"), 30, skip="it needs a GPU" if rehearsal else ""),
-        sanitized("memcheck", "random_shapes or view or bad_label", 45),
-        sanitized("racecheck", "mask_is_indexing or padding", 30),
+    workers = ["-n", str(min(12, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") and not rehearsal else []
+    stages = [
+        module("check", "smoothciou_kernels check", "--no-speed"),
+        tests("train", "tests/yolo/test_training.py::test_amp_training_on_a_gpu"),
+        tests("tests", *workers, *_files_with_gpu_tests(), small="-k side_stream"),
+        benchmark("loss", "bench --rows 100 2000 20000 1000000 16000000", "--rows 100"),
+        benchmark("criterion", "bench.criterion", "--batch 2 --imgsz 64 --crowd 20"),
+        module("step", "bench.training device=0", "batch=2 imgsz=64 steps=2 workers=0"),
+        sanitized("memcheck", "random_shapes or view or bad_label"),
+        sanitized("racecheck", "mask_is_indexing or padding"),
+        benchmark("sweep", "bench.sweep", "--rows 100"),
+        benchmark("full", "bench --full --seconds 0.2", "--rows 100"),
     ]
+    has_ultralytics = importlib.util.find_spec("ultralytics")
+    return {
+        stage.name: stage._replace(skip="Ultralytics is not installed")
+        if stage.name in _NEED_ULTRALYTICS and not has_ultralytics
+        else stage
+        for stage in stages
+    }
 
 
-def passed(step: Step) -> str:
-    skipped = ElementTree.parse(step.report).iter("skipped") if step.report else ()
-    reasons = [f"{test.get('message')}: {test.text}"[:200] for test in skipped if test.get("message") not in _EXCUSED]
-    return f"INCOMPLETE: {len(reasons)} skipped, such as {reasons[0]}" if reasons else "ok"
+def _verdict_on_skips(stage: Stage) -> str:
+    skipped = ElementTree.parse(stage.report).iter("skipped") if stage.report else ()
+    reasons = [f"{test.get('message')}: {test.text}" for test in skipped]
+    if unexcused := [reason for reason in reasons if not _EXCUSED.search(reason)]:
+        return f"INCOMPLETE: {len(unexcused)} skipped, such as {unexcused[0][:200]}"
+    excuses = sorted({excuse[0] for reason in reasons if (excuse := _EXCUSED.search(reason))})
+    return f"ok, with {len(reasons)} skipped: {'; '.join(excuses)}" if reasons else "ok"
 
 
-def run(step: Step, seconds: float, log: TextIO) -> str:
-    if step.skip:
-        return f"SKIPPED: {step.skip}"
-    print(f"\n===== {step.name}: {' '.join(step.command)}", file=log, flush=True)
-    environment = os.environ | dict(step.environment, PYTHONUNBUFFERED="1")
+def run(stage: Stage, log: TextIO) -> str:
+    if stage.skip:
+        return f"SKIPPED: {stage.skip}"
+    print(f"\n===== {stage.name}: {' '.join(stage.command)}", file=log, flush=True)
+    environment = os.environ | dict(stage.environment, PYTHONUNBUFFERED="1")
     process = subprocess.Popen(
-        step.command, cwd=step.folder, env=environment, stdout=log, stderr=log, start_new_session=True
+        stage.command, cwd=stage.folder, env=environment, stdout=log, stderr=log, start_new_session=True
     )
     try:
-        return passed(step) if process.wait(seconds) == 0 else f"FAILED with status {process.returncode}"
+        status = process.wait(stage.seconds)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGINT)  # pytest then reports what it has
         try:
-            process.wait(12)
+            process.wait(SECONDS_TO_STOP)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
         return "FAILED: out of time"
+    return f"FAILED with status {status}" if status else _verdict_on_skips(stage)
 
 
-def run_all(steps: list[Step], out: Path, total_seconds: float = TOTAL_SECONDS) -> bool:
-    deadline, outcomes, whole = time.monotonic() + total_seconds, [], True
-    with (out / "gpu_check.log").open("w") as log:
-        for done, step in enumerate(steps, 1):
+def run_all(stages: list[Stage], out: Path) -> bool:
+    all_passed = True
+    with (out / "gpu_check.log").open("a") as log:
+        for stage in stages:
             start = time.monotonic()
-            outcome = run(step, deadline - start - sum(later.seconds for later in steps[done:] if not later.skip), log)
-            outcomes.append(f"{step.name:<10} {time.monotonic() - start:4.0f} s  {outcome}")
-            whole &= outcome == "ok"
-            print(outcomes[-1], flush=True)
-        print("\n===== summary", *outcomes, sep="\n", file=log)
-    return whole
+            outcome = run(stage, log)
+            all_passed &= outcome.startswith("ok")
+            for file in (log, sys.stdout):
+                print(f"{stage.name:<10} {time.monotonic() - start:4.0f} s  {outcome}", file=file, flush=True)
+    return all_passed
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m bench.gpu_check", description=__doc__)
-    parser.add_argument("out", type=Path, help="the folder for the log and the results")
-    parser.add_argument("--rehearse", action="store_true", help="run a small form of each step on the CPU")
-    args = parser.parse_args(argv)
+    parser = argparse.ArgumentParser(
+        "python -m bench.gpu_check",
+        description=__doc__,
+        epilog="stages:\n" + "\n".join(f"  {name:<11}{purpose}" for name, purpose in STAGES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help="by default all, in the order below")
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "runs" / "gpu", help="the folder for the log and the results"
+    )
+    parser.add_argument("--rehearse", action="store_true", help="run a small form of each stage on the rig")
+    args = parser.parse_intermixed_args(argv)
+    if unknown := [name for name in args.stages if name not in STAGES]:
+        parser.error(f"there is no stage {unknown[0]!r}; choose from {', '.join(STAGES)}")
     if not (args.rehearse or torch.cuda.is_available()):
-        parser.error("torch sees no GPU; --rehearse tries the steps without one")
+        parser.error("torch sees no GPU; --rehearse tries the stages without one")
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        whole = run_all(plan(args.out.resolve(), Path(scratch), args.rehearse), args.out)
-    print("Every step passed." if whole else "NOT PASSED: a step failed, or did not run whole.")
+        planned = plan(args.out.resolve(), Path(scratch), args.rehearse)
+        stages = [planned[name] for name in args.stages or STAGES]
+        if not is_built():
+            arch = "90" if args.rehearse else "{}{}".format(*torch.cuda.get_device_capability())
+            stages.insert(0, build(Path(scratch), arch))
+        all_passed = run_all(stages, args.out)
+    print("Every stage passed." if all_passed else "NOT PASSED: a stage failed, or did not run whole.")
     print(f"The log and the results are in {args.out}")
-    sys.exit(not whole)
+    sys.exit(not all_passed)
 
 
 if __name__ == "__main__":

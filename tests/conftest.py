@@ -1,5 +1,9 @@
 import contextlib
+import dataclasses
+import importlib.util
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +15,28 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 keep_ultralytics_offline()
 
+from bench.counting import is_on_the_rig  # noqa: E402
 from smoothciou_kernels.core import backends, plan  # noqa: E402
 
-from .routes import ROUTES, activated, as_parameters, emulated  # noqa: E402
+from .routes import ROUTES, activated, as_parameters  # noqa: E402
+from .sampling import sample  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, metavar="N", help="run only GPU tests, with N cases of each function")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "emulator" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip("needs a CUDA GPU, or `-p tests.rigs.cuda`"))
+        if item.get_closest_marker("real_gpu") and is_on_the_rig():
+            item.add_marker(pytest.mark.skip("needs a real GPU"))
+    if cases := config.getoption("sample"):
+        items[:] = sample(items, cases)
 
 
 @pytest.fixture(params=as_parameters(ROUTES))
@@ -25,21 +48,31 @@ def route(request):
 
 @pytest.fixture
 def emulator():
-    """The CPU counts as an sm_90 GPU, for "auto" too."""
-    with emulated() as gpu:
-        yield gpu
+    """What executes our kernels on the rig. A test that takes it is a GPU test, which a real GPU skips."""
+    if not is_on_the_rig():
+        pytest.skip("needs the rig")
+    from .rigs.cuda import emulator
+
+    with mock.patch.object(emulator, "settings", dataclasses.replace(emulator.settings)):
+        yield emulator
 
 
 @pytest.fixture
 def untried(monkeypatch):
-    """No backend has been loaded yet. List it after `emulator` or `route`."""
+    """No backend has been loaded yet. List it after `route`."""
     monkeypatch.setattr(backends, "_loaded", {})
 
 
 @pytest.fixture(autouse=True)
-def _fresh(request):
-    if request.node.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a CUDA GPU")
+def _fresh():
     torch.manual_seed(0)
     plan.plans.clear()
     backends._warned.clear()
+
+
+@pytest.fixture(autouse=True)
+def _polars_is_optional(monkeypatch):
+    """Ultralytics imports it only to copy results.csv into a checkpoint, and a GPU machine may not have it."""
+    trainer = sys.modules.get("ultralytics.engine.trainer")
+    if trainer and not importlib.util.find_spec("polars"):
+        monkeypatch.setattr(trainer.BaseTrainer, "read_results_csv", lambda _: {})

@@ -24,17 +24,18 @@ FORMULAS = {
     for name, formula in registry.FORMULAS.items()
 }
 FORMULAS["smooth_ciou_enclosing"] |= {"lambda_dist": 2.0, "eps_shape": 0.3}
+TARGETS = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942")  # what the Triton kernels are compiled for
 SANITIZED_FORMULAS = 4  # the first few are all that the sanitized build has
 every_formula = pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
 
 
-def pairs(rows, box_format="xyxy", seed=0):
+def pairs(rows, box_format="xyxy", seed=0, device="cpu"):
     """float32 pairs in pixels, from nearly identical to far apart."""
     generator = torch.Generator().manual_seed(seed)
     target = boxes.targets(None, generator)[torch.arange(rows) % 4096]
     spread = torch.tensor([0.2, 0.002, 0.03, 0.6, 1.2])[torch.arange(rows) % 5, None]
     pred = boxes.scattered(target, generator, spread)
-    return boxes.as_format(pred, box_format), boxes.as_format(target, box_format)
+    return boxes.as_format(pred, box_format).to(device), boxes.as_format(target, box_format).to(device)
 
 
 def shortest_side(pred, target, box_format="xyxy"):

@@ -1,9 +1,7 @@
 """The backends, devices and builds that the suite runs over."""
 
-import contextlib
 import importlib
 import os
-import sys
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -11,27 +9,30 @@ from unittest import mock
 import pytest
 import torch
 
+from bench.counting import is_on_the_rig
 from smoothciou_kernels import box_loss
 from smoothciou_kernels.core import backends
 from smoothciou_kernels.core.backends import gpu, native
-from smoothciou_kernels.core.backends.interface import FailedError, UnusableError
 
 from .rigs import builds
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable", "scalar")
 GPU = ("triton-gpu", "native-gpu")
-EMULATED = ("triton-ptx", "cuda-ptx")
-ROUTES = ("reference", *INSTRUCTION_SETS, *EMULATED, *GPU)
+ROUTES = ("reference", *INSTRUCTION_SETS, *GPU)
 # One of each backend, for tests of what lies above the kernels.
-FUSED = ("native", "triton-ptx", *GPU)
+FUSED = ("native", *GPU)
 BACKENDS = ("reference", *FUSED)
-CPU = torch.device("cpu")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
 class Route(NamedTuple):
     name: str
     backend: str
     device: str
+
+    @property
+    def is_emulated(self):
+        return self.device == "cuda" and is_on_the_rig()
 
     def tensor(self, values, dtype=torch.float32, grad=False):
         return torch.as_tensor(values, dtype=dtype).detach().to(self.device, copy=True).requires_grad_(grad)
@@ -48,40 +49,15 @@ def only_routes(*names):
     return pytest.mark.parametrize("route", as_parameters(names), indirect=True)
 
 
-@contextlib.contextmanager
-def emulated():
-    """SMOOTHCIOU_TEST_ARCH picks another GPU, and SMOOTHCIOU_TEST_APPROXIMATION the worst errors that one may make."""
-    if sys.platform != "linux" or torch.cuda.is_available():
-        pytest.skip("the emulator needs Linux, and no real GPU")
-    pytest.importorskip("triton", minversion="3.3")
-    from .rigs.gpu import the_gpu
-    from .rigs.ptx.emulator import Settings
-
-    the_gpu().settings = Settings(approximation=os.environ.get("SMOOTHCIOU_TEST_APPROXIMATION", "exact"))
-    with the_gpu().active(int(os.environ.get("SMOOTHCIOU_TEST_ARCH", "90"))) as emulator:
-        yield emulator
-
-
 def activated(name, stack):
+    if name == "native-gpu" and is_on_the_rig():
+        # Small, so that tests with few rows reach the second launch and the loop.
+        small = gpu.Tuning(block_rows=64, warps=2, single_block_rows=128, max_blocks=3)
+        stack.enter_context(mock.patch.object(native.CudaKernel, "tuning", small))
     if name in GPU:
         return Route(name, name.removesuffix("-gpu"), "cuda")
     if name in ("reference", "native"):
         return Route(name, name, "cpu")
-    if name == "triton-ptx":
-        stack.enter_context(emulated())
-        return Route(name, "triton", "cpu")
-    if name == "cuda-ptx":
-        stack.enter_context(emulated())
-        try:
-            kernel = backends.choose("native", CPU)
-        except FailedError:
-            raise
-        except UnusableError as error:
-            pytest.skip(str(error))
-        # Small, so that ordinary tests reach the second launch and the loop.
-        small = gpu.Tuning(block_rows=64, warps=2, single_block_rows=128, max_blocks=3)
-        stack.enter_context(mock.patch.object(kernel, "tuning", small))
-        return Route(name, "native", "cpu")
     sanitized = os.environ.get("SMOOTHCIOU_TEST_BUILD")
     module = builds.load(Path(sanitized)) if sanitized else importlib.import_module("smoothciou_kernels._cpu")
     if name not in module.instruction_sets():

@@ -9,7 +9,7 @@ from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad, kind
 from smoothciou_kernels.core.backends import native
 
 from .helpers import differentiate, pairs
-from .routes import EMULATED, GPU, only_routes
+from .routes import GPU, only_routes
 
 BOXES = torch.ones(3, 4)
 
@@ -97,7 +97,7 @@ def test_a_kind_may_be_named_in_any_case_or_by_its_function():
     assert len({box_loss(pred, target, box_format="xyxy", kind=x).item() for x in ("ciou", "CIoU", kinds.ciou)}) == 1
 
 
-@only_routes("native", *EMULATED, *GPU)
+@only_routes("native", *GPU)
 def test_memory_that_changed_under_the_loss_is_refused(route):
     pred, target = (route.tensor(boxes) for boxes in pairs(5))
     loss = route.loss(pred.requires_grad_(), target, reduction="none")
@@ -108,7 +108,7 @@ def test_memory_that_changed_under_the_loss_is_refused(route):
 
 @pytest.mark.parametrize("offset", [0, 4])
 @pytest.mark.parametrize("name", ["target", "weight", "mask"])
-@only_routes("native", *EMULATED, *GPU)
+@only_routes("native", *GPU)
 def test_a_freed_storage_is_refused(route, name, offset):
     """Before its plan exists, and after."""
     pred, target = (route.tensor(boxes) for boxes in pairs(9))
@@ -132,7 +132,7 @@ def test_a_freed_storage_is_refused(route, name, offset):
         ("focaler_ciou", "low", 0.96),
     ],
 )
-@only_routes(*EMULATED, *GPU)
+@only_routes(*GPU)
 def test_a_bad_setting_that_cannot_be_read_gives_nan(route, kind, name, value):
     pred, target = (route.tensor(boxes) for boxes in pairs(5))
     for number, is_bad in ((0.5, False), (value, True)):

@@ -77,7 +77,7 @@ def test_weights_and_settings_can_be_learned(route, boxes):
         options = {"weight": weight, "lambda_dist": lambda_dist, "eps_shape": eps_shape, "avg_factor": avg_factor}
         return route.loss(pred, target, mask=mask, **options)
 
-    assert torch.autograd.gradcheck(loss, (pred.requires_grad_(), *learned), fast_mode=route.name == "triton-ptx")
+    assert torch.autograd.gradcheck(loss, (pred.requires_grad_(), *learned), fast_mode=route.is_emulated)
     assert torch.autograd.gradgradcheck(loss, (pred, *learned), fast_mode=True)
 
 

@@ -15,18 +15,19 @@ from torch.testing import assert_close
 
 from smoothciou_kernels import backends, box_loss
 from smoothciou_kernels.core import backends as kernels
-from smoothciou_kernels.core.backends import gpu, native
+from smoothciou_kernels.core.backends import native
 from smoothciou_kernels.core.backends.interface import UnusableError
 
 from .helpers import differentiate, pairs, run_python
 from .rigs.builds import ROOT
-from .routes import CPU
+from .routes import CPU, CUDA
 
 loss = partial(box_loss, box_format="xyxy")
 
 
-def assert_right(function):
-    assert_close(differentiate(function, *pairs(20)), differentiate(partial(loss, backend="reference"), *pairs(20)))
+def assert_right(function, device="cpu"):
+    expected = differentiate(partial(loss, backend="reference"), *pairs(20))
+    assert_close(differentiate(function, *pairs(20, device=device)), expected)
 
 
 def test_backends_says_where_each_runs():
@@ -67,26 +68,19 @@ def test_a_stale_extension_is_refused_with_the_cure(untried, monkeypatch):
         native.load(CPU)
 
 
-@pytest.fixture
-def extension(emulator):
-    try:
-        emulator.extension()
-    except UnusableError as error:
-        pytest.skip(str(error))
-
-
+@pytest.mark.gpu
 @pytest.mark.parametrize("cause", ["None in sys.modules", "3.2.0 is older than 3.3"])
-def test_without_a_usable_triton_a_gpu_takes_the_extension(extension, untried, monkeypatch, cause):
+def test_without_a_usable_triton_a_gpu_takes_the_extension(untried, monkeypatch, cause):
     if "None" in cause:
         monkeypatch.setitem(sys.modules, "triton", None)
     else:
         monkeypatch.setattr("triton.__version__", "3.2.0")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert_right(loss)
-    assert kernels.choose("auto", CPU).detail == "CUDA"
+        assert_right(loss, CUDA)
+    assert kernels.choose("auto", CUDA).detail == "CUDA"
     with pytest.raises(UnusableError, match=f"Triton cannot be imported.*{cause}.*triton-windows"):
-        loss(*pairs(1), backend="triton")
+        loss(*pairs(1, device=CUDA), backend="triton")
 
 
 def plant(monkeypatch, emulator, old, new):
@@ -97,19 +91,20 @@ def plant(monkeypatch, emulator, old, new):
     )
 
 
-def test_a_wrong_kernel_is_passed_over_with_one_warning(extension, emulator, untried, monkeypatch):
+def test_a_wrong_kernel_is_passed_over_with_one_warning(emulator, untried, monkeypatch):
     plant(monkeypatch, emulator, "0f3F000000", "0f3F008000")  # a half becomes 0.502
     with pytest.warns(
         RuntimeWarning, match="using backend='native'.*Triton.*failed its check.*reference has"
     ) as caught:
-        assert_right(loss)
-        assert_right(loss)
+        assert_right(loss, CUDA)
+        assert_right(loss, CUDA)
     assert len(caught) == 1
     with pytest.raises(UnusableError, match="failed its check"):
-        loss(*pairs(1), backend="triton")
+        loss(*pairs(1, device=CUDA), backend="triton")
 
 
-def test_the_proof_reaches_the_cached_launcher(emulator, untried, monkeypatch):
+@pytest.mark.gpu
+def test_the_proof_reaches_the_cached_launcher(untried, monkeypatch):
     from smoothciou_kernels.core.backends.triton.kernel import box_loss_kernel
 
     def not_built(_):
@@ -119,18 +114,18 @@ def test_the_proof_reaches_the_cached_launcher(emulator, untried, monkeypatch):
     monkeypatch.setattr("smoothciou_kernels.core.compat.triton_launch_of", lambda _: lambda *_: 1 / 0)
     monkeypatch.setattr(native, "load", not_built)
     with pytest.warns(RuntimeWarning, match="slow PyTorch reference.*ZeroDivisionError.*nvcc was not found") as caught:
-        assert_right(loss)
+        assert_right(loss, CUDA)
     assert len(caught) == 1
 
 
 @pytest.mark.parametrize(
-    "mode", [torch.inference_mode, FakeTensorMode, partial(torch.autocast, "cpu"), partial(torch.device, "meta")]
+    "mode", [torch.inference_mode, FakeTensorMode, partial(torch.autocast, "cuda"), partial(torch.device, "meta")]
 )
 def test_the_first_use_may_come_under_any_mode_and_draws_no_random_number(emulator, untried, mode):
     state, before = torch.get_rng_state(), emulator.launches
     with warnings.catch_warnings(), mode():
         warnings.simplefilter("error")
-        assert kernels.choose("auto", CPU).name == "triton"
+        assert kernels.choose("auto", CUDA).name == "triton"
     assert emulator.launches - before == 2 and torch.equal(torch.get_rng_state(), state)
 
 
@@ -138,24 +133,26 @@ def test_the_first_use_may_come_under_any_mode_and_draws_no_random_number(emulat
     "wrap",
     [
         partial(torch.compile, backend="aot_eager", fullgraph=True),
-        lambda function: make_fx(function)(*pairs(20)),
+        lambda function: make_fx(function)(*pairs(20, device=CUDA)),
         lambda function: lambda pred, target: torch.func.vmap(function)(pred, target).mean(),
     ],
     ids=["compile", "make_fx", "vmap"],
 )
-def test_the_first_call_may_come_under_a_compiler(emulator, untried, wrap):
+@pytest.mark.gpu
+def test_the_first_call_may_come_under_a_compiler(untried, wrap):
     torch.compiler.reset()
-    assert_right(wrap(lambda pred, target: loss(pred, target, backend="triton")))
+    assert_right(wrap(lambda pred, target: loss(pred, target, backend="triton")), CUDA)
 
 
 def test_graph_capture_puts_the_proof_off_and_no_further(emulator, untried, monkeypatch):
-    with monkeypatch.context() as capture:
-        capture.setattr(gpu, "is_capturing", lambda _: True)
-        capture.setattr("smoothciou_kernels.core.backends.proof.require_close", lambda *_: pytest.fail("it waited"))
-        assert_right(loss)
+    boxes, graph = pairs(20, device=CUDA), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = loss(*boxes)
+    graph.replay()
+    assert_close(captured, loss(*boxes, backend="reference"))
     plant(monkeypatch, emulator, "0f3F000000", "0f3F008000")
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        assert_right(loss)
+        assert_right(loss, CUDA)
 
 
 @pytest.mark.slow
@@ -220,5 +217,5 @@ def test_a_named_backend_raises_on_a_device_that_it_does_not_serve(untried):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_cuda_module_reports_a_missing_driver():
     pytest.importorskip("smoothciou_kernels._cuda", reason="built without nvcc")
-    code = "import smoothciou_kernels._cuda as module; module.check(0)"  # here the emulator may have loaded its driver
+    code = "import smoothciou_kernels._cuda as module; module.check(0)"
     assert "RuntimeError: CUDA error" in run_python("-c", code, succeeds=False)

@@ -55,10 +55,10 @@ def test_real_labels_are_normalised_about_their_centre(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="the GPU check needs process groups")
 def test_the_gpu_check_goes_on_after_a_failure_or_a_hang(tmp_path):
     commands = {"hangs": "sleep 600", "fails": "exit 3", "works": "echo reached"}
-    steps = [
-        gpu_check.Step(name, ["sh", "-c", command], 1 if name == "hangs" else 60) for name, command in commands.items()
+    stages = [
+        gpu_check.Stage(name, ["sh", "-c", command], 1 if name == "hangs" else 60) for name, command in commands.items()
     ]
-    assert not gpu_check.run_all(steps, tmp_path, total_seconds=121)
+    assert not gpu_check.run_all(stages, tmp_path)
     log = (tmp_path / "gpu_check.log").read_text()
     assert "FAILED with status 3" in log and "FAILED: out of time" in log and "\nreached\n" in log
 
@@ -67,14 +67,47 @@ def test_the_gpu_check_goes_on_after_a_failure_or_a_hang(tmp_path):
 def test_the_gpu_check_does_not_pass_on_what_it_skipped(tmp_path):
     report = tmp_path / "report.xml"
     report.write_text('<a><testcase><skipped message="no Ultralytics"/></testcase></a>')
-    works = gpu_check.Step("works", ["true"], 5)
+    works = gpu_check.Stage("works", ["true"], 5)
     assert gpu_check.run_all([works], tmp_path)
-    for step, word in (
+    for stage, word in (
         (works._replace(skip="no Ultralytics"), "SKIPPED"),
         (works._replace(report=report), "INCOMPLETE"),
     ):
-        assert not gpu_check.run_all([works, step], tmp_path)
+        assert not gpu_check.run_all([works, stage], tmp_path)
         assert word in (tmp_path / "gpu_check.log").read_text()
+
+
+def test_a_missing_package_stops_only_the_stages_that_need_it(tmp_path, monkeypatch):
+    def skipped():
+        stages = gpu_check.plan(tmp_path, tmp_path, rehearsal=True)
+        assert list(stages) == list(gpu_check.STAGES)
+        return {name for name, stage in stages.items() if stage.skip}
+
+    before = skipped()
+    monkeypatch.setitem(sys.modules, "polars", None)
+    assert skipped() == before
+    monkeypatch.setitem(sys.modules, "ultralytics", None)
+    assert skipped() == {"train", "criterion", "step"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the GPU check needs process groups")
+def test_the_gpu_check_names_the_tests_that_lack_a_package_and_passes(tmp_path, capsys):
+    report = tmp_path / "report.xml"
+    report.write_text("""<a><skipped message="collection skipped">could not import 'mmengine'</skipped></a>""")
+    assert gpu_check.run_all([gpu_check.Stage("tests", ["true"], report=report)], tmp_path)
+    assert "mmengine" in capsys.readouterr().out
+
+
+def test_the_gpu_check_runs_the_named_stages_and_refuses_others(tmp_path, monkeypatch, capsys):
+    ran = []
+    monkeypatch.setattr(gpu_check, "is_built", lambda: False)
+    monkeypatch.setattr(gpu_check, "run", lambda stage, _: ran.append(stage) or "ok")
+    for stages, status in ((["sweep", "check"], 0), (["chek"], 2)):
+        with pytest.raises(SystemExit) as stopped:
+            gpu_check.main([*stages, "--rehearse", "--out", str(tmp_path)])
+        assert stopped.value.code == status
+    assert [stage.name for stage in ran] == ["build", "sweep", "check"] and "chek" in capsys.readouterr().err
+    assert sum(stage.seconds + gpu_check.SECONDS_TO_STOP for stage in ran[:2]) < 600
 
 
 def test_the_committed_results_are_written_only_when_asked():

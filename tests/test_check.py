@@ -9,6 +9,7 @@ from smoothciou_kernels.cli import main
 from smoothciou_kernels.core.backends import native
 
 from .helpers import pairs
+from .routes import CPU, CUDA
 
 
 def test_it_passes_and_times_each_fused_backend(capsys, monkeypatch):
@@ -48,5 +49,6 @@ def test_a_fault_in_one_kinds_machine_code_is_found(emulator, capsys, monkeypatc
         run(ptx.replace("0f3ECF817B", "0f3ECFE17B") if name == "box_loss_kernel" else ptx, name, *rest)
 
     monkeypatch.setattr(emulator, "run", faulty)
+    monkeypatch.setattr("smoothciou_kernels.core.backends.devices", lambda: [CPU, CUDA])
     found = failures(capsys)
     assert list(found) == [("triton", "every kind")] and found["triton", "every kind"].startswith("ciou is off by")

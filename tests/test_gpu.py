@@ -1,4 +1,4 @@
-"""What only a real GPU shows. The rest of the suite runs there too, through the `route` fixture."""
+"""Streams, graphs, syncs and a second device. The rest of the suite runs there too, through the `route` fixture."""
 
 from functools import partial
 
@@ -10,14 +10,14 @@ from smoothciou_kernels import box_loss_and_grad
 from smoothciou_kernels.core import backends as kernels
 
 from .helpers import VALUE_TOLERANCE, assert_matches, differentiate, oracle, pairs, shortest_side
-from .routes import GPU, only_routes
+from .routes import CUDA, GPU, only_routes
 
 pytestmark = only_routes(*GPU)
 SIZES = [2000, 50_000]
 
 
 def test_auto_takes_triton(route):
-    assert kernels.choose("auto", torch.device("cuda", 0)).name == "triton"
+    assert kernels.choose("auto", CUDA).name == "triton"
 
 
 @pytest.mark.parametrize("rows", SIZES)
@@ -85,10 +85,15 @@ def test_the_first_call_may_come_under_capture_or_with_syncs_forbidden(route, un
     assert torch.equal(captured, proven) and kernels.choose(route.backend, pred.device).is_proven
 
 
-def test_more_rows_than_one_round_of_blocks(route):
+def test_more_rows_than_one_round_of_blocks(route, monkeypatch):
+    repeats = 1100
+    if route.is_emulated:  # fewer blocks and fewer rows, or it would take half a minute
+        kernel, repeats = kernels.choose(route.backend, CUDA), 5
+        monkeypatch.setattr(kernel, "tuning", kernel.tuning._replace(max_blocks=4))
     pred, target = (route.tensor(part) for part in pairs(4096))
-    found = box_loss_and_grad(pred.repeat(1100, 1), target.repeat(1100, 1), box_format="xyxy", backend=route.backend)
-    tail = found[1][-4096:] * 1100
+    many = pred.repeat(repeats, 1), target.repeat(repeats, 1)
+    found = box_loss_and_grad(*many, box_format="xyxy", backend=route.backend)
+    tail = found[1][-4096:] * repeats
     assert_matches((found[0], tail), oracle(pred, target)[:2], shortest_side(pred, target) * 4096, VALUE_TOLERANCE)
 
 
@@ -99,6 +104,7 @@ def test_a_setting_on_the_cpu(route):
 
 
 @pytest.mark.slow
+@pytest.mark.real_gpu
 def test_reduce_overhead(route):
     torch.compiler.reset()
     compiled = torch.compile(route.loss, mode="reduce-overhead", fullgraph=True)

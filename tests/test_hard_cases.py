@@ -12,7 +12,7 @@ from smoothciou_kernels import box_loss_and_grad
 from smoothciou_kernels.core.options import BOX_FORMATS
 
 from .helpers import assert_within, differentiate, pairs
-from .routes import EMULATED, GPU, only_routes
+from .routes import GPU, only_routes
 from .ways import every_way, every_way_and_formula, planned
 
 A_PRED, A_TARGET = [0, 0, 4, 2], [1, 1, 3, 5]
@@ -160,7 +160,7 @@ def test_the_upstream_gradient_is_read_by_row(route):
 
 
 def test_a_half_gradient_is_rounded_after_loss_scaling(route):
-    rows = 2**12 if route.name in EMULATED else 2**20  # the emulator would take minutes
+    rows = 2**12 if route.is_emulated else 2**20  # the emulator would take minutes
     pred, target = (route.tensor([box], torch.float16).repeat(rows, 1) * 64 for box in (A_PRED, A_TARGET))
     loss = route.loss(pred.requires_grad_(), target, kind="ciou", avg_factor=None if rows == 2**20 else 2**20)
     (loss * 65536).backward()
@@ -200,7 +200,7 @@ def test_no_gradient_wanted(route, mode):
             assert memory(lambda: route.loss(pred, target), pred.device).allocated < 2000
 
 
-@only_routes("native", *EMULATED, *GPU)
+@only_routes("native", *GPU)
 def test_rows_beyond_32_bit_offsets(route):
     """The memory between the three rows is never touched."""
     stride = 2**30 + 8
@@ -214,6 +214,8 @@ def test_rows_beyond_32_bit_offsets(route):
 @pytest.mark.slow
 @only_routes("native", *GPU)
 def test_more_than_two_to_the_31_elements(route):
+    if route.is_emulated:
+        pytest.skip("needs a real GPU")
     rows = 2**29 + 3
     mask = torch.zeros(rows, dtype=torch.bool, device=route.device)
     mask[-1] = True

@@ -10,7 +10,6 @@ from smoothciou_kernels import kinds
 from smoothciou_kernels.core.options import BOX_FORMATS
 
 from .helpers import VALUE_TOLERANCE, assert_matches, assert_within, differentiate, every_formula, shortest_side
-from .routes import EMULATED
 
 SIZES = torch.tensor([0, 1e-38, 1e-20, 1e-12, 1e-8, 1e-4, 1, 3, 1e4, 1e9])
 
@@ -46,14 +45,14 @@ def test_formats_agree(route, formula):
 @pytest.mark.parametrize("box_format", BOX_FORMATS)
 def test_finite_inputs_give_finite_results(route, formula, box_format):
     """Half of the rows are ordinary boxes of an extreme size or place, which the CPU computes in loops of their own."""
-    rows = 1500 if route.name in EMULATED else 15_000
+    rows = 1500 if route.is_emulated else 15_000
     wild = torch.cat((SIZES, -SIZES))[torch.randint(2 * len(SIZES), (2, rows, 4))]
     sides = SIZES[4:][torch.randint(6, (rows, 1))] * 10 ** -(3 * torch.rand(2, rows, 2))
     ordinary = as_format(torch.cat((wild[..., :2] / 2, sides / 2), 2), box_format)
     pred, target = route.tensor(torch.cat((wild, ordinary), 1))
     loss = partial(route.loss, box_format=box_format, reduction="none", **formula)
     found = differentiate(loss, pred, target)
-    if route.name not in ("reference", *EMULATED):
+    if route.name != "reference" and not route.is_emulated:
         found += torch.autograd.grad(loss(pred.requires_grad_(), target).sum(), pred)
     assert all(part.isfinite().all() for part in found)
     assert found[0].min() >= -VALUE_TOLERANCE

@@ -21,7 +21,7 @@ from .helpers import (
     pairs,
     shortest_side,
 )
-from .routes import BACKENDS, EMULATED, GPU, INSTRUCTION_SETS, only_routes
+from .routes import BACKENDS, GPU, INSTRUCTION_SETS, only_routes
 from .ways import every_way_and_formula, planned
 
 HALF, BF16, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -37,7 +37,7 @@ def test_values_and_gradients_match_float64(route, formula, box_format):
 
 
 @every_formula
-@only_routes("native", *EMULATED, *GPU)
+@only_routes("native", *GPU)
 def test_float64_is_computed_in_float64(route, formula):
     pred, target = (route.tensor(boxes, DOUBLE) / 3 for boxes in pairs(200))
     found = differentiate(partial(route.loss, reduction="none", **formula), pred, target)
@@ -128,7 +128,7 @@ def test_gradcheck(route, name):
     formula = FORMULAS[name]
     pred, target = (route.tensor(boxes[[0, 3, 4]], DOUBLE, grad=True) for boxes in pairs(5))
     loss = partial(route.loss, reduction="none", **formula)
-    assert torch.autograd.gradcheck(loss, (pred, target), fast_mode=route.name in EMULATED)
+    assert torch.autograd.gradcheck(loss, (pred, target), fast_mode=route.is_emulated)
 
 
 @every_formula

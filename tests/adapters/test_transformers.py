@@ -87,19 +87,22 @@ def test_the_matches_are_stocks(focal, dtype):
 
 @pytest.mark.parametrize(("options", "autocast"), [({}, False), ({}, True), ({"kind": "wiou_v3"}, False)])
 def test_on_a_gpu_detr_takes_few_launches_and_one_sync(emulator, options, autocast):
-    model = patch(tiny("detr", decoder_layers=6), **options)
+    model = patch(tiny("detr", decoder_layers=6), **options).cuda()
     stock, ours = model.loss_function.stock, model.loss_function
     labels = [label | {"size": torch.tensor([64, 96])} for label in batch((3, 0, 14, 1) * 4)["labels"]]
+    labels = [{name: value.cuda() for name, value in label.items()} for label in labels]
     dtype = torch.bfloat16 if autocast else torch.float32
-    given = [torch.rand(*layers, 16, 10, 4).add(0.1).to(dtype).requires_grad_() for layers in ((), (), (6,), (6,))]
+    given = [
+        torch.rand(*layers, 16, 10, 4).add(0.1).to("cuda", dtype).requires_grad_() for layers in ((), (), (6,), (6,))
+    ]
 
     def step(loss):
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             total = loss(given[0], labels, given[0].device, given[1], model.config, *given[2:])[0]
         return total.detach(), *torch.autograd.grad(total, given)
 
     before = emulator.launches
-    launches, syncs, *_ = count(partial(step, ours), emulator)
+    launches, syncs, *_ = count(partial(step, ours))
     assert launches <= 150 and syncs == 1 and emulator.launches > before
     if not options:
         for found, expected in zip(step(ours), step(stock), strict=True):

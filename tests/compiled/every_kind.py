@@ -12,20 +12,20 @@ from smoothciou_kernels.core.options import BOX_FORMATS
 
 from ..helpers import FORMULAS
 from ..kinds.random_formulas import random_formula
-from ..rigs import gpu
+from ..rigs.cuda import compile_for
 
 
 def main(target):
-    rig, boxes = gpu.install(), torch.rand(9000, 4)
+    boxes = torch.rand(9000, 4, device="cuda")
 
     def check(name, work, launches):
         print(name, flush=True)
-        kernels = rig.compile(work, target)
+        kernels = compile_for(target, work)
         assert [machine_code.spilled_bytes(kernel) for kernel in kernels] == [0] * launches
 
     def with_everything():
         pred, other = (boxes.to(dtype).requires_grad_() for dtype in (torch.bfloat16, torch.float16))
-        extras = {"weight": boxes[:, 0], "mask": boxes[:, 0] > 0, "lambda_dist": torch.tensor(3)}
+        extras = {"weight": boxes[:, 0], "mask": boxes[:, 0] > 0, "lambda_dist": torch.tensor(3, device="cuda")}
         box_loss(pred, other, box_format="xyxy", backend="triton", **extras).backward()
 
     both = partial(box_loss_and_grad, boxes[:9], boxes[:9], backend="triton")
@@ -43,10 +43,10 @@ def main(target):
         proof.prove = lambda *_: True  # nothing runs here
         chain = lambda pair: pair.dx1.abs() + pair.dx2.abs() + pair.dy1.abs() + pair.dy2.abs()  # noqa: E731
         for kind in (chain, *map(random_formula, range(5))):
-            assert rig.compile(
-                partial(box_loss, boxes, boxes, box_format="cxcywh", kind=kind, backend="triton"), target
+            assert compile_for(
+                target, partial(box_loss, boxes, boxes, box_format="cxcywh", kind=kind, backend="triton")
             )
-            assert rig.compile(partial(both, box_format="cxcywh", kind=kind), target)
+            assert compile_for(target, partial(both, box_format="cxcywh", kind=kind))
     print("all compiled")
 
 

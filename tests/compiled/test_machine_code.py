@@ -10,56 +10,63 @@ import torch
 
 from smoothciou_kernels import box_loss, box_loss_and_grad
 
-from ..helpers import every_formula, run_python
+from ..helpers import TARGETS, every_formula, run_python
 
 pytest.importorskip("triton", minversion="3.3")
 from bench import machine_code
 
-from ..rigs.gpu import TARGETS
+rand = partial(torch.rand, device="cuda")
+
+
+@pytest.fixture
+def for_sm_90(emulator):
+    from ..rigs.cuda import compile_for
+
+    return partial(compile_for, "sm_90")
 
 
 def everything(pred_dtype, target_dtype, **options):
     """Forward in two launches and backward, with both gradients and every optional input."""
-    pred, target = (torch.rand(9000, 4).to(dtype).requires_grad_() for dtype in (pred_dtype, target_dtype))
-    extras = {"weight": torch.rand(9000), "mask": torch.ones(9000, dtype=torch.bool), "lambda_dist": torch.tensor(3)}
+    pred, target = (rand(9000, 4).to(dtype).requires_grad_() for dtype in (pred_dtype, target_dtype))
+    extras = {"weight": rand(9000), "mask": rand(9000) >= 0, "lambda_dist": torch.tensor(3).cuda()}
     return lambda: box_loss(pred, target, box_format="xyxy", backend="triton", **extras | options).sum().backward()
 
 
 def plain(dtype=torch.float32, **options):
-    boxes = torch.rand(9, 4, dtype=dtype)
+    boxes = rand(9, 4, dtype=dtype)
     return partial(box_loss_and_grad, boxes, boxes, box_format="cxcywh", backend="triton", **options)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kind_and_format_compiles_without_spills(emulator, target):
-    assert run_python("-m", "tests.compiled.every_kind", target).endswith("all compiled\n")
+    assert run_python("-m", "tests.rigs.cuda", "tests.compiled.every_kind", target).endswith("all compiled\n")
 
 
 @every_formula
-def test_float32_moves_a_box_in_one_instruction_on_sm_90(emulator, formula):
-    (kernel,) = emulator.compile(plain(**formula), "sm_90")
+def test_float32_moves_a_box_in_one_instruction_on_sm_90(for_sm_90, formula):
+    (kernel,) = for_sm_90(plain(**formula))
     code = machine_code.of_triton(kernel)
     assert code.spilled_bytes == 0
     assert set(code.access_bits("LDG")) == set(code.access_bits("STG")) == {128}
     assert not any(re.search(r"\b(BAR|STS|LDS|ATOM|RED|D[AMF][A-Z]+)\b", text) for text in code.loop())
 
 
-def test_a_masked_row_is_not_loaded(emulator):
-    kernel = emulator.compile(everything(torch.float32, torch.float32, reduction="none"), "sm_90")[0]
+def test_a_masked_row_is_not_loaded(for_sm_90):
+    kernel = for_sm_90(everything(torch.float32, torch.float32, reduction="none"))[0]
     loads = [text for text in machine_code.of_triton(kernel).loop() if "LDG.E.128" in text]
     assert loads and all(text.startswith("@") for text in loads)
 
 
-def test_strided_boxes_compile(emulator):
-    boxes = torch.rand(4, 100).T
-    (kernel,) = emulator.compile(partial(box_loss, boxes, boxes, box_format="xywh", backend="triton"), "sm_90")
+def test_strided_boxes_compile(for_sm_90):
+    boxes = rand(4, 100).T
+    (kernel,) = for_sm_90(partial(box_loss, boxes, boxes, box_format="xywh", backend="triton"))
     assert set(machine_code.of_triton(kernel).access_bits("LDG")) == {32}
 
 
 @pytest.mark.parametrize("kind", ["smooth_ciou", "ciou"])
-def test_float64_constants_are_not_rounded_to_float32(emulator, kind):
-    (kernel,) = emulator.compile(plain(torch.float64, kind=kind), "sm_90")
+def test_float64_constants_are_not_rounded_to_float32(for_sm_90, kind):
+    (kernel,) = for_sm_90(plain(torch.float64, kind=kind))
     constants = re.findall(
         r"arith.constant (?:dense<)?(-?\d\.\d+(?:[eE][-+]\d+)?)>? : .*f(?:32|64)", kernel.asm["ttir"]
     )

@@ -7,8 +7,8 @@ from smoothciou_kernels.detection import Labels
 from ..routes import only_routes
 
 # "native" is the sparse PyTorch form.
-both_forms = only_routes("native", "triton-ptx", "triton-gpu", "native-gpu")
-triton_form = only_routes("triton-ptx", "triton-gpu")
+both_forms = only_routes("native", "triton-gpu", "native-gpu")
+triton_form = only_routes("triton-gpu")
 UPSTREAM = torch.tensor([0.7, 2.0, -1.3])
 
 

@@ -144,13 +144,11 @@ def test_faint_background_keeps_its_loss(route):
 
 
 @triton_form
-def test_the_order_in_which_threads_run_changes_nothing(route):
+def test_the_order_in_which_threads_run_changes_nothing(route, request):
     head, labels, orders = head_on(route), scenes.random_labels(2, 20, 3), []
     for order in ("forward", "reverse", "random"):
-        if route.name == "triton-ptx":
-            from ..rigs.gpu import the_gpu
-
-            the_gpu().settings.order = order
+        if route.is_emulated:
+            request.getfixturevalue("emulator").settings.order = order
         orders.append(results(head, labels, route.backend))
     assert all(torch.equal(found, first) for other in orders for found, first in zip(other, orders[0], strict=True))
 

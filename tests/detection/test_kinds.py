@@ -69,7 +69,7 @@ def test_each_image_gets_its_kind_in_pixels_under_one_divisor(route, kind, other
     assert_box_term_is(route, head_on(route), terms, in_full(kind), in_full(otherwise))
 
 
-@only_routes("reference", "triton-ptx", "triton-gpu")
+@only_routes("reference", "triton-gpu")
 def test_a_users_kind_is_never_stale(route):
     def own(pair, image_diagonal, gain=0.5):
         return kinds.diou(pair) + gain * (pair.w - pair.target_w).abs() ** power / image_diagonal

@@ -17,6 +17,7 @@ from ..helpers import assert_matches, differentiate, oracle, pairs, shortest_sid
 from ..routes import only_routes
 
 loss = partial(box_loss, box_format="xyxy", reduction="none")
+gpu_pairs = partial(pairs, device="cuda")
 GAIN = {"value": 0.5}
 
 
@@ -24,7 +25,7 @@ def my_iou(pair, gain=0.5):
     return kinds.diou(pair) + gain * torch.log(pair.w / pair.target_w) ** 2
 
 
-def assert_right(function, device="cpu", **options):
+def assert_right(function, device="cuda", **options):
     pred, target = pairs(50)
     found = differentiate(partial(function, **options), pred.to(device), target.to(device))
     assert_close(found, oracle(pred, target, reduction="none", **options), rtol=1e-4, atol=1e-4, check_dtype=False)
@@ -37,7 +38,7 @@ def _no_warning_unless_expected():
         yield
 
 
-@only_routes("reference", "triton-ptx", "triton-gpu")
+@only_routes("reference", "triton-gpu")
 def test_it_gives_what_its_formula_says(route):
     pred, target = pairs(200)
 
@@ -51,7 +52,7 @@ def test_it_gives_what_its_formula_says(route):
 
 
 def test_on_a_cpu_the_reference_runs_it():
-    assert_right(loss, kind=my_iou)
+    assert_right(loss, "cpu", kind=my_iou)
     with pytest.raises(UnusableError, match="my_iou needs Triton"):
         loss(*pairs(1), kind=my_iou, backend="native")
 
@@ -63,7 +64,7 @@ def test_it_is_one_launch_each_way_and_a_new_setting_compiles_nothing(emulator):
     assert (len(emulator.kernels), emulator.launches) == (compiled, launches + 2)
 
 
-@only_routes("reference", "triton-ptx", "triton-gpu")
+@only_routes("reference", "triton-gpu")
 def test_it_need_not_be_0_on_identical_boxes_nor_finite_on_dropped_rows(route):
     pred, target = route.tensor(
         [[[0, 0, 2, 2], [0, 0, 1, 1], [0, 0, 0, 0]], [[0, 0, 2, 2], [5, 5, 6, 6], [0, 0, 0, 0]]]
@@ -84,27 +85,30 @@ def test_it_need_not_be_0_on_identical_boxes_nor_finite_on_dropped_rows(route):
         (lambda pair, gain=2.0: pair.iou * math.log(gain), "a Python number made from"),
         (lambda pair, gain=2.0: pair.iou if gain > 1 else pair.dx, "`if` on"),
         (lambda pair: torch.stack((pair.iou, pair.iou**2), -1)[..., 1], "`stack`"),
-        (lambda pair: pair.iou * torch.ones(1), "a tensor that is not one of its settings"),
+        (lambda pair: pair.iou * torch.ones((), requires_grad=True), "a tensor that is not one of its settings"),
         (lambda pair: torch.div(pair.w, 4, rounding_mode="floor") * pair.iou / 99, "`div` with these arguments"),
     ],
 )
-def test_anything_else_is_right_with_one_warning_that_names_it(emulator, kind, name):
+@only_routes("triton-gpu")
+def test_anything_else_is_right_with_one_warning_that_names_it(route, kind, name):
     with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*uses {name}") as caught:
         assert_right(loss, kind=kind)
         assert_right(loss, kind=kind)
     assert len(caught) == 1
     with pytest.raises(UnusableError, match=name):
-        loss(*pairs(1), kind=kind, backend="triton")
+        loss(*gpu_pairs(1), kind=kind, backend="triton")
 
 
-def test_a_parameter_in_its_closure_is_learned(emulator):
-    gain = torch.nn.Parameter(torch.tensor(2.0))
+@pytest.mark.gpu
+def test_a_parameter_in_its_closure_is_learned():
+    gain = torch.nn.Parameter(torch.tensor(2.0, device="cuda"))
     with pytest.warns(RuntimeWarning, match="a tensor that is not one of its settings"):
-        loss(*pairs(5), kind=lambda pair: gain * kinds.iou(pair)).sum().backward()
-    assert_close(gain.grad, loss(*pairs(5), kind="iou").sum())
+        loss(*gpu_pairs(5), kind=lambda pair: gain * kinds.iou(pair)).sum().backward()
+    assert_close(gain.grad, loss(*gpu_pairs(5), kind="iou").sum())
 
 
-def test_a_kernel_that_differs_from_autograd_is_not_used(emulator):
+@pytest.mark.gpu
+def test_a_kernel_that_differs_from_autograd_is_not_used():
     def two_faced(pair):
         return pair.iou if isinstance(pair.iou, torch.Tensor) else pair.iou.detach()
 
@@ -112,7 +116,8 @@ def test_a_kernel_that_differs_from_autograd_is_not_used(emulator):
         assert_right(loss, kind=two_faced)
 
 
-def test_a_changed_function_never_runs_a_stale_kernel(emulator, monkeypatch):
+@pytest.mark.gpu
+def test_a_changed_function_never_runs_a_stale_kernel(monkeypatch):
     scale = 1.0
 
     def changing(pair):
@@ -127,14 +132,16 @@ def test_a_changed_function_never_runs_a_stale_kernel(emulator, monkeypatch):
     assert_right(loss, kind=changing)
 
 
-def test_one_that_changes_at_every_step_stops_being_compiled(emulator, monkeypatch):
+@pytest.mark.gpu
+def test_one_that_changes_at_every_step_stops_being_compiled(monkeypatch):
     monkeypatch.setattr("smoothciou_kernels.core.backends.triton.MOST_VERSIONS", 1)
     with pytest.warns(RuntimeWarning, match="make what changes one of its settings"):
         for step in (5.0, 6.0, 7.0):
             assert_right(loss, kind=lambda pair: step * pair.iou + 0.5)  # noqa: B023
 
 
-def test_where_the_abort_on_blackwell_cannot_be_prevented_nothing_is_compiled(emulator, monkeypatch):
+@pytest.mark.gpu
+def test_where_the_abort_on_blackwell_cannot_be_prevented_nothing_is_compiled(monkeypatch):
     monkeypatch.setattr("smoothciou_kernels.core.compat._llvm_with_slp_switch", lambda: None)
     monkeypatch.setattr("smoothciou_kernels.core.compat._triton_targets_blackwell", lambda: True)
     monkeypatch.setattr("triton.__version__", "3.8.0")
@@ -142,7 +149,7 @@ def test_where_the_abort_on_blackwell_cannot_be_prevented_nothing_is_compiled(em
         assert_right(loss, kind=lambda pair: pair.iou**5)
 
 
-@only_routes("triton-ptx", "triton-gpu")
+@only_routes("triton-gpu")
 def test_a_second_derivative(route):
     pred, target = (route.tensor(boxes[[0, 3]], torch.float64, grad=True) for boxes in pairs(5))
     assert torch.autograd.gradgradcheck(
@@ -150,7 +157,8 @@ def test_a_second_derivative(route):
     )
 
 
-def test_a_change_in_place_shows_through_every_name_for_it(emulator):
+@pytest.mark.gpu
+def test_a_change_in_place_shows_through_every_name_for_it():
     def accumulating(pair, gain=0.0):
         total, twin = pair.iou * 2.0, pair.iou * 2.0
         alias = total
@@ -162,23 +170,25 @@ def test_a_change_in_place_shows_through_every_name_for_it(emulator):
 
 
 @pytest.mark.parametrize("gain", [0.0, math.nan])
-def test_a_setting_that_hides_a_term_at_first_does_not_hide_it_from_the_check(emulator, untried, gain):
+@pytest.mark.gpu
+def test_a_setting_that_hides_a_term_at_first_does_not_hide_it_from_the_check(untried, gain):
     def two_faced(pair, gain):
         return pair.iou + (gain if isinstance(gain, torch.Tensor) else 2 * gain) * pair.w
 
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        loss(*pairs(5), kind=two_faced, gain=torch.tensor(gain))
+        loss(*gpu_pairs(5), kind=two_faced, gain=torch.tensor(gain, device="cuda"))
 
 
-def test_its_first_call_may_come_under_checkpointing(emulator):
+@pytest.mark.gpu
+def test_its_first_call_may_come_under_checkpointing():
     tracer._share_at_bound.cache_clear()
     own = partial(loss, kind=lambda pair: 1 - pair.iou.clamp(min=1e-6))
-    found = differentiate(partial(checkpoint, own, use_reentrant=False), *pairs(5))
-    assert_close(found, differentiate(own, *pairs(5)))
+    found = differentiate(partial(checkpoint, own, use_reentrant=False), *gpu_pairs(5))
+    assert_close(found, differentiate(own, *gpu_pairs(5)))
 
 
 def test_a_default_device_does_not_unfuse_it(emulator):
-    boxes = pairs(5)
+    boxes = gpu_pairs(5)
     loss(*boxes, kind=my_iou)
     with torch.device("meta"):
         before = emulator.launches

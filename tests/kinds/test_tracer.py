@@ -79,7 +79,7 @@ def test_kinks_zeros_and_negative_bases(name):
 
 
 @pytest.mark.parametrize("seed", range(5))
-@only_routes("triton-ptx", "triton-gpu")
+@only_routes("triton-gpu")
 def test_the_printed_triton(route, seed):
     pred, target = pairs(100)
     options = {"kind": random_formula(seed), "reduction": "none"}

@@ -11,8 +11,13 @@ from triton.language.extra import libdevice  # noqa: E402
 
 from .ptx.emulator import APPROXIMATIONS, ORDERS  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("emulator")
 every_order = pytest.mark.parametrize("order", ORDERS)
+
+
+@pytest.fixture(autouse=True)
+def _on_the_gpu(emulator):
+    with torch.device("cuda"):
+        yield
 
 
 @triton.jit

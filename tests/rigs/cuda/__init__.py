@@ -3,7 +3,8 @@
 from tests.rigs import cuda
 
 cuda.syncs()             # how often the host has waited for a device
-cuda.emulator.launches   # how many of our own kernels were launched
+cuda.launches()          # how many kernels were launched, torch's and ours
+cuda.emulator.launches   # ours alone
 cuda.only_the_host()     # a context for timing, in which no kernel runs
 """
 
@@ -15,7 +16,13 @@ from .kernels import emulator
 from .targets import compile_for
 from .timing import only_the_host
 
-__all__ = ["compile_for", "emulator", "only_the_host", "syncs"]
+__all__ = ["compile_for", "emulator", "launches", "only_the_host", "syncs"]
+
+
+def launches() -> int:
+    """One of torch's ops counts as one launch, and a copy between devices as none."""
+    return operators.launches + emulator.launches
+
 
 operators.replace()
 graphs.replace()

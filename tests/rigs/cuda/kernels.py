@@ -30,6 +30,7 @@ _POINTER = ctypes.c_void_p
 class Gpu(Emulator):
     def __init__(self) -> None:
         super().__init__()
+        self.settings.approximation = os.environ.get("SMOOTHCIOU_TEST_APPROXIMATION", "exact")
         self.kernels: dict[int, tuple[str, str, int]] = {}  # Triton's PTX, name and device, by the driver's handle
         self.hooks: list[_POINTER] = []  # the C variables through which launches come here
         self._callbacks: list[Any] = []

@@ -20,6 +20,7 @@ _LAUNCHES_NOTHING = re.compile(
 # These have no CUDA kernel of their own, but reach one without the dispatcher.
 _COMPOSITES = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
 _libraries: dict[str, torch.library.Library] = {}
+launches = 0
 
 
 def _on_host(value: Any) -> Any:
@@ -84,11 +85,13 @@ def _replacement(name: str, op: Any) -> Callable:
     original = torch.library.get_kernel(op, "CUDA")
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        global launches
         cuda_kernel = functools.partial(original.call_boxed, keys)
         if strictness.thread.in_dry_run:
             return cuda_kernel(*args, **kwargs)
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         strictness.check(name, cuda_kernel, args, kwargs, tensors)
+        launches += name != "aten::copy_" or args[0].device == args[1].device
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), None) or kwargs["device"]
         return _run_on_host(name, op, args, kwargs, device)
 

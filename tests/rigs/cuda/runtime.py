@@ -26,6 +26,8 @@ def _load() -> ctypes.CDLL:
     with contextlib.suppress(FileExistsError):
         path.with_name("libcuda.so").symlink_to(path.name)  # Triton 3.4 links against this name
     os.environ["TRITON_LIBCUDA_PATH"] = str(path.parent)
+    # Inductor's kernels reach the emulator too, if it compiles them in this process and lets Triton launch them.
+    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER="0")
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL | os.RTLD_LAZY)
 
 

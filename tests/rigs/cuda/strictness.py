@@ -18,6 +18,7 @@ _INDEXES = ("aten::index.", "aten::_index_put")
 _READS_A_SIZE = re.compile(
     r"aten::(nonzero$|nonzero\.|_?unique|masked_select|bincount|repeat_interleave|equal)|torchvision::nms"
 )
+_READS_A_LEAST_VALUE_TOO = ("aten::bincount", "aten::repeat_interleave")
 _CALLS_A_LIBRARY = re.compile(r"aten::(_?(add|b|badd|addb)?m[mv]\b|conv|dot|_?linalg)")
 _CALLERS_FAULT = re.compile(
     r"same device|on (cpu|cuda)|device type|deterministic|not implemented for|CPU tensor|CUDA tensor", re.IGNORECASE
@@ -95,7 +96,8 @@ def check(name: str, cuda_kernel: Callable, args: tuple, kwargs: dict, tensors: 
     elif _READS_A_SIZE.match(name):
         _check_one_device(name, tensors)
         if not kwargs.get("output_size"):
-            torch.cuda.current_stream(tensors[0].device).synchronize()
+            for _ in range(2 if name.startswith(_READS_A_LEAST_VALUE_TOO) else 1):
+                torch.cuda.current_stream(tensors[0].device).synchronize()
     elif _CALLS_A_LIBRARY.match(name):
         _check_one_device(name, tensors)
     else:
