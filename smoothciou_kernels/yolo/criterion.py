@@ -9,7 +9,7 @@ from ultralytics.utils.torch_utils import unwrap_model
 from ..detection import describe_backend
 from . import edits
 from .branches import Branch, BranchView, warn_of_unknown
-from .live import LiveLoss
+from .live import LiveLoss, check_labels
 from .misfit import UnsupportedError, misfit
 from .settings import COMMON, MACHINERY, LossSettings
 
@@ -68,7 +68,7 @@ class Criterion:
 
     @torch.compiler.disable
     def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:
-        self._branches()
+        check_labels(batch, self._branches()[0].stock.nc)
         with self.live.step(outputs, batch):
             return self.stock(outputs, batch)
 

@@ -28,6 +28,22 @@ def dtype_of(outputs: Any) -> torch.dtype:
     return outputs.dtype
 
 
+def check_labels(batch: dict[str, Any], classes: int) -> None:
+    """Labels on a GPU are not read, since that would cost a sync. A bad one makes the losses NaN there."""
+    if not batch["cls"].is_cpu:
+        return
+    categories, boxes = batch["cls"].flatten(), batch["bboxes"].cpu()
+    in_range = (categories >= 0) & (categories < classes)
+    for row in (~(in_range & boxes.isfinite().all(-1))).nonzero().flatten().tolist():
+        image = int(batch["batch_idx"][row])
+        place = (
+            f"the sample made from {batch['im_file'][image]}" if "im_file" in batch else f"image {image} of the batch"
+        )
+        if in_range[row]:
+            raise ValueError(f"the box {boxes[row].tolist()} is not finite, in {place}")
+        raise ValueError(f"class index {categories[row]:g} is outside 0 to {classes - 1}, in {place}")
+
+
 def _contrast_of(batch: dict[str, Any]) -> Tensor:
     if "img" not in batch:
         raise ValueError('contrast_below needs the images, from 0 to 1, as batch["img"]')

@@ -20,6 +20,7 @@ from .contrast import with_contrast
 from .criterion import Criterion, UnsupportedError, check_model, misfit
 from .edits import is_ultralytics_criterion
 from .files import check_folder, replacing
+from .live import check_labels
 from .postprocessing import soft_validator
 from .records import KEY, decay_entry
 from .resuming import Job
@@ -28,14 +29,6 @@ _PREFIX = "Fused"
 _RECIPE = "SMOOTHCIOU_TRAINER"
 # What a network makes its criterion from. Ultralytics does that at the first step, and we before the callbacks.
 _SOURCES = ("init_criterion", "args", "class_weights", "kpt_oks_sigmas")
-
-
-def check_classes(batch: dict[str, Any], count: int) -> None:
-    """The labels must still be on the CPU, so that this costs no sync."""
-    classes = batch["cls"].flatten()
-    for row in (~((classes >= 0) & (classes < count))).nonzero().flatten().tolist():
-        image = batch["im_file"][int(batch["batch_idx"][row])]
-        raise ValueError(f"class index {classes[row]:g} is outside 0 to {count - 1}, in the sample made from {image}")
 
 
 def _sources(network: Any) -> dict[str, Any]:
@@ -235,7 +228,7 @@ class LossMixin(SafeRunMixin):
         return dataset if self.loss_settings.contrast_below is None else with_contrast(dataset)
 
     def preprocess_batch(self, batch: dict[str, Any]) -> Any:
-        check_classes(batch, self.data["nc"])
+        check_labels(batch, self.data["nc"])
         self._has_objects = len(batch["cls"]) > 0
         batch = self._stock.preprocess_batch(batch)
         if self._installed().settings.contrast_below is not None and self.loss_settings.contrast_below is None:

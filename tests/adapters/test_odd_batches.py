@@ -101,7 +101,7 @@ def test_yolo(scope):
     if ours.fused:  # it does not read labels on the host, and converts them to float32
         for name in ("class -1", "class -100", "class 3", "class 4", *NOT_FINITE):
             found = outcome(partial(step, ours, [changes.pop(name)(*make([2], 0)[0])]))
-            assert isinstance(found, ValueError) or found[0].isnan().all(), name
+            assert isinstance(found, ValueError), name
         for name in ("torch.float64 boxes", "empty double boxes"):
             classes, boxes = changes.pop(name)(*make([2], 0)[0])
             torch.testing.assert_close(step(ours, [(classes, boxes)]), step(ours, [(classes, boxes.float())]))

@@ -121,7 +121,7 @@ class Launcher:
                 key.append(place)
                 is_aligned = False
         for members in tuples:
-            parts = []
+            parts: list[Values] = []
             for member in members:
                 if type(member) is float:
                     key.append(float)
