@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .core import backends
-from .core.backends import gpu, proof
+from .core.backends import gpu
+from .core.backends import verify as proof
 from .core.backends.interface import FailedError, UnusableError
 
 METHODS = ("gaussian", "linear")
@@ -92,7 +93,7 @@ def suppress(
 ) -> tuple[Tensor, Tensor]:
     boxes = boxes.to(torch.promote_types(boxes.dtype, torch.float32))  # areas overflow in float16
     if max_detections and _suits_kernel(boxes, scores, classes) and _has_kernel(boxes, classes, decay.method):
-        from . import _nms_kernel
+        from .core.backends.triton import soft_nms as _nms_kernel
 
         return _nms_kernel.run(boxes, scores, classes, decay, score_threshold, max_detections)
     return _in_pytorch(boxes, scores.to(boxes.dtype), classes, decay, score_threshold, max_detections)
@@ -125,7 +126,7 @@ def _has_kernel(boxes: Tensor, classes: Tensor | None, method: str) -> bool:
 
 def _verify(device: torch.device, dtype: torch.dtype, class_dtype: torch.dtype | None, method: str) -> None:
     """The second launch is a cached one, and its boxes differ, so stale memory cannot pass."""
-    from . import _nms_kernel
+    from .core.backends.triton import soft_nms as _nms_kernel
 
     settings = Decay(method, 0.4, 0.1), 0.05, 8
     for seed in range(2):

@@ -12,7 +12,7 @@ from smoothciou_kernels import nms, soft_nms
 from .test_nms import crowd
 
 pytest.importorskip("triton", minversion="3.3")
-from smoothciou_kernels import _nms_kernel
+from smoothciou_kernels.core.backends.triton import soft_nms as _nms_kernel
 
 pytestmark = pytest.mark.gpu
 methods = pytest.mark.parametrize("method", nms.METHODS)

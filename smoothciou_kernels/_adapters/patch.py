@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .attachment import Attachment
+from .attach import Attachment
 from .chosen_loss import ChosenLoss
 
 RUNNING_MEAN = "smoothciou_running_mean"

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..core.backends.proof import sample
+from ..core.backends.verify import sample
 from ..functional import box_loss
 from .timing import take_turns
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import kinds
 from ..core.backends.interface import FailedError, Kernel
-from ..core.backends.proof import require_close, sample
+from ..core.backends.verify import require_close, sample
 from ..detection import Head, Labels, detection_loss
 from ..functional import box_loss, box_loss_and_grad
 from ..kinds.registry import FORMULAS

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from .printing import header
+from ..codegen.printing import header
 
 if __name__ == "__main__":
     path = Path(__file__).parents[2] / "csrc" / "kinds.h"

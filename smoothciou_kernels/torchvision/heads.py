@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..detection.matched_classes import focal_loss
+from ..detection.queries.class_losses import focal_loss
 from ..detection.upload import upload
 
 Targets = Sequence[Mapping[str, Tensor]]

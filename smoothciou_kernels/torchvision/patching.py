@@ -8,12 +8,12 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from .._adapters.attachment import Attachment
+from .._adapters.attach import Attachment
 from .._adapters.chosen_loss import ChosenLoss
 from .._adapters.patch import Patch, difference, known_name
 from .functions import DEFAULT_EPS, widened
 from .padded import padded_losses
-from .probe import trial
+from .sample import trial
 
 Model = TypeVar("Model", bound=nn.Module)
 _MODELS = ("FCOS", "RetinaNet")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..detection.matching import Matches, Objects, as_detr_rounds
+from ..detection.queries.matcher import Matches, Objects, as_detr_rounds
 from ..detection.upload import upload
 from ..functional import box_loss
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..detection.matched_classes import focal_loss, softmax_loss
-from ..detection.matching import Costs, match
+from ..detection.queries.class_losses import focal_loss, softmax_loss
+from ..detection.queries.matcher import Costs, match
 from ..detection.upload import upload
 from .batch import Labels, RowLosses, gather_objects, l1_loss, matched_pairs
 

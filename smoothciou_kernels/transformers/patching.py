@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import kinds
-from .._adapters.attachment import Attachment
+from .._adapters.attach import Attachment
 from .._adapters.chosen_loss import ChosenLoss
 from .._adapters.patch import RUNNING_MEAN, Patch, difference, known_name
 from .batch import Labels, RowLosses, own_losses
 from .detr import Result, detr_loss, processes
-from .probe import trial
 from .rt_detr import rt_detr_loss
+from .sample import trial
 
 Model = TypeVar("Model", bound=nn.Module)
 _FAMILIES = {

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..detection.matched_classes import varifocal_loss
-from ..detection.matching import Costs, Matches, Objects, match
+from ..detection.queries.class_losses import varifocal_loss
+from ..detection.queries.matcher import Costs, Matches, Objects, match
 from ..detection.upload import upload
 from .batch import Labels, RowLosses, gather_objects, l1_loss, matched_pairs, own_losses
 from .detr import Result

@@ -10,7 +10,8 @@ from torch import nn
 from ultralytics.utils import LOGGER
 
 from ..core import backends
-from ..core.backends import gpu, proof
+from ..core.backends import gpu
+from ..core.backends import verify as proof
 from ..core.backends.interface import UnusableError
 from ..detection import describe_backend
 from . import edits, probe, releases

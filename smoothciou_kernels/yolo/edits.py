@@ -14,7 +14,7 @@ import ultralytics
 from torch import Tensor, nn
 from ultralytics.utils import loss, tal
 
-from ..detection.types import METRIC_EPS
+from ..detection.dense.types import METRIC_EPS
 from . import releases
 
 _LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (ultralytics, torch))

@@ -12,8 +12,8 @@ from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.tal import TaskAlignedAssigner
 
 from ..detection import Head, Terms
-from ..detection.proof import without_rounding
-from ..detection.pytorch.geometry import grid_of
+from ..detection.dense.pytorch.geometry import grid_of
+from ..detection.dense.verify import without_rounding
 from .fused import SMALL_BOX_RULES, Fusion
 from .live import LiveLoss
 from .settings import LossSettings

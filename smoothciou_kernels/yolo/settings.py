@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from .. import kinds
+from ..codegen.identity import identities
 from ..core.options import BACKENDS
 from ..functional import box_loss
-from ..kinds.identity import identities
 from ..modules import check_kind
 
 SCOPES = ("auto", "criterion", "box")

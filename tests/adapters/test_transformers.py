@@ -16,7 +16,7 @@ from transformers.loss.loss_for_object_detection import HungarianMatcher
 from bench import frameworks
 from bench.counting import count
 from smoothciou_kernels import kinds
-from smoothciou_kernels.detection.matching import Costs, match
+from smoothciou_kernels.detection.queries.matcher import Costs, match
 from smoothciou_kernels.transformers import patch
 from smoothciou_kernels.transformers.batch import gather_objects
 

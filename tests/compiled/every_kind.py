@@ -7,7 +7,7 @@ import torch
 
 from bench import machine_code
 from smoothciou_kernels import box_loss, box_loss_and_grad
-from smoothciou_kernels.core.backends import proof
+from smoothciou_kernels.core.backends import verify as proof
 from smoothciou_kernels.core.options import BOX_FORMATS
 
 from ..helpers import FORMULAS

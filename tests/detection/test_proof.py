@@ -9,7 +9,8 @@ import torch
 
 from bench import scenes
 from smoothciou_kernels.core.backends.interface import FailedError
-from smoothciou_kernels.detection import Labels, Terms, describe_backend, detection_loss, proof
+from smoothciou_kernels.detection import Labels, Terms, describe_backend, detection_loss
+from smoothciou_kernels.detection.dense import verify as proof
 
 from ..helpers import run_python
 from ..routes import CUDA
@@ -35,7 +36,7 @@ def unproven(emulator, monkeypatch):
 
 @pytest.mark.parametrize("skipped", ["every launch", "cached launches"])
 def test_a_wrong_kernel_is_left_with_one_warning_or_raises_if_named(unproven, skipped, monkeypatch):
-    from smoothciou_kernels.detection.triton import autograd
+    from smoothciou_kernels.detection.dense.triton import autograd
 
     launch, seen = autograd.launch, []
 

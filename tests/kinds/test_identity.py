@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from smoothciou_kernels import kinds
-from smoothciou_kernels.kinds import identity, tracer
+from smoothciou_kernels.codegen import identity, tracer
 
 STORED = json.loads((Path(__file__).parents[1] / "data/identities.json").read_text())
 PROGRAM = """

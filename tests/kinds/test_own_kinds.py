@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from smoothciou_kernels import box_loss, kinds
+from smoothciou_kernels.codegen import tracer
 from smoothciou_kernels.core.backends.interface import UnusableError
-from smoothciou_kernels.kinds import tracer
 
 from ..helpers import assert_matches, differentiate, oracle, pairs, shortest_side
 from ..routes import only_routes

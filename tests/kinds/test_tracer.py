@@ -12,10 +12,10 @@ import torch
 from torch.testing import assert_close
 
 from smoothciou_kernels import kinds
+from smoothciou_kernels.codegen import printing
+from smoothciou_kernels.codegen.derivatives import DIFFERENTIABLE
+from smoothciou_kernels.codegen.expressions import is_known
 from smoothciou_kernels.core.backends import reference
-from smoothciou_kernels.kinds import printing
-from smoothciou_kernels.kinds.derivatives import DIFFERENTIABLE
-from smoothciou_kernels.kinds.expressions import is_known
 
 from ..helpers import differentiate, oracle, pairs, run_python
 from ..rigs import builds

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 pytest.importorskip("ultralytics")
-from smoothciou_kernels.detection import proof
+from smoothciou_kernels.detection.dense import verify as proof
 from smoothciou_kernels.yolo import make_criterion, probe
 
 from .test_criterion import HAS_YOLO26, MODELS, batch_of, network, with_all_labels
@@ -15,7 +15,7 @@ from .test_criterion import HAS_YOLO26, MODELS, batch_of, network, with_all_labe
 @pytest.fixture
 def variants(monkeypatch):
     """Gives each kernel's count of variants, by the dtype of its head. Triton compiles once for each."""
-    from smoothciou_kernels.detection.triton import assignment, terms
+    from smoothciou_kernels.detection.dense.triton import assignment, terms
 
     kernels = {"decode": assignment.decode_kernel, "pick": assignment.pick_kernel, "terms": terms.terms_kernel}
     seen = collections.Counter()

@@ -12,7 +12,8 @@ from ...kinds.pair import Scalar
 from ...kinds.registry import resolve
 from .. import compat
 from ..options import Options
-from . import gpu, native, proof, reference
+from . import gpu, native, reference
+from . import verify as proof
 from .interface import FailedError, Kernel, Launch, UnusableError
 
 OLDEST_TRITON = (3, 3)  # the first whose kernels take tuples

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, float32, float64
 
-from ...kinds import printing
+from ...codegen import printing
 from ...kinds.pair import Scalar
 from ...kinds.registry import FORMULAS
 from .. import compat

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ...codegen.tracer import is_rowwise
 from ...kinds.pair import MAX_SETTING, Pair, Scalar
 from ...kinds.registry import Formula
-from ...kinds.tracer import is_rowwise
 from ..compat import is_observed, is_transformed
 from ..options import Options
 from .interface import LOSS, Inputs, Kernel, Launch, Outputs, Wanted, compute_dtype, counts_rows

@@ -8,12 +8,13 @@ import torch
 import triton
 from torch import Tensor, float32, float64
 
-from ....kinds.derivatives import derive
+from ....codegen.derivatives import derive
+from ....codegen.tracer import UnfusableError, trace
 from ....kinds.pair import Scalar
-from ....kinds.tracer import UnfusableError, trace
 from ... import compat
 from ...options import Options
-from .. import gpu, proof
+from .. import gpu
+from .. import verify as proof
 from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
 from ..layout import PACKED, Layout, as_column, empty_gradient, lay_out
 from . import formulas

@@ -10,8 +10,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ....kinds import printing
-from ....kinds.derivatives import Derived
+from ....codegen import printing
+from ....codegen.derivatives import Derived
 from ....kinds.registry import Formula
 from .launcher import INTERPRETED
 

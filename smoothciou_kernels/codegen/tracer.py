@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .pair import Pair
-from .registry import Formula, Kind
+from ..kinds.pair import Pair
+from ..kinds.registry import Formula, Kind
 
 # An operation, then the earlier steps that it takes. An "input" or a "constant" has a text instead.
 Step = tuple[Any, ...]

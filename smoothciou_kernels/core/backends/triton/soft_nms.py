@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .core.backends.triton.launcher import kernel
+from .launcher import kernel
 
 BLOCK, WARPS = 1024, 16
 INFINITY = tl.constexpr(float("inf"))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core import compat
-from ...core.backends import gpu
-from ...core.backends.triton.launcher import INTERPRETED, Launcher
+from ....core import compat
+from ....core.backends import gpu
+from ....core.backends.triton.launcher import INTERPRETED, Launcher
 from ..types import Assignment, Head, Labels
 
 # On a GPU each thread has one anchor. The interpreter pays by the program, not by the element.

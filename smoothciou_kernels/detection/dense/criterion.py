@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ..core import backends
-from ..core.backends import gpu
-from ..core.backends.interface import FailedError, UnusableError
-from ..core.options import BACKENDS
-from . import proof, pytorch
+from ...core import backends
+from ...core.backends import gpu
+from ...core.backends.interface import FailedError, UnusableError
+from ...core.options import BACKENDS
+from . import pytorch
+from . import verify as proof
 from .arguments import checked_assigner, checked_head, checked_labels, checked_terms
 from .types import Assigner, Assignment, Head, Labels, Terms
 

@@ -15,9 +15,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .pair import Pair
+from ..kinds.pair import Pair
+from ..kinds.registry import Formula
 from .python_code import described, plain, unchanged
-from .registry import Formula
 from .tracer import UnfusableError, trace
 
 _COMMUTATIVE = ("add", "mul", "eq", "and", "or")

@@ -12,9 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ...core.backends.triton.formulas import atan
-from ...core.backends.triton.launcher import kernel
-from ...kinds import formulas
+from ....core.backends.triton.formulas import atan
+from ....core.backends.triton.launcher import kernel
+from ....kinds import formulas
 from .. import types
 from ..types import Assigner, Assignment, Head, Labels
 from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners, level_of, load_four

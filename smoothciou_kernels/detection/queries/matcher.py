@@ -9,9 +9,9 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from ..core.backends.reference import MAX_COORDINATE
-from ..functional import box_loss
-from .upload import upload
+from ...core.backends.reference import MAX_COORDINATE
+from ...functional import box_loss
+from ..upload import upload
 
 
 class Objects(NamedTuple):

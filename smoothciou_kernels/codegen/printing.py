@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..kinds.pair import Pair
+from ..kinds.registry import FORMULAS, Formula
 from .derivatives import DIFFERENTIABLE, RULES, Derived, derive
 from .expressions import Expression, Value, is_known
-from .pair import Pair
-from .registry import FORMULAS, Formula
 from .tracer import trace
 
 _SOURCES = ("input", "setting", "apart")

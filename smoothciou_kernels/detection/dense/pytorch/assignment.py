@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...kinds.formulas import ALPHA_EPS
+from ....kinds.formulas import ALPHA_EPS
 from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels
 from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners
 

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...core.backends.triton.geometry import pair_loss
-from ...core.backends.triton.launcher import kernel, scalars
+from ....core.backends.triton.geometry import pair_loss
+from ....core.backends.triton.launcher import kernel, scalars
 from .. import types
 from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, decode_side, label_corners
 

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from ..kinds.pair import Pair
+from ..kinds.registry import Kind
 from . import expressions as e
 from .expressions import Expression, Value, inverse, is_known, is_positive, magnitude, where
-from .pair import Pair
-from .registry import Kind
 from .tracer import Trace
 
 DIFFERENTIABLE = Pair._fields[:-1]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.arguments import FLOATS
-from .box_term import BoxRule, box_rule
+from ...core.arguments import FLOATS
+from .box_rule import BoxRule, box_rule
 from .class_term import ClassLoss, checked_class_loss
 from .types import Assigner, Head, Labels, Terms, level_shapes
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import kinds, modules
-from ..functional import box_loss
+from ... import kinds, modules
+from ...functional import box_loss
 from .types import Terms
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core import backends, compat
-from ...core.arguments import placed_scalar, read_scalars
-from ...core.backends.interface import Inputs
-from ...core.backends.triton import TritonLaunch
-from ...core.options import Options
+from ....core import backends, compat
+from ....core.arguments import placed_scalar, read_scalars
+from ....core.backends.interface import Inputs
+from ....core.backends.triton import TritonLaunch
+from ....core.options import Options
 from .. import pytorch
 from ..arguments import CheckedTerms, refuse_second_derivative
-from ..box_term import Choice
+from ..box_rule import Choice
 from ..types import Assignment, Head, Labels
 from . import running_mean
 from .layout import allocator, launch, layout_of

@@ -7,8 +7,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..core.backends import gpu, proof
-from ..core.backends.interface import FailedError, Kernel
+from ...core.backends import gpu
+from ...core.backends import verify as proof
+from ...core.backends.interface import FailedError, Kernel
 from . import pytorch
 from .arguments import checked_terms
 from .types import Assigner, Head, Labels, Terms

@@ -6,10 +6,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ... import kinds, modules
-from ...core.backends.triton import formulas
-from ...core.backends.triton.launcher import kernel
-from ..box_term import BoxRule
+from .... import kinds, modules
+from ....core.backends.triton import formulas
+from ....core.backends.triton.launcher import kernel
+from ..box_rule import BoxRule
 from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners
 from .layout import launch
 from .terms import box_loss, column_sums

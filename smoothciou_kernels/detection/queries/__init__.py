@@ -1,0 +1,1 @@
+"""The parts of DETR's loss, which first matches queries to objects."""
