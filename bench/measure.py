@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from smoothciou_kernels.check.timing import Work as Work
-from smoothciou_kernels.check.timing import seconds as seconds
-from smoothciou_kernels.check.timing import take_turns as take_turns
+from smoothciou_kernels.diagnostics.timing import Work as Work
+from smoothciou_kernels.diagnostics.timing import seconds as seconds
+from smoothciou_kernels.diagnostics.timing import take_turns as take_turns
 
 ROOT = Path(__file__).parents[1]
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad
-from smoothciou_kernels.check.speed import eager as eager_smooth_ciou
 from smoothciou_kernels.detection import Labels, detection_loss
+from smoothciou_kernels.diagnostics.speed import eager as eager_smooth_ciou
 from smoothciou_kernels.kinds import KINDS
 
 from . import criterion, eager, machine_code, measure, scenes

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from smoothciou_kernels import __version__, box_loss
-from smoothciou_kernels.check import speed
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.core.backends import native
+from smoothciou_kernels.diagnostics import speed
 
 from .helpers import pairs
 from .routes import CPU, CUDA

@@ -7,8 +7,8 @@ from typing import Any
 
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
-from ..yolo.settings import MACHINERY
-from ..yolo.words import take_loss_options
+from ..yolo.arguments import take_loss_options
+from ..yolo.options import MACHINERY
 from .arms import Description, make_arms
 from .evaluation import Evaluator
 from .models import Layers, import_modules

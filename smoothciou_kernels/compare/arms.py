@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from .. import kinds
-from ..yolo.settings import MACHINERY, LossSettings
-from ..yolo.words import check_training, pairs, take_loss_options
+from ..yolo.arguments import check_training, pairs, take_loss_options
+from ..yolo.options import MACHINERY, LossSettings
 from .recipe import WEIGHTS
 
 STOCK = "stock"

@@ -7,7 +7,7 @@ import torch
 
 from .. import kinds
 from ..functional import box_loss
-from ..yolo.settings import LossSettings
+from ..yolo.options import LossSettings
 from .dataset import Sample
 from .detections import Detections
 from .recipe import DEFAULTS

@@ -10,7 +10,7 @@ from filelock import FileLock
 from ultralytics.utils import LOGGER
 
 from .. import __version__
-from ..yolo.files import read_versioned, write_versioned
+from .._files import read_versioned, write_versioned
 from .dataset import Split
 from .detections import Detections, detect, prediction_options
 from .digests import digest, file_digest

@@ -7,7 +7,7 @@ from typing import Any
 
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
-from ..yolo.records import is_finished, read_record
+from ..yolo.training.record import is_finished, read_record
 from .arms import STOCK
 from .dataset import Split
 from .digests import file_digest

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from ..yolo.files import write_versioned
+from .._files import write_versioned
 from . import diagnostics, markdown, plots, spreadsheet, verdicts
 from .evaluation import Evaluator, Scored
 from .provenance import conditions

@@ -14,8 +14,8 @@ if tuple(map(int, re.findall(r"\d+", _release)[:3])) < (8, 3, 200):
         "supported. Upgrade it, or call box_loss from your fork's loss.py, as docs/recipes.md shows."
     )
 
-from .criterion import make_criterion
-from .nms import use_soft_nms
+from .criterion.criterion import make_criterion
 from .patching import patch
+from .soft_nms import use_soft_nms
 
 __all__ = ["make_criterion", "patch", "use_soft_nms"]

@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 from ultralytics.engine.model import Model
 
-from .criterion import UnsupportedError, check_model
-from .records import is_finished, read_record
-from .resuming import new_job, resumed_job, settings_to_resume
-from .settings import KindLike, LossSettings
-from .trainer import SafeRunMixin, fused_trainer
-from .words import check_training, read_cfg
+from .arguments import check_training, read_cfg
+from .criterion.criterion import UnsupportedError, check_model
+from .options import KindLike, LossSettings
+from .training.record import is_finished, read_record
+from .training.resume import new_job, resumed_job, settings_to_resume
+from .training.trainer import SafeRunMixin, fused_trainer
 
 
 def _checkpoint_to_resume(model: Any, resume: object) -> Path:

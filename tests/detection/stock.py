@@ -9,8 +9,8 @@ pytest.importorskip("ultralytics")
 from ultralytics.cfg import get_cfg
 from ultralytics.utils import loss
 
-from smoothciou_kernels.yolo.criterion import Criterion
-from smoothciou_kernels.yolo.settings import LossSettings
+from smoothciou_kernels.yolo.criterion.criterion import Criterion
+from smoothciou_kernels.yolo.options import LossSettings
 
 AS_DICT = hasattr(loss.v8DetectionLoss, "parse_output")
 from_8_4 = pytest.mark.skipif(not AS_DICT, reason="came with Ultralytics 8.4")

@@ -15,7 +15,7 @@ from .stock import AS_DICT, TWO_BRANCHES, from_8_4, loss, ours_for, stand_in_mod
 pytest.importorskip("ultralytics")
 from ultralytics.utils import LOGGER, tal
 
-from smoothciou_kernels.yolo.criterion import UnsupportedError
+from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
 
 HEAD = scenes.untrained_head(2, 3, SQUARE)
 HEAD.class_logits.data += 3  # where float32 BCE is accurate

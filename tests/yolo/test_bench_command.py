@@ -15,9 +15,9 @@ from ultralytics.models.yolo.detect import DetectionTrainer
 from ultralytics.utils.loss import v8DetectionLoss
 
 from smoothciou_kernels.cli import main
-from smoothciou_kernels.commands.bench import measure, report
-from smoothciou_kernels.yolo import timing
-from smoothciou_kernels.yolo.criterion import Criterion
+from smoothciou_kernels.cli.bench import measure, report
+from smoothciou_kernels.diagnostics import steps as timing
+from smoothciou_kernels.yolo.criterion.criterion import Criterion
 
 
 @pytest.fixture

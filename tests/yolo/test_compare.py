@@ -30,7 +30,7 @@ from smoothciou_kernels.compare.arms import make_arms
 from smoothciou_kernels.compare.dataset import load_split
 from smoothciou_kernels.compare.models import Layers
 from smoothciou_kernels.compare.study import Study
-from smoothciou_kernels.yolo.settings import LossSettings
+from smoothciou_kernels.yolo.options import LossSettings
 
 NAMES = ("007", r"a|b <i> $\x$ *c*")
 SCHEDULED = "smooth_ciou,lambda_dist=5to2,eps_shape=0.3"

@@ -15,7 +15,7 @@ from smoothciou_kernels.compare.detections import matched, prediction_options
 from smoothciou_kernels.compare.scoring import METRICS, Scorer
 from smoothciou_kernels.compare.spreadsheet import as_text
 from smoothciou_kernels.compare.statistics import detectable, seeds_needed, spread, summary
-from smoothciou_kernels.yolo.settings import LossSettings
+from smoothciou_kernels.yolo.options import LossSettings
 
 
 def sample(*boxes, classes=None):

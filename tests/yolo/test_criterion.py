@@ -19,8 +19,9 @@ from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel, PoseModel, SegmentationModel, yaml_model_load
 from ultralytics.utils import loss, tal
 
-from smoothciou_kernels.yolo import edits, make_criterion
-from smoothciou_kernels.yolo.criterion import UnsupportedError
+from smoothciou_kernels.yolo import make_criterion
+from smoothciou_kernels.yolo.criterion import edits
+from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
 
 HAS_YOLO26 = hasattr(loss, "E2ELoss")
 

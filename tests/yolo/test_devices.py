@@ -7,7 +7,8 @@ import torch
 
 pytest.importorskip("ultralytics")
 from smoothciou_kernels.detection.dense import verify as proof
-from smoothciou_kernels.yolo import make_criterion, probe
+from smoothciou_kernels.yolo import make_criterion
+from smoothciou_kernels.yolo.criterion import verify as probe
 
 from .test_criterion import HAS_YOLO26, MODELS, batch_of, network, with_all_labels
 

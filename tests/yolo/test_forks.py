@@ -13,9 +13,9 @@ from ..rigs.builds import ROOT
 from .helpers import TINY
 
 pytest.importorskip("ultralytics")
-from smoothciou_kernels.yolo.records import Record
-from smoothciou_kernels.yolo.resuming import settings_to_resume
-from smoothciou_kernels.yolo.settings import LossSettings
+from smoothciou_kernels.yolo.options import LossSettings
+from smoothciou_kernels.yolo.training.record import Record
+from smoothciou_kernels.yolo.training.resume import settings_to_resume
 
 from .forks import Fork
 

@@ -12,8 +12,8 @@ pytest.importorskip("ultralytics")
 from ultralytics import YOLO
 
 from smoothciou_kernels.yolo import patch
-from smoothciou_kernels.yolo.records import load_checkpoint
-from smoothciou_kernels.yolo.resuming import resumed_job
+from smoothciou_kernels.yolo.training.record import load_checkpoint
+from smoothciou_kernels.yolo.training.resume import resumed_job
 
 pytestmark = pytest.mark.slow
 LAST = Path("run/weights/last.pt")

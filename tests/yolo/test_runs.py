@@ -18,10 +18,10 @@ from ultralytics.utils import loss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import patch
-from smoothciou_kernels.yolo.criterion import UnsupportedError
+from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
+from smoothciou_kernels.yolo.options import LossSettings
 from smoothciou_kernels.yolo.patching import keep_stock
-from smoothciou_kernels.yolo.records import load_checkpoint, read_record
-from smoothciou_kernels.yolo.settings import LossSettings
+from smoothciou_kernels.yolo.training.record import load_checkpoint, read_record
 
 pytestmark = pytest.mark.slow
 

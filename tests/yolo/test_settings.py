@@ -7,7 +7,7 @@ from ultralytics import YOLO
 
 from smoothciou_kernels import kinds
 from smoothciou_kernels.yolo import make_criterion, patch
-from smoothciou_kernels.yolo.settings import LossSettings
+from smoothciou_kernels.yolo.options import LossSettings
 
 from .helpers import TINY, tilted
 

@@ -16,7 +16,7 @@ from ultralytics.models.yolo.detect import DetectionPredictor
 
 from smoothciou_kernels.nms import Decay
 from smoothciou_kernels.yolo import patch, postprocessing, use_soft_nms
-from smoothciou_kernels.yolo.criterion import UnsupportedError
+from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
 
 IMAGE = np.zeros((640, 640, 3), np.uint8)
 # Centre, size and the two classes' scores. Their IoU is 0.5.

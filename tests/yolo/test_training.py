@@ -25,8 +25,8 @@ from ultralytics.utils import YAML, loss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import make_criterion, patch
-from smoothciou_kernels.yolo.contrast import with_contrast
-from smoothciou_kernels.yolo.criterion import UnsupportedError
+from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
+from smoothciou_kernels.yolo.training.contrast import with_contrast
 
 pytestmark = pytest.mark.slow
 HAS_YOLO26 = hasattr(loss, "E2ELoss")

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from ultralytics.utils.torch_utils import unwrap_model
 
-from .contrast import with_contrast
-from .criterion import make_criterion
+from ..yolo.criterion.criterion import make_criterion
+from ..yolo.training.contrast import with_contrast
+from ..yolo.training.trainer import check_classes
 from .memory import cpu_peak_bytes, cpu_profiler
-from .trainer import check_classes
 
 ARMS = ("stock", "ours")
 _SAMPLE_BATCHES = 2

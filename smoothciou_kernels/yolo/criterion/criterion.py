@@ -6,12 +6,12 @@ import torch
 from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import unwrap_model
 
-from ..detection import describe_backend
+from ...detection import describe_backend
+from ..errors import UnsupportedError, misfit
+from ..options import COMMON, MACHINERY, LossSettings
 from . import edits
 from .branches import Branch, BranchView, warn_of_unknown
 from .live import LiveLoss, check_labels
-from .misfit import UnsupportedError, misfit
-from .settings import COMMON, MACHINERY, LossSettings
 
 __all__ = ["Criterion", "UnsupportedError", "check_model", "make_criterion", "misfit"]
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..detection.dense.box_rule import box_rule
-from ..detection.dense.class_term import checked_class_loss
-from ..detection.dense.pytorch.terms import side_loss
-from ..detection.dense.types import DFL_MARGIN
+from ...detection.dense.box_rule import box_rule
+from ...detection.dense.class_term import checked_class_loss
+from ...detection.dense.pytorch.terms import side_loss
+from ...detection.dense.types import DFL_MARGIN
 from .live import LiveLoss
 
 

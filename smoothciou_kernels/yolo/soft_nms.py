@@ -4,7 +4,7 @@ from functools import cache, partial
 from typing import Any
 
 from ..nms import Decay
-from .criterion import UnsupportedError
+from .criterion.criterion import UnsupportedError
 from .patching import keep_stock
 from .postprocessing import soft_predictor, soft_validator
 

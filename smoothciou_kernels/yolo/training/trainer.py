@@ -15,15 +15,15 @@ from ultralytics.cfg import get_cfg, get_save_dir
 from ultralytics.utils import DEFAULT_CFG_DICT, LOGGER, RANK
 from ultralytics.utils.torch_utils import unwrap_model
 
+from ..._files import check_folder, replacing
+from ..criterion.criterion import Criterion, UnsupportedError, check_model, misfit
+from ..criterion.edits import is_ultralytics_criterion
+from ..criterion.live import check_labels
+from ..postprocessing import soft_validator
 from .checkpoints import guard, saving_aside, stripping_aside
 from .contrast import with_contrast
-from .criterion import Criterion, UnsupportedError, check_model, misfit
-from .edits import is_ultralytics_criterion
-from .files import check_folder, replacing
-from .live import check_labels
-from .postprocessing import soft_validator
-from .records import KEY, decay_entry
-from .resuming import Job
+from .record import KEY, decay_entry
+from .resume import Job
 
 _PREFIX = "Fused"
 _RECIPE = "SMOOTHCIOU_TRAINER"

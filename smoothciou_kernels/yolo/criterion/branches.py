@@ -9,16 +9,18 @@ import torch
 from torch import nn
 from ultralytics.utils import LOGGER
 
-from ..core import backends
-from ..core.backends import gpu
-from ..core.backends import verify as proof
-from ..core.backends.interface import UnusableError
-from ..detection import describe_backend
-from . import edits, probe, releases
+from ...core import backends
+from ...core.backends import gpu
+from ...core.backends import verify as proof
+from ...core.backends.interface import UnusableError
+from ...detection import describe_backend
+from .. import releases
+from ..errors import UnsupportedError, blame, misfit, two_box_losses
+from ..options import LossSettings
+from . import edits
+from . import verify as probe
 from .fused import Fusion
 from .live import LiveLoss, dtype_of
-from .misfit import UnsupportedError, blame, misfit, two_box_losses
-from .settings import LossSettings
 from .terms import BoxTerm, ClassTerm
 
 # What calling a criterion the way we know it raises, once its internals have changed.

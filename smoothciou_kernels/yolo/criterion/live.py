@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import kinds
-from ..detection import Terms, image_contrast
-from ..detection.upload import upload
-from ..kinds.registry import BUILT_IN_SETTINGS
-from . import contrast
-from .settings import COMMON, OTHERWISE, LossSettings
+from ... import kinds
+from ...detection import Terms, image_contrast
+from ...detection.upload import upload
+from ...kinds.registry import BUILT_IN_SETTINGS
+from ..options import COMMON, OTHERWISE, LossSettings
+from ..training import contrast
 
 
 def is_evaluation(outputs: Any) -> bool:

@@ -36,8 +36,8 @@ The kinds, with their settings:
 
 def main(words: list[str]) -> None:
     from ..yolo import patch
-    from ..yolo.records import read_record
-    from ..yolo.words import check_training, load_model, read_arguments, take_loss_options
+    from ..yolo.arguments import check_training, load_model, read_arguments, take_loss_options
+    from ..yolo.training.record import read_record
 
     arguments = read_arguments(words)
     name, resume = arguments.pop("model", None), arguments.get("resume")

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from .records import FILE_NAME, KEY, load_checkpoint
+from .record import FILE_NAME, KEY, load_checkpoint
 
 # What Ultralytics writes, by the training argument that turns it on.
 _OUTPUTS = {

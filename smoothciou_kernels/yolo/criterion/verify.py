@@ -11,12 +11,12 @@ from ultralytics.utils import DEFAULT_CFG
 from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.tal import TaskAlignedAssigner
 
-from ..detection import Head, Terms
-from ..detection.dense.pytorch.geometry import grid_of
-from ..detection.dense.verify import without_rounding
+from ...detection import Head, Terms
+from ...detection.dense.pytorch.geometry import grid_of
+from ...detection.dense.verify import without_rounding
+from ..options import LossSettings
 from .fused import SMALL_BOX_RULES, Fusion
 from .live import LiveLoss
-from .settings import LossSettings
 from .terms import BoxTerm
 
 _PROTOTYPES, _MASK_STRIDE = 4, 4

@@ -12,7 +12,8 @@ import torch
 from .. import __version__
 from ..core import backends
 from ..core.backends.interface import FailedError, UnusableError
-from . import speed, values
+from ..diagnostics import checks as values
+from ..diagnostics import speed
 
 
 class Result(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..nms import Decay
-from .files import replacing, split_version, version_and_content, write_versioned
-from .settings import MACHINERY, LossSettings
+from ..._files import replacing, split_version, version_and_content, write_versioned
+from ...nms import Decay
+from ..options import MACHINERY, LossSettings
 
 KEY = "smoothciou"
 _DECAY_KEY = "smoothciou_soft_nms"

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from ultralytics.utils.loss import v8DetectionLoss
 
-from ..detection import Assigner, Assignment, Head, Labels, Terms, loss_and_assignment
-from ..detection.dense.arguments import checked_labels
-from ..detection.dense.pytorch.geometry import grid_of, label_corners
+from ...detection import Assigner, Assignment, Head, Labels, Terms, loss_and_assignment
+from ...detection.dense.arguments import checked_labels
+from ...detection.dense.pytorch.geometry import grid_of, label_corners
 from .live import is_evaluation
 
 # How releases enlarge a small box in the search for anchors, the newest first.

@@ -12,7 +12,7 @@ from ultralytics.engine import trainer as engine
 from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import strip_optimizer
 
-from .records import save_checkpoint
+from .record import save_checkpoint
 
 # Ultralytics checks this argument's type as the first step of a resume, before it touches a file, and prints the
 # value. Nothing else reads it from a checkpoint: predicting, exporting and fine-tuning drop it.

@@ -6,11 +6,11 @@ from typing import Any
 
 from ultralytics.utils import DEFAULT_CFG_DICT
 
-from ..nms import Decay
+from ...nms import Decay
+from ..options import LossSettings
 from .checkpoints import training_arguments
 from .ownership import foreign_files
-from .records import FILE_NAME, Record, is_finished, load_checkpoint, read_decay, read_record, run_folder
-from .settings import LossSettings
+from .record import FILE_NAME, Record, is_finished, load_checkpoint, read_decay, read_record, run_folder
 
 # What Ultralytics lets a resume change, and `data` and `verbose`.
 _CHANGEABLE = (

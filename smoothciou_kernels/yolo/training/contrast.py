@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..detection import image_contrast
+from ...detection import image_contrast
 
 KEY = "contrast"
 

@@ -10,7 +10,7 @@ import torch
 from .train import LOSS_HELP
 
 if TYPE_CHECKING:
-    from ..yolo.timing import Timings
+    from ..diagnostics.steps import Timings
 
 HELP = f"""\
 usage: smoothciou bench model=yolo11n.pt data=night.yaml [batch=16 imgsz=640 device=0 steps=96 ...]
@@ -29,9 +29,9 @@ _NEAR = 0.9
 
 
 def measure(words: list[str]) -> "Timings":
+    from ..diagnostics.steps import Finished, TimingMixin
     from ..yolo import patch
-    from ..yolo.timing import Finished, TimingMixin
-    from ..yolo.words import check_training, load_model, pairs, read_arguments, take_loss_options
+    from ..yolo.arguments import check_training, load_model, pairs, read_arguments, take_loss_options
 
     from ultralytics.utils import LOGGER  # isort: skip  (after ours, which says how to install it)
     from ultralytics.utils.torch_utils import unset_deterministic  # isort: skip

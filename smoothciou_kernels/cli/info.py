@@ -1,7 +1,7 @@
 """`smoothciou info`."""
 
-from ..check import machine
 from ..core.backends import backends
+from .check import machine
 
 HELP = """\
 usage: smoothciou info

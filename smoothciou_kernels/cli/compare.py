@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ..yolo.words import one_each, pairs
-from .api import DEFAULT_LOSSES, DEFAULT_PROJECT, compare
+from ..compare.api import DEFAULT_LOSSES, DEFAULT_PROJECT, compare
+from ..yolo.arguments import one_each, pairs
 
 HELP = """\
 usage: smoothciou compare model=yolo11n.pt data=night.yaml epochs=30 [loss=... loss=...] [key=value ...]

@@ -6,8 +6,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from . import __version__
-from .core.backends.interface import UnusableError
+from .. import __version__
+from ..core.backends.interface import UnusableError
 
 USAGE = """\
 usage: smoothciou <command> [key=value ...]
@@ -21,11 +21,11 @@ usage: smoothciou <command> [key=value ...]
 `smoothciou <command> --help` lists a command's arguments, and `smoothciou --version` gives the version."""
 
 _COMMANDS = {
-    "train": ".commands.train",
-    "compare": ".compare.command",
-    "bench": ".commands.bench",
+    "train": ".train",
+    "compare": ".compare",
+    "bench": ".bench",
     "check": ".check",
-    "info": ".commands.info",
+    "info": ".info",
 }
 _HELP = {"help", "-h", "--help"}
 # What a user can put right, and so gets as one line. Ultralytics raises the last two for its arguments.

@@ -15,7 +15,7 @@ from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
 from ..kinds.registry import BUILT_IN_SETTINGS
-from .settings import COMMON, OTHERWISE
+from .options import COMMON, OTHERWISE
 
 # For a name that both a kind and Ultralytics have, such as `scale`.
 _OURS, _THEIRS = "kind_", "yolo_"

@@ -1,1 +1,0 @@
-"""The commands `train`, `bench` and `info`. Each has a `main(words)`."""

@@ -1,0 +1,1 @@
+"""The trainer that installs our criterion, and the files of its run."""
