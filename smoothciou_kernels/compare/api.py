@@ -9,11 +9,11 @@ from ultralytics.cfg import DEFAULT_CFG_DICT
 
 from ..yolo.arguments import take_loss_options
 from ..yolo.options import MACHINERY
-from .arms import Description, make_arms
-from .evaluation import Evaluator
-from .models import Layers, import_modules
-from .report import write_report
-from .study import Study
+from .report.report import write_report
+from .scoring.evaluation import Evaluator
+from .study.arms import Description, make_arms
+from .study.models import Layers, import_modules
+from .study.study import Study
 
 DEFAULT_LOSSES = ("ciou", "smooth_ciou")
 DEFAULT_PROJECT = "study"

@@ -25,11 +25,14 @@ from ultralytics import YOLO
 from ultralytics.nn import tasks
 
 from smoothciou_kernels import cli
-from smoothciou_kernels.compare import api, compare, detections, evaluation, plots, runs
-from smoothciou_kernels.compare.arms import make_arms
-from smoothciou_kernels.compare.dataset import load_split
-from smoothciou_kernels.compare.models import Layers
-from smoothciou_kernels.compare.study import Study
+from smoothciou_kernels.compare import api, compare
+from smoothciou_kernels.compare.report import plots
+from smoothciou_kernels.compare.scoring import detections, evaluation
+from smoothciou_kernels.compare.study import runs
+from smoothciou_kernels.compare.study.arms import make_arms
+from smoothciou_kernels.compare.study.data import load_split
+from smoothciou_kernels.compare.study.models import Layers
+from smoothciou_kernels.compare.study.study import Study
 from smoothciou_kernels.yolo.options import LossSettings
 
 NAMES = ("007", r"a|b <i> $\x$ *c*")

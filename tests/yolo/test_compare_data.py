@@ -22,8 +22,10 @@ from ultralytics import YOLO
 from ultralytics.data.dataset import YOLODataset
 from ultralytics.utils import checks
 
-from smoothciou_kernels.compare import compare, detections, plots
-from smoothciou_kernels.compare.dataset import load_split, warnings_about
+from smoothciou_kernels.compare import compare
+from smoothciou_kernels.compare.report import plots
+from smoothciou_kernels.compare.scoring import detections
+from smoothciou_kernels.compare.study.data import load_split, warnings_about
 
 IMAGE, ARRAY = "data/images/0_*.png", "data/images/0_*.npy"
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)

@@ -9,12 +9,13 @@ from PIL import Image
 pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")
 from smoothciou_kernels import kinds
-from smoothciou_kernels.compare import diagnostics, verdicts
-from smoothciou_kernels.compare.dataset import Sample, Split
-from smoothciou_kernels.compare.detections import matched, prediction_options
-from smoothciou_kernels.compare.scoring import METRICS, Scorer
-from smoothciou_kernels.compare.spreadsheet import as_text
-from smoothciou_kernels.compare.statistics import detectable, seeds_needed, spread, summary
+from smoothciou_kernels.compare.report import figures as diagnostics
+from smoothciou_kernels.compare.report.tables import as_text
+from smoothciou_kernels.compare.scoring import verdicts
+from smoothciou_kernels.compare.scoring.detections import matched, prediction_options
+from smoothciou_kernels.compare.scoring.metrics import METRICS, Scorer
+from smoothciou_kernels.compare.scoring.statistics import detectable, seeds_needed, spread, summary
+from smoothciou_kernels.compare.study.data import Sample, Split
 from smoothciou_kernels.yolo.options import LossSettings
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from .recipe import DEFAULTS
-from .runs import Run
+from ..study.recipe import DEFAULTS
+from ..study.runs import Run
 from .statistics import HIGHER, LOWER, UNCLEAR, detectable, seeds_needed
 
 # Under this AP a model has hardly begun to detect, and a loss's lead says nothing about trained models.

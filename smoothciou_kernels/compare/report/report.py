@@ -6,15 +6,19 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from .._files import write_versioned
-from . import diagnostics, markdown, plots, spreadsheet, verdicts
-from .evaluation import Evaluator, Scored
-from .provenance import conditions
-from .recipe import WEIGHTS
-from .runs import Run
-from .scoring import CURVES, METRICS, Scorer
-from .statistics import spread, summary
-from .study import Study
+from ..._files import write_versioned
+from ..scoring import verdicts
+from ..scoring.evaluation import Evaluator, Scored
+from ..scoring.metrics import CURVES, METRICS, Scorer
+from ..scoring.statistics import spread, summary
+from ..study.provenance import conditions
+from ..study.recipe import WEIGHTS
+from ..study.runs import Run
+from ..study.study import Study
+from . import figures as diagnostics
+from . import plots
+from . import tables as spreadsheet
+from . import text as markdown
 
 FORMAT_VERSION = 2
 EXPLORATORY = "exploratory"

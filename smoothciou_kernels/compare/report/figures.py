@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import kinds
-from ..functional import box_loss
-from ..yolo.options import LossSettings
-from .dataset import Sample
-from .detections import Detections
-from .recipe import DEFAULTS
-from .runs import Run
+from ... import kinds
+from ...functional import box_loss
+from ...yolo.options import LossSettings
+from ..scoring.detections import Detections
+from ..study.data import Sample
+from ..study.recipe import DEFAULTS
+from ..study.runs import Run
 
 COORDINATES = ("x", "y", "w", "h")
 SHAPE_EDGES = np.linspace(-0.8, 0.8, 41)

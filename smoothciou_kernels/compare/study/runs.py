@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._files import read_versioned, write_versioned
-from ..yolo import patch
-from ..yolo.arguments import load_model
-from ..yolo.patching import keep_stock
-from ..yolo.training.record import is_finished, load_checkpoint
+from ..._files import read_versioned, write_versioned
+from ...yolo import patch
+from ...yolo.arguments import load_model
+from ...yolo.patching import keep_stock
+from ...yolo.training.record import is_finished, load_checkpoint
 from .arms import Arm
 from .digests import file_digest
 from .meter import RECORD_NAME, RECORD_VERSION, Meter, is_whole

@@ -15,7 +15,7 @@ from ultralytics.nn import tasks
 from ultralytics.utils import LOGGER
 from ultralytics.utils.downloads import attempt_download_asset
 
-from ..yolo.arguments import load_model
+from ...yolo.arguments import load_model
 from .digests import digest, file_digest
 from .recipe import WEIGHTS
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .scoring import METRICS
+from ..scoring.metrics import METRICS
 
 _OF_THE_RUN = ("resumed", "epochs", "batch", "seconds", "cpu_seconds", "peak_bytes")
 # All that does not start with a letter may be read as a formula or a number, and these as a truth value or a date.

@@ -12,11 +12,11 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 from ultralytics.utils.checks import check_font
 
-from .dataset import Split
-from .detections import Detections
-from .diagnostics import COORDINATES
-from .markdown import counted
-from .statistics import HIGHER, LOWER
+from ..scoring.detections import Detections
+from ..scoring.statistics import HIGHER, LOWER
+from ..study.data import Split
+from .figures import COORDINATES
+from .text import counted
 
 # A name with dollar signs is no formula.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "axes.formatter.use_mathtext": False}

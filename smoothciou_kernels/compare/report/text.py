@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from statistics import mean
 from typing import Any
 
-from .detections import CONFIDENT, OFFSET_IOU
-from .scoring import METRICS
-from .statistics import HIGHER, LOWER
+from ..scoring.detections import CONFIDENT, OFFSET_IOU
+from ..scoring.metrics import METRICS
+from ..scoring.statistics import HIGHER, LOWER
 
 _SLICINGS = {
     "size": "COCO's ranges of a box's area in the image's own pixels: small is under 32², large from 96².",

@@ -10,8 +10,8 @@ from torch.profiler import profile
 from ultralytics.utils import RANK
 from ultralytics.utils.torch_utils import get_cpu_info
 
-from .._files import write_versioned
-from ..diagnostics.memory import cpu_peak_bytes, cpu_profiler
+from ..._files import write_versioned
+from ...diagnostics.memory import cpu_peak_bytes, cpu_profiler
 
 RECORD_NAME = "run.json"
 RECORD_VERSION = 1

@@ -8,9 +8,9 @@ import torch
 from torchvision.ops import box_iou
 from ultralytics import YOLO
 
-from ..yolo import use_soft_nms
-from .dataset import Sample, Split
-from .runs import Run
+from ...yolo import use_soft_nms
+from ..study.data import Sample, Split
+from ..study.runs import Run
 
 CONFIDENT = 0.25
 OFFSET_IOU = 0.3

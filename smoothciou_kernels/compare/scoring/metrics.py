@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from .dataset import Sample
+from ..study.data import Sample
 from .detections import Detections
 
 METRICS = ("AP", "AP50", "AP75", "recall", "offset rate")

@@ -7,9 +7,9 @@ from typing import Any
 
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
-from ..yolo.training.record import is_finished, read_record
+from ...yolo.training.record import is_finished, read_record
 from .arms import STOCK
-from .dataset import Split
+from .data import Split
 from .digests import file_digest
 from .recipe import DEFAULTS, OTHER_ARRAYS, WEIGHTS, changed_arguments, changes, settled
 from .runs import Run

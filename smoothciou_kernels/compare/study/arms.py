@@ -8,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import kinds
-from ..yolo.arguments import check_training, pairs, take_loss_options
-from ..yolo.options import MACHINERY, LossSettings
+from ... import kinds
+from ...yolo.arguments import check_training, pairs, take_loss_options
+from ...yolo.options import MACHINERY, LossSettings
 from .recipe import WEIGHTS
 
 STOCK = "stock"

@@ -14,13 +14,13 @@ from filelock import FileLock, Timeout
 from ultralytics.utils import LOGGER
 from ultralytics.utils.checks import check_version
 
-from .._files import check_folder, version_and_content, write_versioned
-from ..core import backends
-from ..yolo import patch
-from ..yolo.arguments import check_training
-from ..yolo.training.record import is_finished
+from ..._files import check_folder, version_and_content, write_versioned
+from ...core import backends
+from ...yolo import patch
+from ...yolo.arguments import check_training
+from ...yolo.training.record import is_finished
 from .arms import Arm, loss_name
-from .dataset import check_validation_images, load_split, warnings_about
+from .data import check_validation_images, load_split, warnings_about
 from .models import Layers, model_digest, starting_model
 from .provenance import verified
 from .recipe import DEFAULTS, SET_FOR_EACH_RUN, WEIGHTS, changed_arguments, changes, settled

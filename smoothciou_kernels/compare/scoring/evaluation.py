@@ -9,13 +9,13 @@ import numpy as np
 from filelock import FileLock
 from ultralytics.utils import LOGGER
 
-from .. import __version__
-from .._files import read_versioned, write_versioned
-from .dataset import Split
+from ... import __version__
+from ..._files import read_versioned, write_versioned
+from ..study.data import Split
+from ..study.digests import digest, file_digest
+from ..study.runs import Run
 from .detections import Detections, detect, prediction_options
-from .digests import digest, file_digest
-from .runs import Run
-from .scoring import Scorer
+from .metrics import Scorer
 
 FORMAT_VERSION = 1
 

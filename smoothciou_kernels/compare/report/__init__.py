@@ -1,0 +1,1 @@
+"""Writes a study's results as text, tables and plots."""

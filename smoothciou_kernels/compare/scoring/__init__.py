@@ -1,0 +1,1 @@
+"""Scores the finished runs, and compares the arms."""

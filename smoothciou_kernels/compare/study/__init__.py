@@ -1,0 +1,1 @@
+"""What a study consists of, and the training of its runs."""
