@@ -103,7 +103,7 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
         return module(name, words, f"--seconds 0.01 {small}", "--out", str(out))
 
     def sanitized(tool: str, selection: str) -> Stage:
-        stage = tests(tool, "tests/test_layouts.py", "tests/detection/test_forms.py", "-k", selection)
+        stage = tests(tool, "tests/core/test_layouts.py", "tests/detection/test_forms.py", "-k", selection)
         return stage if rehearsal else _under_sanitizer(stage)
 
     workers = ["-n", str(min(12, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") and not rehearsal else []

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .core import backends
-from .core.backends import gpu
-from .core.backends import verify as proof
+from .core.backends import gpu, verify
 from .core.backends.interface import FailedError, UnusableError
 
 METHODS = ("gaussian", "linear")
@@ -116,7 +115,7 @@ def _has_kernel(boxes: Tensor, classes: Tensor | None, method: str) -> bool:
             backends.choose("triton", device)
             if gpu.is_capturing(device):
                 return True
-            proof.attempt("the Soft-NMS kernel", lambda: _verify(*variant), device)
+            verify.attempt("the Soft-NMS kernel", lambda: _verify(*variant), device)
             _kernel_works[variant] = True
         except UnusableError as error:
             backends.warn_once(f"runs Soft-NMS in plain PyTorch, which is slower: {error}")
@@ -131,7 +130,7 @@ def _verify(device: torch.device, dtype: torch.dtype, class_dtype: torch.dtype |
     settings = Decay(method, 0.4, 0.1), 0.05, 8
     for seed in range(2):
         _, boxes, scores, odd = (
-            part.unflatten(0, (2, -1)) for part in proof.sample(2 * _nms_kernel.BLOCK + 6, "xyxy", seed)
+            part.unflatten(0, (2, -1)) for part in verify.sample(2 * _nms_kernel.BLOCK + 6, "xyxy", seed)
         )
         boxes, scores = boxes.to(dtype), scores.to(dtype)
         boxes[..., 2:] += 60  # so that most overlap
@@ -141,7 +140,7 @@ def _verify(device: torch.device, dtype: torch.dtype, class_dtype: torch.dtype |
         kept, kept_scores = _greedy(boxes, scores, classes, *settings)
         if not torch.equal(found[0].cpu(), kept):
             raise FailedError("it keeps other boxes than the reference")
-        proof.require_close("a score", found[1], kept_scores)
+        verify.require_close("a score", found[1], kept_scores)
 
 
 def _in_pytorch(

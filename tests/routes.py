@@ -63,6 +63,6 @@ def activated(name, stack):
     if name not in module.instruction_sets():
         pytest.skip(f"this CPU or build has no {name}")
     kernel = native.CpuKernel(module, module.instruction_sets().index(name))
-    kernel.is_proven = True
+    kernel.is_verified = True
     stack.enter_context(mock.patch.dict(backends._loaded, {("native", CPU): kernel}))
     return Route(name, "native", "cpu")

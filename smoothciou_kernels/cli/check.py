@@ -12,8 +12,7 @@ import torch
 from .. import __version__
 from ..core import backends
 from ..core.backends.interface import FailedError, UnusableError
-from ..diagnostics import checks as values
-from ..diagnostics import speed
+from ..diagnostics import checks, speed
 
 
 class Result(NamedTuple):
@@ -43,7 +42,7 @@ def _checked(device: torch.device, backend: str, timed: bool) -> Iterator[Result
     def result(check: str, status: str, detail: str) -> Result:
         return Result(str(device), backend, check, status, " ".join(detail.split()))
 
-    def attempted(name: str, check: values.Check) -> Result:
+    def attempted(name: str, check: checks.Check) -> Result:
         try:
             return result(name, "ok", check(backend, device))
         except Exception as error:
@@ -59,7 +58,7 @@ def _checked(device: torch.device, backend: str, timed: bool) -> Iterator[Result
     if backend != "reference":
         yield result("first use", "ok", kernel.detail)
     is_right = True
-    for name, check in values.checks_for(kernel, device).items():
+    for name, check in checks.checks_for(kernel, device).items():
         yield (found := attempted(name, check))
         is_right &= found.status == "ok"
     if timed and is_right and backend != "reference":

@@ -44,7 +44,7 @@ def can_be_planned(launch: Launch, pred: Tensor, target: Tensor, *others: Any) -
     tensors = [value for value in others if isinstance(value, Tensor)]
     return (
         launch.options.formula.kind.built_in
-        and launch.kernel.is_proven
+        and launch.kernel.is_verified
         and pred.dtype in FLOATS
         and target.dtype in FLOATS
         and all(tensor.dtype in FACTORS and not tensor.requires_grad for tensor in tensors)

@@ -12,8 +12,8 @@ from torch import Tensor
 from ultralytics.utils.torch_utils import unwrap_model
 
 from ..yolo.criterion.criterion import make_criterion
+from ..yolo.criterion.live import check_labels
 from ..yolo.training.contrast import with_contrast
-from ..yolo.training.trainer import check_classes
 from .memory import cpu_peak_bytes, cpu_profiler
 
 ARMS = ("stock", "ours")
@@ -132,7 +132,7 @@ class TimingMixin:
 
     def preprocess_batch(self, batch: dict[str, Any]) -> Any:
         if self._arm == "ours":
-            check_classes(batch, self.data["nc"])  # as a patched trainer does
+            check_labels(batch, self.data["nc"])  # as a patched trainer does
         self._is_full = len(batch["img"]) == self.train_loader.batch_size
         if self._is_full:
             self._samples = [*self._samples, dict(batch)][-_SAMPLE_BATCHES:]

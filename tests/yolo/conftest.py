@@ -34,8 +34,8 @@ def log(caplog):
 @pytest.fixture
 def uses(monkeypatch):
     """(whether training, the options) for each use of our loss by a model, which leaves out the probe's."""
-    from smoothciou_kernels.yolo.criterion.branches import LiveLoss
     from smoothciou_kernels.yolo.criterion.criterion import Criterion
+    from smoothciou_kernels.yolo.criterion.live import LiveLoss
 
     seen, call, use = [], Criterion.__call__, LiveLoss.use
 

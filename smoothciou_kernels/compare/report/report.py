@@ -16,8 +16,7 @@ from ..study.recipe import WEIGHTS
 from ..study.runs import Run
 from ..study.study import Study
 from . import figures as diagnostics
-from . import plots
-from . import tables as spreadsheet
+from . import plots, tables
 from . import text as markdown
 
 FORMAT_VERSION = 2
@@ -124,7 +123,7 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
     }
     with FileLock(folder / "study.lock"):
         write_versioned(folder / "report.json", FORMAT_VERSION, report)
-        spreadsheet.write(report, folder / "report.csv")
+        tables.write(report, folder / "report.csv")
         plots.plot_figures(report, folder)
         plots.plot_images(split, hard, first_seed, folder / "hard_images.png")
         (folder / "report.md").write_text(markdown.render(report), encoding="utf-8")

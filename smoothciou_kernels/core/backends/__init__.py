@@ -12,8 +12,7 @@ from ...kinds.pair import Scalar
 from ...kinds.registry import resolve
 from .. import compat
 from ..options import Options
-from . import gpu, native, reference
-from . import verify as proof
+from . import gpu, native, reference, verify
 from .interface import FailedError, Kernel, Launch, UnusableError
 
 OLDEST_TRITON = (3, 3)  # the first whose kernels take tuples
@@ -69,7 +68,7 @@ def _load(backend: str, device: torch.device) -> Kernel:
     kernel = _load_triton(device) if backend == "triton" else native.load(device)
     formula, settings = resolve("smooth_ciou").bind({})
     launch = kernel.prepare(Options(formula, "cxcywh", "sum", backend), settings)
-    kernel.is_proven = proof.prove(kernel.detail, launch, settings)
+    kernel.is_verified = verify.verify_launch(kernel.detail, launch, settings)
     return kernel
 
 

@@ -69,7 +69,7 @@ class Kernel:
     detail: str
     device: torch.device
     is_on_gpu = False
-    is_proven = False
+    is_verified = False
 
     def holds(self, scalar: Tensor) -> bool:
         """Whether it reads this 0-d tensor itself, which the host could not do without waiting."""

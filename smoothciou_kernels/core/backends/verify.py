@@ -106,7 +106,7 @@ def _launch_on_nothing(launch: Launch, settings: Sequence[Scalar]) -> None:
     launch.run((boxes, boxes, None, None, tuple(settings), None), None, _EVERYTHING)
 
 
-def prove(what: str, launch: Launch, settings: Sequence[Scalar]) -> bool:
+def verify_launch(what: str, launch: Launch, settings: Sequence[Scalar]) -> bool:
     """Raises FailedError, or tells whether it could see the results: under graph capture it can only launch."""
     device = launch.kernel.device
     if gpu.is_capturing(device):

@@ -10,8 +10,7 @@ from ...core import backends
 from ...core.backends import gpu
 from ...core.backends.interface import FailedError, UnusableError
 from ...core.options import BACKENDS
-from . import pytorch
-from . import verify as proof
+from . import pytorch, verify
 from .arguments import checked_assigner, checked_head, checked_labels, checked_terms
 from .types import Assigner, Assignment, Head, Labels, Terms
 
@@ -25,7 +24,7 @@ def _form_on(device: torch.device, backend: str, dtype: torch.dtype | None) -> M
     if kernel.name != "triton":
         return pytorch
     try:
-        return proof.triton_form(kernel, dtype)
+        return verify.triton_form(kernel, dtype)
     except FailedError as error:
         if backend != "auto":
             raise FailedError(f"backend={backend!r} cannot run on {device}: {error}.") from error

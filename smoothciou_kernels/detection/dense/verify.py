@@ -7,8 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ...core.backends import gpu
-from ...core.backends import verify as proof
+from ...core.backends import gpu, verify
 from ...core.backends.interface import FailedError, Kernel
 from . import pytorch
 from .arguments import checked_terms
@@ -60,7 +59,7 @@ def _compare(device: torch.device, dtype: torch.dtype) -> None:
         found = _results(_triton_form(), "triton", device, dtype, seed)
         expected = _results(pytorch, "reference", torch.device("cpu"), dtype, seed)
         for name, ours, theirs in zip(_RESULTS, found, expected, strict=True):
-            proof.require_close(name, without_rounding(ours, theirs), theirs)
+            verify.require_close(name, without_rounding(ours, theirs), theirs)
 
 
 def triton_form(kernel: Kernel, dtype: torch.dtype | None) -> ModuleType:
@@ -76,7 +75,7 @@ def triton_form(kernel: Kernel, dtype: torch.dtype | None) -> ModuleType:
         return outcome[dtype]
     if dtype is not None and not gpu.is_capturing(device := kernel.device):
         try:
-            proof.attempt(f"the detection criterion in {kernel.detail}", lambda: _compare(device, dtype), device)
+            verify.attempt(f"the detection criterion in {kernel.detail}", lambda: _compare(device, dtype), device)
         except FailedError as error:
             _outcomes[kernel] = str(error)
             raise

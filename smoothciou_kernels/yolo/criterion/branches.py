@@ -11,14 +11,13 @@ from ultralytics.utils import LOGGER
 
 from ...core import backends
 from ...core.backends import gpu
-from ...core.backends import verify as proof
 from ...core.backends.interface import UnusableError
+from ...core.backends.verify import attempt
 from ...detection import describe_backend
 from .. import releases
 from ..errors import UnsupportedError, blame, misfit, two_box_losses
 from ..options import LossSettings
-from . import edits
-from . import verify as probe
+from . import edits, verify
 from .fused import Fusion
 from .live import LiveLoss, dtype_of
 from .terms import BoxTerm, ClassTerm
@@ -117,11 +116,11 @@ class Branch:
         if self._uses_triton():
             backend, rules = self.live.settings.backend, [self.small_box_rule]
             describe_backend(backend, device, dtype=dtype)  # verifies the kernels, and warns or raises in this thread
-            proof.attempt("the criterion", lambda: self._find_small_box_rule(backend, dtype, rules), device)
+            attempt("the criterion", lambda: self._find_small_box_rule(backend, dtype, rules), device)
         self.compared_dtypes.add(dtype)
 
     def _find_small_box_rule(self, backend: str, *more: Any) -> None:
-        self.small_box_rule, cause = self._probed(probe.small_box_rule, backend, *more)
+        self.small_box_rule, cause = self._probed(verify.small_box_rule, backend, *more)
         if self.small_box_rule is None:
             self.mismatch = f"the fused criterion does not match the installed one ({cause}). {blame()}"
 
@@ -161,7 +160,7 @@ class Branch:
         return self.stock.device.type != "mps"
 
     def _check_box_term(self) -> None:
-        self.box_term_fits, cause = self._probed(probe.box_term_fits, self.live.settings.backend)
+        self.box_term_fits, cause = self._probed(verify.box_term_fits, self.live.settings.backend)
         if self.box_term_fits:
             return
         if self.replaced_code:

@@ -13,8 +13,7 @@ from ....codegen.tracer import UnfusableError, trace
 from ....kinds.pair import Scalar
 from ... import compat
 from ...options import Options
-from .. import gpu
-from .. import verify as proof
+from .. import gpu, verify
 from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
 from ..layout import PACKED, Layout, as_column, empty_gradient, lay_out
 from . import formulas
@@ -141,7 +140,7 @@ class TritonKernel(Kernel):
         try:
             function = formulas.device_function(kind.name, derive(kind, traced, {}))
             by_row = TritonLaunch(self, options._replace(reduction="none"), function)
-            if proof.prove(f"the kernel of {kind.name}", by_row, settings):
+            if verify.verify_launch(f"the kernel of {kind.name}", by_row, settings):
                 self.own[key] = function
         except (FailedError, RecursionError) as error:
             cause = f"{kind.name} is too long" if isinstance(error, RecursionError) else str(error)

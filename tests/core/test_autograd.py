@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from bench.measure import memory
 from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad
 
-from .helpers import pairs
-from .routes import FUSED, GPU, only_routes
+from ..helpers import pairs
+from ..routes import FUSED, GPU, only_routes
 
 pytestmark = only_routes(*FUSED)
 reference = partial(box_loss, box_format="xyxy", backend="reference")

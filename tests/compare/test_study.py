@@ -16,7 +16,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from .helpers import QUICK, TINY, KilledError, as_words, kill_at_epoch, logged, make_data
+from ..yolo.helpers import QUICK, TINY, KilledError, as_words, kill_at_epoch, logged, make_data
 
 pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")

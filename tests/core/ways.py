@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 from smoothciou_kernels import box_loss_and_grad
 
-from .helpers import FORMULAS, differentiate
-from .routes import ROUTES, as_parameters
+from ..helpers import FORMULAS, differentiate
+from ..routes import ROUTES, as_parameters
 
 
 def _one_gradient(loss_of, pred, target, which):

@@ -12,7 +12,7 @@ from bench.measure import memory
 from smoothciou_kernels import box_loss_and_grad, kinds
 from smoothciou_kernels.core.options import BOX_FORMATS, REDUCTIONS
 
-from .helpers import (
+from ..helpers import (
     FORMULAS,
     SANITIZED_FORMULAS,
     VALUE_TOLERANCE,
@@ -23,7 +23,7 @@ from .helpers import (
     pairs,
     shortest_side,
 )
-from .routes import INSTRUCTION_SETS, only_routes
+from ..routes import INSTRUCTION_SETS, only_routes
 
 BUILT = list(FORMULAS.values())[: SANITIZED_FORMULAS if "SMOOTHCIOU_TEST_BUILD" in os.environ else None]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float32, torch.float64]

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from .helpers import TINY, make_data
+from ..yolo.helpers import TINY, make_data
 
 pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from .helpers import TINY, as_words, make_data
+from ..yolo.helpers import TINY, as_words, make_data
 
 pytest.importorskip("ultralytics")
 from ultralytics.models.yolo.detect import DetectionTrainer

@@ -7,11 +7,11 @@ import torch
 
 from bench import machine_code
 from smoothciou_kernels import box_loss, box_loss_and_grad
-from smoothciou_kernels.core.backends import verify as proof
+from smoothciou_kernels.core.backends import verify
 from smoothciou_kernels.core.options import BOX_FORMATS
 
+from ..codegen.random_formulas import random_formula
 from ..helpers import FORMULAS
-from ..kinds.random_formulas import random_formula
 from ..rigs.cuda import compile_for
 
 
@@ -40,7 +40,7 @@ def main(target):
     check("everything", with_everything, 3)
     check("float64", partial(box_loss_and_grad, boxes[:9].double(), boxes[:9], box_format="xywh", kind="ciou"), 1)
     if target == "sm_120":
-        proof.prove = lambda *_: True  # nothing runs here
+        verify.prove = lambda *_: True  # nothing runs here
         chain = lambda pair: pair.dx1.abs() + pair.dx2.abs() + pair.dy1.abs() + pair.dy2.abs()  # noqa: E731
         for kind in (chain, *map(random_formula, range(5))):
             assert compile_for(

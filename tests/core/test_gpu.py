@@ -9,8 +9,8 @@ from torch.testing import assert_close
 from smoothciou_kernels import box_loss_and_grad
 from smoothciou_kernels.core import backends as kernels
 
-from .helpers import VALUE_TOLERANCE, assert_matches, differentiate, oracle, pairs, shortest_side
-from .routes import CUDA, GPU, only_routes
+from ..helpers import VALUE_TOLERANCE, assert_matches, differentiate, oracle, pairs, shortest_side
+from ..routes import CUDA, GPU, only_routes
 
 pytestmark = only_routes(*GPU)
 SIZES = [2000, 50_000]
@@ -82,7 +82,7 @@ def test_the_first_call_may_come_under_capture_or_with_syncs_forbidden(route, un
         proven = route.loss(pred, target)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(captured, proven) and kernels.choose(route.backend, pred.device).is_proven
+    assert torch.equal(captured, proven) and kernels.choose(route.backend, pred.device).is_verified
 
 
 def test_more_rows_than_one_round_of_blocks(route, monkeypatch):

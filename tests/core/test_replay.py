@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from smoothciou_kernels import box_loss
 from smoothciou_kernels.detection import Head, Labels, detection_loss
 
-from .helpers import pairs
+from ..helpers import pairs
 
 pytestmark = pytest.mark.gpu
 loss = partial(box_loss, box_format="xyxy", backend="triton")

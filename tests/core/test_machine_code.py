@@ -40,7 +40,7 @@ def plain(dtype=torch.float32, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kind_and_format_compiles_without_spills(emulator, target):
-    assert run_python("-m", "tests.rigs.cuda", "tests.compiled.every_kind", target).endswith("all compiled\n")
+    assert run_python("-m", "tests.rigs.cuda", "tests.core.every_kind", target).endswith("all compiled\n")
 
 
 @every_formula

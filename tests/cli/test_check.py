@@ -8,8 +8,8 @@ from smoothciou_kernels.cli import main
 from smoothciou_kernels.core.backends import native
 from smoothciou_kernels.diagnostics import speed
 
-from .helpers import pairs
-from .routes import CPU, CUDA
+from ..helpers import pairs
+from ..routes import CPU, CUDA
 
 
 def test_it_passes_and_times_each_fused_backend(capsys, monkeypatch):

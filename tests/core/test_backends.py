@@ -18,9 +18,9 @@ from smoothciou_kernels.core import backends as kernels
 from smoothciou_kernels.core.backends import native
 from smoothciou_kernels.core.backends.interface import UnusableError
 
-from .helpers import differentiate, pairs, run_python
-from .rigs.builds import ROOT
-from .routes import CPU, CUDA
+from ..helpers import differentiate, pairs, run_python
+from ..rigs.builds import ROOT
+from ..routes import CPU, CUDA
 
 loss = partial(box_loss, box_format="xyxy")
 

@@ -10,7 +10,8 @@ from bench import eager
 from smoothciou_kernels import SmoothCIoULoss, box_loss_and_grad
 from smoothciou_kernels.core.options import BOX_FORMATS, REDUCTIONS
 
-from .helpers import (
+from ..core.ways import every_way_and_formula, planned
+from ..helpers import (
     FORMULAS,
     VALUE_TOLERANCE,
     assert_matches,
@@ -21,8 +22,7 @@ from .helpers import (
     pairs,
     shortest_side,
 )
-from .routes import BACKENDS, GPU, INSTRUCTION_SETS, only_routes
-from .ways import every_way_and_formula, planned
+from ..routes import BACKENDS, GPU, INSTRUCTION_SETS, only_routes
 
 HALF, BF16, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -84,7 +84,7 @@ def test_loss_and_grad_is_outside_autograd(route, reduction):
 
 @pytest.mark.parametrize(("dtype", "tolerances"), [(SINGLE, ()), (DOUBLE, (1e-6, 1e-6))])
 def test_the_original_eager_loss_gives_the_same_numbers(route, dtype, tolerances):
-    golden = torch.from_numpy(np.loadtxt(Path(__file__).with_name("data") / "golden.csv", delimiter=",", skiprows=1))
+    golden = torch.from_numpy(np.loadtxt(Path(__file__).parents[1] / "data" / "golden.csv", delimiter=",", skiprows=1))
     pred, target, value, grad = golden.split([4, 4, 1, 4], 1)
     module = SmoothCIoULoss(reduction="none", backend=route.backend)
     found = differentiate(module, route.tensor(pred, dtype), route.tensor(target, dtype))
@@ -94,7 +94,7 @@ def test_the_original_eager_loss_gives_the_same_numbers(route, dtype, tolerances
 def golden_kinds():
     """The authors' own results, by kind and settings."""
     groups = {}
-    with (Path(__file__).with_name("data") / "golden-kinds.csv").open(newline="") as file:
+    with (Path(__file__).parents[1] / "data" / "golden-kinds.csv").open(newline="") as file:
         for kind, setting, *numbers in list(csv.reader(file))[1:]:
             groups.setdefault((kind, setting), []).append(list(map(float, numbers)))
     return [pytest.param(*key, rows, id=" ".join(key)) for key, rows in groups.items()]

@@ -8,8 +8,8 @@ import torch
 from smoothciou_kernels import SmoothCIoULoss, box_loss, box_loss_and_grad, kinds
 from smoothciou_kernels.core.backends import native
 
-from .helpers import differentiate, pairs
-from .routes import GPU, only_routes
+from ..helpers import differentiate, pairs
+from ..routes import GPU, only_routes
 
 BOXES = torch.ones(3, 4)
 

@@ -9,7 +9,7 @@ from bench.boxes import as_format
 from smoothciou_kernels import kinds
 from smoothciou_kernels.core.options import BOX_FORMATS
 
-from .helpers import VALUE_TOLERANCE, assert_matches, assert_within, differentiate, every_formula, shortest_side
+from ..helpers import VALUE_TOLERANCE, assert_matches, assert_within, differentiate, every_formula, shortest_side
 
 SIZES = torch.tensor([0, 1e-38, 1e-20, 1e-12, 1e-8, 1e-4, 1, 3, 1e4, 1e9])
 

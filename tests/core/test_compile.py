@@ -14,8 +14,8 @@ from smoothciou_kernels import BoxLoss, SmoothCIoULoss, box_loss, box_loss_and_g
 from smoothciou_kernels.core import backends as kernels
 from smoothciou_kernels.core.backends import reference
 
-from .helpers import differentiate, pairs
-from .routes import BACKENDS, CPU, FUSED, GPU, only_routes
+from ..helpers import differentiate, pairs
+from ..routes import BACKENDS, CPU, FUSED, GPU, only_routes
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import torch
 from bench import scenes
 from smoothciou_kernels.core.backends.interface import FailedError
 from smoothciou_kernels.detection import Labels, Terms, describe_backend, detection_loss
-from smoothciou_kernels.detection.dense import verify as proof
+from smoothciou_kernels.detection.dense import verify
 
 from ..helpers import run_python
 from ..routes import CUDA
@@ -30,7 +30,7 @@ def losses(backend="auto"):
 @pytest.fixture
 def unproven(emulator, monkeypatch):
     losses()
-    monkeypatch.setattr(proof, "_outcomes", {})
+    monkeypatch.setattr(verify, "_outcomes", {})
     return emulator
 
 
@@ -79,7 +79,7 @@ def test_the_proof_passes_under_any_mode_and_leaves_the_random_numbers_alone(unp
 
 def test_a_first_call_under_a_compiler_works(unproven):
     assert_close_to_largest(torch.compile(lambda: 2 * losses(), backend="eager")(), 2 * losses("reference"))
-    assert list(proof._outcomes.values()) == [{torch.float32: proof._triton_form()}]
+    assert list(verify._outcomes.values()) == [{torch.float32: verify._triton_form()}]
 
 
 def test_under_graph_capture_the_proof_waits_for_a_later_call(unproven):
@@ -88,6 +88,6 @@ def test_under_graph_capture_the_proof_waits_for_a_later_call(unproven):
         captured = losses()
     graph.replay()
     assert_close_to_largest(captured, losses("reference"))
-    assert unproven.launches - before == 6 and not proof._outcomes
+    assert unproven.launches - before == 6 and not verify._outcomes
     losses()
-    assert proof._outcomes
+    assert verify._outcomes

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from .helpers import SANITIZED_FORMULAS, run_python
-from .rigs import builds
+from ..helpers import SANITIZED_FORMULAS, run_python
+from ..rigs import builds
 
 pytestmark = [
     pytest.mark.slow,
@@ -41,7 +41,7 @@ def test_random_layouts_stay_in_bounds(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    output = run_python("-m", "pytest", "-q", "-s", "tests/test_layouts.py", "-k", "portable or scalar", env=env)
+    output = run_python("-m", "pytest", "-q", "-s", "tests/core/test_layouts.py", "-k", "portable or scalar", env=env)
     assert " passed" in output and "skipped" not in output
 
 

@@ -11,8 +11,8 @@ from bench.measure import memory
 from smoothciou_kernels import box_loss_and_grad
 from smoothciou_kernels.core.options import BOX_FORMATS
 
-from .helpers import assert_within, differentiate, pairs
-from .routes import GPU, only_routes
+from ..helpers import assert_within, differentiate, pairs
+from ..routes import GPU, only_routes
 from .ways import every_way, every_way_and_formula, planned
 
 A_PRED, A_TARGET = [0, 0, 4, 2], [1, 1, 3, 5]

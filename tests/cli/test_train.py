@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from .helpers import TINY, as_words
+from ..yolo.helpers import TINY, as_words
 
 pytest.importorskip("ultralytics")
 from ultralytics import YOLO
