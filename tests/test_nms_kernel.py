@@ -1,7 +1,6 @@
 """Soft-NMS on a GPU, beside the PyTorch code on a CPU."""
 
 import math
-import sys
 
 import pytest
 import torch
@@ -102,10 +101,11 @@ def test_a_wrong_kernel_is_left_with_a_warning(monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
-def test_it_compiles_without_spills(target):
+def test_it_compiles_without_spills(emulator, target):
     from bench.machine_code import spilled_bytes
 
-    rig = sys.modules.get("tests.rigs.cuda") or pytest.skip("needs the stand-in GPU")
+    from .rigs import cuda as rig
+
     boxes, scores = (part.cuda() for part in crowd(1, 3))
 
     def work():
