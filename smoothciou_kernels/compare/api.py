@@ -1,4 +1,4 @@
-"""A whole study in one call."""
+"""The `compare` function, which runs a whole study."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -29,21 +29,41 @@ def compare(
     imports: str | ModuleType | Iterable[str | ModuleType] = (),
     **training: Any,
 ) -> dict[str, Any]:
-    """Trains what is missing of a study, writes its report, and returns the figures that report.json holds.
+    """Trains one YOLO model with several losses and seeds, and reports whether their AP differs.
+
+    Each loss is an "arm" of the study, and is trained once for each seed. You can call this again with the same
+    `project`: finished runs are kept, an interrupted run resumes, and you may add losses or seeds.
 
     Args:
-        model, data: the files, as `yolo train` takes them.
-        losses: the arms, with the baseline first; a dict's keys name them. Each is text such as "stock" or
-            "ciou,box=10", your own function, or a dict such as {"kind": "nwd", "constant": 20, "box": 10}.
-        seeds: how many runs each arm gets.
-        project: the study's folder.
-        imports: modules, or their names, with your own layers and kinds.
-        training: for `yolo train`, and `backend` and `scope` for every loss.
+        model: A detect, segment or pose model, as `yolo train` takes it, such as "yolo11n.pt".
+        data: The data set's .yaml file. The images must already be on disk.
+        losses: Two or more losses. The first is the baseline. Each one is text, such as "stock" (Ultralytics' own
+            loss), "siou" or "nwd,constant=20,box=10"; a dict, such as {"kind": "nwd", "constant": 20, "box": 10}; or
+            your own function. Pass a dict of losses to name them. If you pass a list, the names are generated.
+        seeds: The number of runs for each arm. A confidence interval needs at least two.
+        project: The folder for the runs and the report.
+        imports: Modules, or their names, that define your own layers and kinds.
+        **training: Arguments of `yolo train` for every run, such as `epochs` or `imgsz`. `split`, `conf`, `iou`,
+            `max_det` and `agnostic_nms` affect only the scoring. `backend` and `scope` apply to every loss.
+
+    Returns:
+        The contents of `<project>/report.json`, which docs/compare.md describes. "answer" is the result in words, and
+        `["slices"][0]["losses"][arm]["AP"]` holds an arm's overall AP. The report to read is `<project>/report.md`.
+
+    Raises:
+        ValueError: If an argument or the data set cannot be used, or if `project` holds runs that were trained
+            differently. This is checked before anything trains.
+
+    Example:
+        >>> from smoothciou_kernels.compare import compare
+        >>> losses = {"baseline": "stock", "small objects": {"kind": "nwd", "constant": 20}}
+        >>> report = compare("yolo11n.pt", "night.yaml", losses, seeds=3, epochs=30)  # doctest: +SKIP
+        >>> print(report["answer"])  # doctest: +SKIP
     """
     modules = import_modules([imports] if isinstance(imports, str | ModuleType) else imports)
     shared = {name: training.pop(name) for name in MACHINERY if name in training}
     if stray := take_loss_options({name: training[name] for name in training if name not in DEFAULT_CFG_DICT}):
-        raise ValueError(f"{', '.join(stray)} belongs to one loss: write loss=ciou loss=lambda_dist=5,eps_shape=0.3")
+        raise ValueError(f"{', '.join(stray)} belongs to one loss: write it there, as in loss=nwd,constant=20")
     arms = make_arms(losses, shared, modules)
     study = Study(Path(project), arms, seeds, {"model": model, "data": data, **training}, Layers.of(modules))
     evaluate = Evaluator(study.scored)

@@ -17,7 +17,7 @@ pytest.importorskip("faster_coco_eval")
 import cv2
 from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
-from matplotlib import font_manager
+from matplotlib import font_manager, rc_context
 from ultralytics import YOLO
 from ultralytics.data.dataset import YOLODataset
 from ultralytics.utils import checks
@@ -25,7 +25,7 @@ from ultralytics.utils import checks
 from smoothciou_kernels.compare import compare
 from smoothciou_kernels.compare.report import plots
 from smoothciou_kernels.compare.scoring import detections
-from smoothciou_kernels.compare.study.data import load_split, warnings_about
+from smoothciou_kernels.compare.study.data import load_split
 
 IMAGE, ARRAY = "data/images/0_*.png", "data/images/0_*.npy"
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
@@ -74,7 +74,7 @@ def test_a_npy_file_counts_exactly_when_training_reads_other_pixels_from_it(writ
     training = YOLODataset("data/images", data={"names": split.names, "channels": 3}, imgsz=64, augment=False)
     np.testing.assert_array_equal(pixels, training.load_image(0)[0])
     np.testing.assert_allclose(split.samples[0].boxes, before.samples[0].boxes * ((1, len(pixels) / 64) * 2))
-    assert (split.arrays_digest() != before.arrays_digest()) == bool(warnings_about({"val": split})) == is_read
+    assert (split.digests()["arrays"] != before.digests()["arrays"]) == any(split.warnings()) == is_read
 
 
 def test_the_model_is_shown_the_npy_file(tmp_path, monkeypatch):
@@ -107,7 +107,7 @@ def test_chinese_names_are_drawn_with_ultralytics_font(names, arm, tmp_path, mon
     monkeypatch.setattr(font_manager.fontManager, "ttflist", list(font_manager.fontManager.ttflist))
     split = load_split({"data": make_data(tmp_path / "data", names=names, images=1)}, "val")
     found = detections.matched(split.samples, [np.array([[5, 5, 30, 30, 0.9, 0]])])
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), rc_context(plots.text_settings([arm, *names])):
         warnings.filterwarnings("error", "Glyph .* missing")
-        plots.plot_images(split, [0], {arm: found}, Path("images.png"))
+        plots.save(plots.images_with_boxes(split, [0], {arm: found}), Path("images.png"))
     assert Path("images.png").read_bytes().startswith(b"\x89PNG")

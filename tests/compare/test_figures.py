@@ -1,5 +1,8 @@
 """A study's scores, intervals and verdicts, without any training."""
 
+import csv
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,12 +12,12 @@ from PIL import Image
 pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")
 from smoothciou_kernels import kinds
-from smoothciou_kernels.compare.report import figures as diagnostics
-from smoothciou_kernels.compare.report.tables import as_text
+from smoothciou_kernels.compare.report import figures
+from smoothciou_kernels.compare.report.tables import as_text, write_csv
 from smoothciou_kernels.compare.scoring import verdicts
 from smoothciou_kernels.compare.scoring.detections import matched, prediction_options
 from smoothciou_kernels.compare.scoring.metrics import METRICS, Scorer
-from smoothciou_kernels.compare.scoring.statistics import detectable, seeds_needed, spread, summary
+from smoothciou_kernels.compare.scoring.statistics import detectable, seeds_needed, summary
 from smoothciou_kernels.compare.study.data import Sample, Split
 from smoothciou_kernels.yolo.options import LossSettings
 
@@ -46,6 +49,17 @@ def test_scores_of_a_scene_worked_out_by_hand():
     assert [nothing[metric] for metric in METRICS] == [0, 0, 0, 0, None]
 
 
+def test_a_box_on_an_object_of_another_class_is_off_target():
+    row = scores([sample([0, 0, 10, 10])], [np.array([[0, 0, 10, 10, 0.9, 1]])], ("bar", "post"))["all"]
+    assert (row["AP"], row["offset rate"]) == (0, 100)
+
+
+def test_an_object_on_the_edge_between_two_slices_is_in_the_upper_one_only():
+    scorer = Scorer([sample([0, 0, 64, 16], [0, 0, 20, 10])], {0: "bar"}, [0.1])
+    counts = {part.name: objects for part, objects in scorer.slices if part.by in ("size", "aspect ratio")}
+    assert counts == {"small": 1, "medium": 1, "2 to 3": 1, "3 and over": 1}
+
+
 def test_a_perfect_detector_scores_100_in_a_crowd():
     grid = [[20 * (at % 30), 20 * (at // 30), 20 * (at % 30) + 10, 20 * (at // 30) + 10] for at in range(450)]
     samples = [sample(*grid[:count]) for count in (148, 219, 277, 450)]
@@ -69,7 +83,7 @@ def test_every_kind_has_its_gradients_shown(kind):
     found = matched(samples, [np.array([[13, 11, 50, 32, 0.9, 0]])] * 2)
     loss = LossSettings(kind, contrast_below=0.15, otherwise="giou")
     run = SimpleNamespace(arguments={"imgsz": 320}, arm=SimpleNamespace(loss=loss))
-    shown = diagnostics.histograms(run, [found], samples, [0.1, 0.1])
+    shown = figures.histograms(run, [found], samples, [0.1, 0.1])
     assert shown["shape error"]["median_size"] == pytest.approx(-np.log(37 / 21 / 2))
     assert sum(shown["gradient y"]["counts"]) == 2 and 0 < shown["gradient y"]["median_size"] < 10
 
@@ -111,28 +125,50 @@ def test_the_difference_that_could_be_shown_and_the_seeds_needed_hold_in_simulat
     assert detectable(sd, needed, 3) <= 1 < detectable(sd, needed - 1, 3)
 
 
-def answer(equal=True, **arms):
-    baseline, *others = arms
-    figures = {baseline: spread(arms[baseline])}
-    for name in others:
-        figure = figures[name] = summary(arms[name], arms[baseline], len(others))
-        figure["verdict"] = verdicts.withheld(figure, figures[baseline], equal) or figure["verdict"]
-    seeds = len(arms[baseline])
-    return verdicts.answer(baseline, figures, seeds, verdicts.sensitivity({n: figures[n] for n in others}, seeds))
+def verdict(baseline, *arms, unequal=()):
+    return verdicts.judge(dict(enumerate((baseline, *arms))), unequal)[1]["verdict"]
 
 
-def test_the_answer_says_what_the_figures_allow():
-    base, better, same = [30, 31, 32], [33, 34.1, 34.9], [30.5, 30.5, 32]
-    assert answer(a=base, b=better, c=same) == (
-        "Against a (31.0 AP), over 3 seeds, AP is clearly higher with b (+3.0); no other arm differs clearly."
+def test_a_verdict_is_withheld_only_if_both_arms_have_learned_too_little():
+    low, also_low, trained = [1.0, 1.1, 1.2], [1.5, 1.61, 1.7], [30, 31, 32]
+    assert verdict(low, also_low) == verdicts.TOO_LOW
+    assert (verdict(low, trained), verdict(trained, low)) == ("higher", "lower")
+
+
+def test_a_verdict_allows_for_the_number_of_arms_and_for_unequal_training():
+    baseline, better = [10.0, 20.0, 30.0], [11.0, 22.0, 31.5]
+    assert verdict(baseline, better) == "higher"
+    assert verdict(baseline, better, baseline) == "no clear difference"
+    assert verdict(baseline, better, unequal=[1]) == verdicts.UNEQUAL
+
+
+def answer(unequal=(), **arms):
+    return verdicts.answer(verdicts.judge(arms, unequal), len(arms["base"]))
+
+
+def test_the_answer_gives_the_figures_that_matter():
+    base, better, worse, same = [30, 31, 32], [33, 34.1, 34.9], [28, 29.1, 29.9], [30.5, 30.5, 32]
+    text = answer(base=base, better=better, worse=worse, same=same)
+    assert re.search(r"31\.0.*higher.*better \(\+3\.0\).*lower.*worse \(-2\.0\)", text) and "same" not in text
+    assert re.search(r"1\.6 AP.* 5 seeds", answer(base=base, same=same))
+    text = answer(["better"], base=base, better=better)
+    assert "unequal" in text and "higher" not in text
+    assert "1.6" in answer(base=[1.0, 1.1, 1.2], other=[1.5, 1.61, 1.7])
+    assert "more seeds" in answer(base=[30], other=[40])
+
+
+def test_each_row_of_the_spreadsheet_has_its_own_seeds_figures():
+    figures = {metric: {"by_seed": [10, 20]} for metric in METRICS} | {"detections": [1, 2]}
+    run = dict.fromkeys(("resumed", "epochs", "batch", "seconds", "cpu_seconds", "peak_bytes"), 0)
+    whole = {"by": "all", "objects": 3, "losses": {"a": figures}}
+    write_csv(
+        {"seeds": 2, "slices": [whole], "soft_nms": {"a": figures}, "arms": {"a": {"runs": [run] * 2}}}, Path("a")
     )
-    assert answer(a=base, c=same) == (
-        "No arm differs clearly from a (31.0 AP). These 3 seeds could have shown a difference of about 1.6 AP; "
-        "one point would need 5 seeds."
-    )
-    assert "no verdict is given on b" in answer(equal=False, a=base, b=better)
-    assert answer(a=[1.0, 1.1, 1.2], b=[1.5, 1.61, 1.7]).startswith("No arm has learned enough")
-    assert answer(a=[30], b=[40]).startswith("One seed cannot show")
+    rows = csv.DictReader(Path("a").read_text(encoding="utf-8-sig").splitlines())
+    assert [(row["AP"], row["Soft-NMS AP"], row["detections"]) for row in rows] == [
+        ("10", "10", "1"),
+        ("20", "20", "2"),
+    ]
 
 
 def test_names_stay_text_in_a_spreadsheet():

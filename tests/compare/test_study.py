@@ -26,9 +26,8 @@ from ultralytics.nn import tasks
 
 from smoothciou_kernels import cli
 from smoothciou_kernels.compare import api, compare
-from smoothciou_kernels.compare.report import plots
-from smoothciou_kernels.compare.scoring import detections, evaluation
-from smoothciou_kernels.compare.study import runs
+from smoothciou_kernels.compare.scoring import detections, evaluation, verdicts
+from smoothciou_kernels.compare.study import meter, runs
 from smoothciou_kernels.compare.study.arms import make_arms
 from smoothciou_kernels.compare.study.data import load_split
 from smoothciou_kernels.compare.study.models import Layers
@@ -111,8 +110,7 @@ def own_data(interrupted, tmp_path):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    for name in ("plot_figures", "plot_images"):
-        monkeypatch.setattr(plots, name, lambda *_: None)
+    monkeypatch.setattr("smoothciou_kernels.compare.report.report.write_plots", lambda *_: None)
 
 
 def as_release_wrote_it(data):
@@ -162,13 +160,15 @@ def test_a_study_goes_on_after_a_kill_and_reports(words, log, capsys):
     for arm in report["arms"].values():
         assert all(run["seconds"] > 0 and 1e5 < run["peak_bytes"] < 1e8 for run in arm["runs"])
     assert text.split("\n\n")[1] == report["answer"] and report["answer"] in capsys.readouterr().out
-    assert report["answer"].startswith("No arm has learned enough") and f"| {SCHEDULED} † | 2 |" in text
+    assert report["slices"][0]["losses"]["ciou"]["AP"]["verdict"] == verdicts.TOO_LOW and f"{SCHEDULED} †" in text
     assert "| 007 | 8 |" in text and r"a\|b \<i\> \$\\x\$ \*c\*" in text and "<br>" not in text
     for plot in ("differences", "precision_recall", "loss_curves", "shape_error", "gradients", "hard_images"):
         assert f"({plot}.png)" in text and Path(f"study/{plot}.png").read_bytes().startswith(b"\x89PNG")
     with Path("study/report.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert len({(row["arm"], row["seed"], row["slice"]) for row in rows}) == len(rows) == 6 * len(report["slices"])
+    ciou = [float(row["seconds"]) for row in rows if (row["arm"], row["slice"]) == ("ciou", "all")]
+    assert ciou == report["arms"]["ciou"]["seconds"]["by_seed"]
     assert {"class 007", f"class {NAMES[1]}", "size small"} <= {row["slice"] for row in rows}
 
 
@@ -195,7 +195,7 @@ def test_a_study_of_the_release_resumes_and_extends(words, interrupted, has_stud
     report, text = report_of()
     assert list(report["arms"]) == ["ciou", SCHEDULED, *["giou"] * has_study_file]
     assert report["arms"]["ciou"]["seconds"]["mean"] > 0 and report["arms"][SCHEDULED]["seconds"]["mean"] is None
-    assert "No record of the files' contents exists for ciou seed 0" in text
+    assert report["arms"]["ciou"]["runs"][0]["adopted"] and re.search("path and date.*ciou seed 0", text)
     assert json.loads(Path("study/study.json").read_text())["format_version"] == report["format_version"] == 2
 
 
@@ -269,6 +269,7 @@ def _foreign(**arguments):
         (_edit_model, "another model file"),
         (lambda _: ["epochs=3"], "with epochs=2"),
         (lambda _: ["cache=ram"], "with cache=False"),
+        (lambda _: ["cache=True"], "with cache=False"),
         (lambda _: _swap_in("stock", "ciou", "run.json", "weights/last.pt"), "loss=stock"),
         (lambda _: _swap_in("stock", "ciou", "weights/last.pt"), "replaced"),
         (lambda _: _swap_in("ciou", SCHEDULED, "weights/last.pt"), "the run has 'ciou'"),
@@ -343,7 +344,7 @@ def test_unequal_training_is_shown(words, no_plots):
     main(words[:-1])
     report, text = report_of()
     assert report["arms"]["ciou"]["runs"][0]["deviations"] == {"batch": 2, "cache": "ram"}
-    assert "batch=2, which is not what was asked: ciou seed 0" in text and "different loader workers" in text
+    assert re.search("batch=2.*ciou seed 0", text) and re.search("workers.*0 for stock seed 0.* 2 for", text)
 
 
 @pytest.mark.slow
@@ -489,17 +490,31 @@ def test_images_that_ultralytics_leaves_out_are_named_and_a_fraction_is_kept_to(
     arguments = {"model": TINY, "data": make_data(tmp_path / "data"), "fraction": [1, 0.5]}
     Path("data/labels/3_*.txt").write_text("0 0,5 0,5 0,2 0,2")
     study = Study(Path("study"), make_arms(api.DEFAULT_LOSSES, {}, []), 1, arguments, Layers({}))
-    assert [text.partition(":")[0] for text in study.warnings] == [
-        "In the train split, 1 of 8 images are left out, such as 3_*.png",
-        "In the val split, 1 of 4 images are left out, such as 3_*.png",
-    ]
+    found = [re.search(r"(\w+) split, (\d) of (\d).* (\S+png)", text).groups() for text in study.warnings]
+    assert found == [("train", "1", "8", "3_*.png"), ("val", "1", "4", "3_*.png")]
 
 
 def test_other_mirrored_keypoints_make_another_data_set(tmp_path):
     data = Path(make_data(tmp_path / "data", "pose"))
-    before = load_split({"data": data, "task": "pose"}, "train").digest()
+    before = load_split({"data": data, "task": "pose"}, "train").digests()
     data.write_text(json.dumps(json.loads(data.read_text()) | {"flip_idx": [0]}))
-    assert load_split({"data": data, "task": "pose"}, "train").digest() != before
+    assert load_split({"data": data, "task": "pose"}, "train").digests() != before
+
+
+@pytest.mark.parametrize("stored", [{"format_version": 2}, {"format_version": 1, "training": {"epochs": "("}}])
+def test_a_damaged_study_file_is_named(words, stored):
+    Path("study/study.json").write_text(json.dumps(stored))
+    with pytest.raises(SystemExit, match=r"study\.json is damaged"):
+        main(words)
+
+
+def test_the_costs_of_a_resumed_run_cover_all_its_sittings(interrupted):
+    folder = interrupted.project / "ciou/seed0"
+    saved, record = torch.load(folder / "weights/last.pt", weights_only=False), meter.read_run_record(folder)
+    first = record["sittings"][0] | {"to_epoch": 1, "seconds": 3, "peak_bytes": 900}
+    second = record["sittings"][0] | {"from_epoch": 1, "seconds": 4, "peak_bytes": 500}
+    facts = meter.conditions(saved, record | {"sittings": [first, second]})
+    assert (facts["seconds"], facts["peak_bytes"], facts["deviations"]) == (7, 900, {})
 
 
 def test_help_lists_the_commands_own_arguments(capsys):
@@ -529,7 +544,7 @@ def test_a_second_process_cannot_change_the_training_before_a_checkpoint_exists(
 
     study(9)
     run = study(2).runs[0]  # nothing has started, so this is allowed
-    with FileLock(run.lock), pytest.raises(ValueError, match="holds runs with epochs=2"):
+    with FileLock(run.lock), pytest.raises(ValueError, match="with epochs=2"):
         study(50)
 
 

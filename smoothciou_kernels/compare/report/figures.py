@@ -1,4 +1,4 @@
-"""The figures behind the report's plots. All are taken after training, from its logs and the final weights."""
+"""Computes the numbers that the report's plots show, from the training logs and the final detections."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ HARD_IMAGES = 4
 
 
 def loss_curves(log: dict[str, list[Any]]) -> dict[str, dict[str, float]]:
-    """Each loss of a checkpoint's log, by epoch. Ultralytics logs 0 for a validation that it skipped."""
+    """Each loss term in a checkpoint's log, by epoch. A 0 is left out: it marks a skipped validation."""
     curves: dict[str, dict[str, float]] = {}
     for name, values in log.items():
         for epoch, value in zip(log["epoch"], values, strict=True):
@@ -30,7 +30,7 @@ def loss_curves(log: dict[str, list[Any]]) -> dict[str, dict[str, float]]:
 
 
 def _hits(found: Detections, scales: np.ndarray) -> tuple[torch.Tensor, ...]:
-    """The detections that meet an object and those objects, as cxcywh in the network's pixels, and their images."""
+    """Returns the on-target detections, their objects (both cxcywh, in the network's pixels) and their images."""
     image = found.image[found.on_target]
     pred, target = (
         np.hstack(((boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2])) * scales[image, None]
@@ -53,7 +53,7 @@ def _gradients(
 
 
 def _histogram(values: torch.Tensor, edges: np.ndarray) -> dict[str, Any]:
-    """The outer bins take what lies beyond them."""
+    """Values outside the edges are counted in the first or the last bin."""
     counts = np.histogram(values.numpy().clip(edges[0], edges[-1]), edges)[0]
     median = values.abs().median().item() if len(values) else None
     return {"edges": edges.tolist(), "counts": counts.tolist(), "median_size": median}
@@ -62,7 +62,7 @@ def _histogram(values: torch.Tensor, edges: np.ndarray) -> dict[str, Any]:
 def histograms(
     run: Run, seeds: list[Detections], samples: list[Sample], contrasts: list[float]
 ) -> dict[str, dict[str, Any]]:
-    """The error in ln(w/h), and the size of the last epoch's gradient times the object's size, over all seeds."""
+    """Histograms over all seeds: the error in ln(w/h), and the loss's absolute gradient times the object's size."""
     size = int(np.max(run.arguments.get("imgsz", DEFAULTS["imgsz"])))
     scales = size / np.array([max(sample.shape) for sample in samples])
     pred, target, image = (torch.cat(parts) for parts in zip(*(_hits(found, scales) for found in seeds), strict=True))
@@ -78,7 +78,7 @@ def histograms(
 
 
 def hard_images(samples: list[Sample], models: list[Detections]) -> list[int]:
-    """Where the models together fall furthest short: an object not found, a stray box and 1 - IoU each count."""
+    """The images with the largest error over all models. A missed object or extra box counts 1, a hit 1 - IoU."""
     objects, shortfall = np.array([len(sample.boxes) for sample in samples]), np.zeros(len(samples))
     for found in models:
         image, iou = found.image[found.confident], found.best_iou[found.confident]

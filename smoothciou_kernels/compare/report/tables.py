@@ -1,4 +1,4 @@
-"""The report as a table with a row for each arm, seed and slice."""
+"""Writes report.csv, which has a row for each arm, seed and slice."""
 
 import csv
 import re
@@ -8,7 +8,7 @@ from typing import Any
 from ..scoring.metrics import METRICS
 
 _OF_THE_RUN = ("resumed", "epochs", "batch", "seconds", "cpu_seconds", "peak_bytes")
-# All that does not start with a letter may be read as a formula or a number, and these as a truth value or a date.
+# What a spreadsheet may take for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.I)
 
 
@@ -31,10 +31,10 @@ def _row(report: dict[str, Any], arm: str, seed: int, part: dict[str, Any]) -> d
     }
 
 
-def write(report: dict[str, Any], path: Path) -> None:
+def write_csv(report: dict[str, Any], path: Path) -> None:
     seeds, slices = range(report["seeds"]), report["slices"]
     rows = [_row(report, arm, seed, part) for arm in report["arms"] for seed in seeds for part in slices]
-    with path.open("w", newline="", encoding="utf-8-sig") as file:  # Excel needs the mark to read UTF-8
+    with path.open("w", newline="", encoding="utf-8-sig") as file:  # Excel needs the BOM to read UTF-8
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)

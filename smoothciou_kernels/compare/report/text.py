@@ -1,4 +1,4 @@
-"""The report as text, from the figures that report.json holds."""
+"""Writes report.md from the contents of report.json."""
 
 import re
 from collections import defaultdict
@@ -8,34 +8,44 @@ from typing import Any
 
 from ..scoring.detections import CONFIDENT, OFFSET_IOU
 from ..scoring.metrics import METRICS
-from ..scoring.statistics import HIGHER, LOWER
+from ..scoring.statistics import HIGHER, LOWER, spread
 
 _SLICINGS = {
-    "size": "COCO's ranges of a box's area in the image's own pixels: small is under 32², large from 96².",
+    "size": "These are COCO's sizes, in the image's own pixels: small is under 32², and large is 96² or more.",
     "class": "",
-    "aspect ratio": "Long side over short side.",
-    "contrast": "Thirds of the images, by the standard deviation of their grey level (0 to 1).",
+    "aspect ratio": "The aspect ratio is a box's long side divided by its short side.",
+    "contrast": "The images are split into thirds by the standard deviation of their grey level (0 to 1).",
 }
-_CONDITIONS = {"workers": "loader workers, which change the samples", "device": "devices", "ultralytics": "Ultralytics"}
+_CONDITIONS = {
+    "workers": "numbers of loader workers, which changes the augmentation",
+    "device": "devices",
+    "ultralytics": "versions of Ultralytics",
+}
+_PLOTS = {
+    "loss_curves": ("Loss curves", "Each line is one run. Box losses differ in scale, so compare only their shapes."),
+    "shape_error": ("Shape error", "The error in aspect ratio of the confident detections that overlap an object."),
+    "gradients": ("Box gradients", "The gradient of each arm's own loss at those detections, for x, y, w and h."),
+    "hard_images": ("Hard images", "The images with the most errors: their labels, and the first seed's detections."),
+}
 
 
 def literal(text: object) -> str:
-    """Whatever a name holds, Markdown shows it as it is."""
+    """Escapes text so that Markdown shows it exactly as it is."""
     return re.sub(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", re.sub(r"[\r\n]+", " ", str(text)))
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _level(figure: dict[str, Any], seeds: int) -> str:
+def _mean_and_sd(figure: dict[str, Any], seeds: int, sign: str = "") -> str:
     if figure["mean"] is None:
         return "none"
-    text = f"{figure['mean']:.1f}" + ("" if figure["sd"] is None else f" ± {figure['sd']:.1f}")
+    text = f"{figure['mean']:{sign}.1f}" + ("" if figure["sd"] is None else f" ± {figure['sd']:.1f}")
     return text if figure["seeds"] == seeds else f"{text} ({figure['seeds']} of {seeds} seeds)"
 
 
@@ -67,9 +77,9 @@ def _main_table(report: dict[str, Any]) -> str:
         verdict = figure.get("verdict", "baseline")
         rows.append(
             [
-                literal(name) + " †" * any(run["resumed"] for run in arm["runs"]),
+                f"{literal(name)} †" if any(run["resumed"] for run in arm["runs"]) else literal(name),
                 str(figure["seeds"]),
-                _level(figure, report["seeds"]),
+                _mean_and_sd(figure, report["seeds"]),
                 _difference(figure),
                 f"**{verdict}**" if verdict in (HIGHER, LOWER) else verdict,
                 *(_duration(arm[cost]) for cost in times),
@@ -80,13 +90,13 @@ def _main_table(report: dict[str, Any]) -> str:
 
 
 def _notes(report: dict[str, Any]) -> str:
-    """Whatever set one run's training apart from another's."""
+    """Lists the warnings about the data, and every way in which some runs were trained differently."""
     runs = {f"{name} seed {seed}": run for name, arm in report["arms"].items() for seed, run in enumerate(arm["runs"])}
     notes = list(report["warnings"])
     if resumed := [name for name, run in runs.items() if run["resumed"]]:
         notes.append(
-            f"† Resumed after an interruption: {'; '.join(resumed)}. Such a run sees other batches, and can end a "
-            "point of AP away. Delete its folder to train it again in one go."
+            f"† Resumed after an interruption: {'; '.join(resumed)}. A resumed run sees different batches, which can "
+            "change its AP by about a point. To train it again without a break, delete its folder."
         )
     unplanned = defaultdict(list)
     for name, run in runs.items():
@@ -105,7 +115,7 @@ def _notes(report: dict[str, Any]) -> str:
             listed = "".join(f"{value} for {'; '.join(groups[value])}, " for value in fewer)
             notes.append(f"The runs had different {title}: {listed}and {most} for the rest.")
     if adopted := [name for name, run in runs.items() if run["adopted"]]:
-        notes.append(f"No record of the files' contents exists for {'; '.join(adopted)}: only paths and dates agree.")
+        notes.append(f"The data and model files were checked only by path and date for: {'; '.join(adopted)}.")
     return "\n".join(f"- {literal(note)}" for note in notes)
 
 
@@ -115,7 +125,11 @@ def _detections(figures: dict[str, Any]) -> str:
 
 def _other_measures(report: dict[str, Any]) -> str:
     rows = (
-        [literal(name), *(_level(figures[metric], report["seeds"]) for metric in METRICS[1:]), _detections(figures)]
+        [
+            literal(name),
+            *(_mean_and_sd(figures[metric], report["seeds"]) for metric in METRICS[1:]),
+            _detections(figures),
+        ]
         for name, figures in report["slices"][0]["losses"].items()
     )
     return _table(["arm", *METRICS[1:], "confident detections"], rows)
@@ -124,12 +138,10 @@ def _other_measures(report: dict[str, Any]) -> str:
 def _slice_table(report: dict[str, Any], by: str, metric: str) -> str:
     def cell(figures: dict[str, Any]) -> str:
         figure = figures[metric]
-        if "difference" not in figure or figure["difference"] is None:
-            text = _level(figure, report["seeds"]) if "difference" not in figure else "none"
+        if "difference" in figure:
+            text = _mean_and_sd(spread(figure["differences"]), report["seeds"], sign="+")
         else:
-            gaps = {"mean": figure["difference"], "sd": figure["difference_sd"]}
-            paired = sum(gap is not None for gap in figure["differences"])
-            text = "+" * (figure["difference"] >= 0) + _level(gaps | {"seeds": paired}, report["seeds"])
+            text = _mean_and_sd(figure, report["seeds"])
         return f"{text} of {_detections(figures)}" if metric == "offset rate" else text
 
     parts = (part for part in report["slices"] if part["by"] == by)
@@ -140,7 +152,7 @@ def _slice_table(report: dict[str, Any], by: str, metric: str) -> str:
 def _slices(report: dict[str, Any]) -> Iterable[str]:
     for by, note in _SLICINGS.items():
         yield from (f"### By {by}", note, _slice_table(report, by, "AP"))
-        yield f"<details><summary>{', '.join(METRICS[1:])} (of so many detections)</summary>"
+        yield f"<details><summary>{', '.join(METRICS[1:])} (with the number of detections)</summary>"
         yield from (*(_slice_table(report, by, metric) for metric in METRICS[1:]), "</details>")
 
 
@@ -157,57 +169,53 @@ def _method(report: dict[str, Any]) -> Iterable[str]:
         values = (run[condition] for arm in report["arms"].values() for run in arm["runs"])
         return literal(", ".join(dict.fromkeys(filter(None, values))))
 
-    def words(arguments: dict[str, str]) -> str:
+    def listed(arguments: dict[str, str]) -> str:
         return literal(" ".join(f"{name}={value}" for name, value in arguments.items()))
 
-    devices = seen("device")
+    devices = f" on {seen('device')}" if seen("device") else ""
     yield (
-        f"Each arm trained with {counted(report['seeds'], 'seed')} and {words(report['training'])}, in Ultralytics "
-        f"{seen('ultralytics')}{' on ' * bool(devices)}{devices}. The last epoch's weights are scored on their boxes. "
-        "AP and recall are COCO's, over IoU 0.5 to 0.95, without its limit of 100 detections."
+        f"Each arm trained with {counted(report['seeds'], 'seed')} and {listed(report['training'])}, in Ultralytics "
+        f"{seen('ultralytics')}{devices}. The boxes that the last epoch's weights predict are scored. AP and recall "
+        "are COCO's, averaged over IoU 0.5 to 0.95, but without COCO's limit of 100 detections for each image."
     )
     if any(name != arm["loss"] or arm["training"] for name, arm in report["arms"].items()):
-        rows = ([literal(name), literal(arm["loss"]), words(arm["training"])] for name, arm in report["arms"].items())
+        rows = ([literal(name), literal(arm["loss"]), listed(arm["training"])] for name, arm in report["arms"].items())
         yield _table(["arm", "loss", "its own arguments"], rows)
 
 
-def render(report: dict[str, Any]) -> str:
+def markdown(report: dict[str, Any]) -> str:
     seeds, baseline, others = counted(report["seeds"], "seed"), literal(report["baseline"]), len(report["arms"]) - 1
-    objects = f"{report['slices'][0]['objects']:,} objects"
-    memory = "that of the first step's tensors on a CPU" if _on_cpu(report) else "what torch allocated on one GPU"
+    memory = "the tensors of the first step took on a CPU" if _on_cpu(report) else "torch allocated on one GPU"
     blocks = [
         "# Box losses compared",
         literal(report["answer"]),
         "![Each arm's difference in AP, with its interval](differences.png)",
         _main_table(report),
-        f"AP is in percent, on {objects} in {report['images']:,} images of the {report['split']} split. A difference "
-        f"is from {baseline}, pairing runs by seed. Its 95% interval allows for {counted(others, 'comparison')}, "
-        "and covers the seeds' luck, not the choice of images. Times are one run's mean, and peak memory is "
-        f"{memory}.",
+        f"An arm is one loss with its settings. AP is in percent, measured on {report['slices'][0]['objects']:,} "
+        f"objects in {report['images']:,} images of the {report['split']} split, and sd is its standard deviation over "
+        f"the seeds. The difference is the arm's AP minus that of {baseline} with the same seed. Its 95% confidence "
+        f"interval, in brackets, is corrected for {counted(others, 'comparison')}. It covers the variation between "
+        f"seeds, but not the choice of images. Times are for one run. Peak memory is the most that {memory}.",
         _notes(report),
         "## Exploratory",
-        "Nothing below has a verdict: among so many figures, some stand out by chance. To test one, run a new study.",
+        "The figures below get no verdict, because among so many some will stand out by chance. If one of them looks "
+        "promising, test it in a new study.",
         "### Other measures",
-        f"Mean ± sd over {seeds}, on {objects}. The offset rate is the share of confident detections (score "
-        f"{CONFIDENT} or more) whose best IoU with an object of their class is under {OFFSET_IOU}: lower is better.",
+        f"Each value is the mean ± sd over {seeds}. A confident detection has a score of {CONFIDENT} or more. The "
+        f"offset rate is the share of those whose IoU with every object of their class is under {OFFSET_IOU}, so lower "
+        "is better.",
         _other_measures(report),
         "![Precision and recall](precision_recall.png)",
-        f"In the slices, {baseline} has its mean ± sd over {seeds}. Each other arm has its difference from that, ± "
-        "the difference's sd. AP is a mean over classes, so a class with few objects in a slice makes it jump. "
-        "report.csv has every seed's figures.",
+        f"The next tables split the objects into slices. For {baseline} they give the mean ± sd over {seeds}. For each "
+        "other arm they give its difference from that, ± the sd of the difference. AP is a mean over classes, so it is "
+        "noisy if a class has few objects in a slice. report.csv has the figures for every seed.",
         *_slices(report),
         "### Soft-NMS",
-        f"What Gaussian Soft-NMS (sigma 0.5) adds to the same weights under NMS, over {seeds} and {objects}, with "
-        "plain 95% intervals.",
+        "How each measure changes when the same weights use Gaussian Soft-NMS (sigma 0.5) instead of NMS. The 95% "
+        "intervals are not corrected for the number of comparisons.",
         _soft_nms(report),
     ]
-    plots = {
-        "loss_curves": ("Loss curves", "One line a run. Different box losses are on different scales."),
-        "shape_error": ("Shape error", "Confident detections that meet an object, over all seeds."),
-        "gradients": ("Box gradients", "Each arm's own loss at those same detections, for centre, width and height."),
-        "hard_images": ("Hard images", "The first seed's confident detections with their scores, over the labels."),
-    }
-    for file, (title, note) in plots.items():
+    for file, (title, note) in _PLOTS.items():
         blocks += [f"### {title}", note, f"![{title}]({file}.png)"]
     blocks += ["## Method", *_method(report)]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -1,1 +1,1 @@
-"""Scores the finished runs, and compares the arms."""
+"""Scores the finished runs, and decides whether the arms differ."""

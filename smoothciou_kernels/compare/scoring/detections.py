@@ -1,4 +1,4 @@
-"""What a finished run detects in the scored images, and how that meets the labels."""
+"""Runs a trained model on the scored images, and pairs each detection with the object that it overlaps most."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,21 +17,14 @@ OFFSET_IOU = 0.3
 
 
 class Detections(NamedTuple):
-    """One row for each detection."""
+    """Arrays with one row for each detection. Boxes are xyxy, in the image's pixels."""
 
     image: np.ndarray
     boxes: np.ndarray
     scores: np.ndarray
     classes: np.ndarray
-    best_iou: np.ndarray  # with an object of its class, or 0
-    best_box: np.ndarray  # that object
-
-    @classmethod
-    def from_lists(cls, columns: list[list[Any]]) -> "Detections":
-        image, boxes, scores, classes, best_iou, best_box = (np.array(column, float) for column in columns)
-        return cls(
-            image.astype(int), boxes.reshape(-1, 4), scores, classes.astype(int), best_iou, best_box.reshape(-1, 4)
-        )
+    best_iou: np.ndarray  # the largest IoU with an object of its class, or 0
+    best_box: np.ndarray  # the box of that object
 
     @property
     def confident(self) -> np.ndarray:
@@ -43,11 +36,11 @@ class Detections(NamedTuple):
 
 
 def matched(samples: list[Sample], found: list[np.ndarray]) -> Detections:
-    """`found` holds each image's rows of xyxy, score and class."""
+    """Pairs detections with objects. `found` has an array for each image, with rows of xyxy, score and class."""
     parts = []
     for image, (sample, rows) in enumerate(zip(samples, found, strict=True)):
         rows = rows.astype(np.float64)
-        classes, objects = rows[:, 5].astype(int), np.vstack((sample.boxes, [0, 0, 1, 1]))  # the last is "none"
+        classes, objects = rows[:, 5].astype(int), np.vstack((sample.boxes, [0, 0, 1, 1]))  # a dummy comes last
         iou = box_iou(torch.from_numpy(rows[:, :4]), torch.from_numpy(objects)).numpy()
         iou = np.where(classes[:, None] == np.append(sample.classes, -1), np.nan_to_num(iou), 0)
         parts.append((np.full(len(rows), image), rows[:, :4], rows[:, 4], classes, iou.max(1), objects[iou.argmax(1)]))
@@ -55,7 +48,7 @@ def matched(samples: list[Sample], found: list[np.ndarray]) -> Detections:
 
 
 def prediction_options(arguments: dict[str, Any], samples: list[Sample]) -> dict[str, Any]:
-    """What decides a model's detections. The limit on their number leaves room for the most crowded image."""
+    """The arguments of `predict`. The default `max_det` leaves room for the most crowded image."""
     crowd = max(len(sample.boxes) for sample in samples)
     names = ("conf", "iou", "max_det", "nms", "agnostic_nms", *(() if arguments.get("single_cls") else ("classes",)))
     given = {name: arguments[name] for name in names if arguments.get(name) is not None}
@@ -69,7 +62,7 @@ def _boxes_only(head: Any, _inputs: Any, output: Any) -> torch.Tensor:
 
 
 def _detector(checkpoint: Path) -> Any:
-    """Without masks or keypoints. Masks would take most of the time, and a box whose mask is empty would be lost."""
+    """Loads a model that predicts only boxes. Masks are slow, and Ultralytics drops a box whose mask is empty."""
     model = YOLO(checkpoint)
     if model.task != "detect":
         model.task = model.overrides["task"] = "detect"
@@ -79,7 +72,7 @@ def _detector(checkpoint: Path) -> Any:
 
 def detect(run: Run, split: Split, options: dict[str, Any], soft: bool) -> Detections:
     model = use_soft_nms(_detector(run.checkpoint)) if soft else _detector(run.checkpoint)
-    options = {name: options[name] for name in options if not (soft and name == "iou")}  # that is NMS's threshold
+    options = {name: options[name] for name in options if not (soft and name == "iou")}  # only NMS has that
     device = run.arguments.get("device")
     if "," in str(device):  # several GPUs trained it, and one is enough here
         device = str(device).strip("[(").split(",")[0]

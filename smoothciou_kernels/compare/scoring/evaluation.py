@@ -1,9 +1,8 @@
-"""Scores a run once, and keeps the result in its folder for as long as nothing that it rests on changes."""
+"""Scores a run, and caches the result in its scores.json until the weights, the data or the settings change."""
 
 from contextlib import suppress
-from functools import cached_property
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -20,28 +19,17 @@ from .metrics import Scorer
 FORMAT_VERSION = 1
 
 
-class Scored(NamedTuple):
-    slices: list[dict[str, Any]]
-    soft_nms: dict[str, Any]
-    confident: Detections
-
-
 class Evaluator:
     def __init__(self, split: Split) -> None:
-        self.split = split
-        self.basis = [split.digest(), __version__, *map(metadata.version, ("ultralytics", "faster_coco_eval"))]
+        self.split, digests = split, split.digests()
+        self.contrasts = [split.contrast(sample.file) for sample in split.samples]
+        self.scorer = Scorer(split.samples, split.names, self.contrasts)
+        self.basis = [digests["data"], __version__, *map(metadata.version, ("ultralytics", "faster_coco_eval"))]
         if any(sample.array for sample in split.samples):
-            self.basis.append(split.arrays_digest())
+            self.basis.append(digests["arrays"])
 
-    @cached_property
-    def contrasts(self) -> list[float]:
-        return [self.split.contrast(sample.file) for sample in self.split.samples]
-
-    @cached_property
-    def scorer(self) -> Scorer:
-        return Scorer(self.split.samples, self.split.names, self.contrasts)
-
-    def __call__(self, run: Run) -> Scored:
+    def __call__(self, run: Run) -> dict[str, Any]:
+        """Returns the metrics of the "slices", the overall ones with "soft_nms", and the "confident" detections."""
         options = prediction_options(run.arguments, self.split.samples)
         labels = {name: run.arguments.get(name) for name in ("classes", "single_cls")}
         key = digest([self.basis, file_digest(run.checkpoint), options, labels])
@@ -53,7 +41,8 @@ class Evaluator:
                 LOGGER.info(f"smoothciou: scoring {run.arm.name}, seed {run.seed}")
                 stored = {"key": key, **self._scores(run, options)}
                 write_versioned(path, FORMAT_VERSION, stored)
-        return Scored(stored["slices"], stored["soft_nms"], Detections.from_lists(stored["confident"]))
+        types: Any = (int, (float, 4), float, int, float, (float, 4))  # of the columns of Detections
+        return stored | {"confident": Detections(*map(np.fromiter, stored["confident"], types))}
 
     def _scores(self, run: Run, options: dict[str, Any]) -> dict[str, Any]:
         found, softened = (detect(run, self.split, options, soft) for soft in (False, True))

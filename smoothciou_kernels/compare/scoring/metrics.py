@@ -1,4 +1,4 @@
-"""AP, recall and the offset rate of one run, overall and by class, size, aspect ratio and contrast."""
+"""Computes one run's AP, recall and offset rate: overall, and by class, size, aspect ratio and contrast."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def _sides(boxes: np.ndarray) -> np.ndarray:
 
 
 def aspect(boxes: np.ndarray) -> np.ndarray:
-    """Long side over short side, rounded so that a 2:1 label does not fall to either side by chance."""
+    """The long side divided by the short side. It is rounded so that a 2:1 label always falls in the same slice."""
     return (_sides(boxes).max(1) / _sides(boxes).min(1)).round(3)
 
 
@@ -33,6 +33,8 @@ def area(boxes: np.ndarray) -> np.ndarray:
 
 
 class Slice(NamedTuple):
+    """A part of the objects: those in these images and classes whose `measure` lies `between` two values."""
+
     by: str
     name: str
     images: tuple[int, ...]
@@ -45,7 +47,7 @@ class Slice(NamedTuple):
         return np.isin(image, self.images) & np.isin(classes, self.classes) & (low <= value) & (value < high)
 
 
-def _cuts(names: dict[int, str], contrasts: list[float]) -> list[Slice]:
+def _all_slices(names: dict[int, str], contrasts: list[float]) -> list[Slice]:
     whole = Slice("all", "all", tuple(range(len(contrasts))), tuple(range(len(names))))
     slices = [whole, *(whole._replace(by="size", name=name, between=span) for name, span in SIZES.items())]
     slices += [whole._replace(by="class", name=str(name), classes=(c,)) for c, name in names.items()]
@@ -66,13 +68,13 @@ class Scorer:
         self.truth: dict[Measure, Any] = {
             by: self._coco(by, image, classes, boxes, np.ones(len(boxes))) for by in (area, aspect)
         }
-        counted = ((part, int(part.holds(image, classes, boxes).sum())) for part in _cuts(names, contrasts))
+        counted = ((part, int(part.holds(image, classes, boxes).sum())) for part in _all_slices(names, contrasts))
         self.slices = [(part, objects) for part, objects in counted if objects]
 
     def _coco(
         self, measure: Measure, image: np.ndarray, classes: np.ndarray, boxes: np.ndarray, scores: np.ndarray
     ) -> Any:
-        # COCO sorts boxes into ranges by their "area", so any other measure takes that place.
+        # COCO can select boxes only by "area", so the aspect ratio is passed under that name too.
         xywh = np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2]))
         columns = {"image_id": image, "category_id": classes, "bbox": xywh, "area": measure(boxes), "score": scores}
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
@@ -81,10 +83,7 @@ class Scorer:
         return COCO({"images": images, "categories": categories, "annotations": annotations})
 
     def score(self, found: Detections, overall_only: bool = False) -> list[dict[str, Any]]:
-        """For each slice the metrics in percent, and how many confident detections the offset rate rests on.
-
-        The first also has the precision at COCO's 101 recalls.
-        """
+        """Returns each slice's metrics, in percent. The first slice also has the precision at COCO's 101 recalls."""
         slices = [part for part, _ in self.slices[: 1 if overall_only else None]]
         measures = {part.measure for part in slices}
         detected = {by: self._coco(by, found.image, found.classes, found.boxes, found.scores) for by in measures}
@@ -102,11 +101,11 @@ class Scorer:
 
 
 def _evaluate(truth: Any, detected: Any, part: Slice, detections: int) -> tuple[np.ndarray, np.ndarray]:
-    """Precision by (IoU, recall, class) and recall by (IoU, class), in percent, for the classes that have objects."""
+    """Returns precision (IoU, recall, class) and recall (IoU, class) in percent, for the classes with objects."""
     evaluator = COCOeval_faster(truth, detected, "bbox", print_function=lambda *_: None)
     settings, (low, high) = evaluator.params, part.between
     settings.imgIds, settings.catIds = list(part.images), list(part.classes)
-    settings.maxDets = [detections + 1]  # COCO's 100 would count a crowd's other objects as missed
+    settings.maxDets = [detections + 1]  # COCO's limit of 100 would miss objects in a crowd
     settings.areaRng, settings.areaRngLbl = [[low, min(high, 1e300) - 1e-6]], ["all"]
     evaluator.evaluate()
     evaluator.accumulate()

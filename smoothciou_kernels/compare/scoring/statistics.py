@@ -1,4 +1,4 @@
-"""Means over seeds, differences with their intervals, and what a number of seeds can show."""
+"""Means over seeds, confidence intervals of differences, and the number of seeds that a difference needs."""
 
 import bisect
 import math
@@ -17,7 +17,7 @@ Values = Sequence[float | None]
 
 
 def _critical(seeds: int, comparisons: int) -> float:
-    """Bonferroni's share of the error rate. Unlike a pooled variance, it holds when one arm is noisier."""
+    """Student's critical t with Bonferroni's correction, which stays valid when one arm is noisier than the rest."""
     return float(stats.t.isf(ERROR_RATE / 2 / comparisons, seeds - 1))
 
 
@@ -32,33 +32,30 @@ def spread(values: Values) -> dict[str, Any]:
 
 
 def summary(values: Values, baseline: Values | None, comparisons: int = 1) -> dict[str, Any]:
-    """Runs of one seed start alike and see the same batches, so the interval is Student's on the pairs.
+    """Returns the mean and deviation of `values`, and their difference from `baseline` with a paired t interval.
 
-    The intervals of `comparisons` such calls all hold at once in 95% of studies.
+    Runs are paired by seed. In 95% of studies, the intervals of all `comparisons` contain their true differences.
     """
     if baseline is None:
         return spread(values)
     gaps = spread([None if a is None or b is None else a - b for a, b in zip(values, baseline, strict=True)])
     gap, sd, seeds = gaps["mean"], gaps["sd"], gaps["seeds"]
     result = spread(values) | {"difference": gap, "difference_sd": sd, "differences": gaps["by_seed"]}
-    if sd is None or sd < 1e-9 * abs(gap):  # equal gaps show nothing of their spread
+    if sd is None or sd < 1e-9 * abs(gap):  # equal differences say nothing about the noise
         return result | {"interval": None, "verdict": TOO_FEW}
-    reach = _critical(seeds, comparisons) * sd / math.sqrt(seeds)
-    verdict = HIGHER if gap > reach else LOWER if gap < -reach else UNCLEAR
-    return result | {"interval": [gap - reach, gap + reach], "verdict": verdict}
-
-
-def _power(difference: float, sd: float, seeds: int, comparisons: int) -> float:
-    return float(stats.nct.sf(_critical(seeds, comparisons), seeds - 1, difference / sd * math.sqrt(seeds)))
+    margin = _critical(seeds, comparisons) * sd / math.sqrt(seeds)
+    verdict = HIGHER if gap > margin else LOWER if gap < -margin else UNCLEAR
+    return result | {"interval": [gap - margin, gap + margin], "verdict": verdict}
 
 
 def detectable(sd: float, seeds: int, comparisons: int) -> float:
-    """The true difference that is called clear in four studies of five. `sd` is that of one seed's difference."""
-    beyond = 4 * (_critical(seeds, comparisons) + 1) * sd / math.sqrt(seeds)
-    return float(optimize.brentq(lambda gap: _power(gap, sd, seeds, comparisons) - POWER, 0, beyond))
+    """The true difference that 80% of studies would call clear. `sd` is the deviation of one seed's difference."""
+    critical = _critical(seeds, comparisons)
+    t = optimize.brentq(lambda shift: stats.nct.sf(critical, seeds - 1, shift) - POWER, 0, 4 * (critical + 1))
+    return float(t * sd / math.sqrt(seeds))
 
 
 def seeds_needed(difference: float, sd: float, comparisons: int) -> int:
-    """The fewest with which that difference is called clear in four studies of five."""
+    """The smallest number of seeds with which 80% of studies would call this true difference clear."""
     counts = range(2, _MOST_SEEDS)
     return 2 + bisect.bisect(counts, False, key=lambda seeds: detectable(sd, seeds, comparisons) <= difference)

@@ -1,1 +1,1 @@
-"""What a study consists of, and the training of its runs."""
+"""Plans and trains a study. A study has several arms (losses), and each arm has one run for each seed."""

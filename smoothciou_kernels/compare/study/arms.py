@@ -1,19 +1,22 @@
-"""An arm of a study: a loss, with the training arguments that it has to itself."""
+"""Reads and checks the arms of a study. An arm is one loss, with any training arguments of its own."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ... import kinds
+from ...core import backends
 from ...yolo.arguments import check_training, pairs, take_loss_options
 from ...yolo.options import MACHINERY, LossSettings
 from .recipe import WEIGHTS
 
 STOCK = "stock"
+# These decide what is scored, so they must be the same for all arms.
+_SAME_FOR_ALL = ("data", "split", "task", "classes", "single_cls")
 
 # "ciou,box=10", a user's own kind, or {"kind": "ciou", "box": 10}.
 Description = str | Callable[..., Any] | Mapping[str, Any]
@@ -30,23 +33,23 @@ class Arm:
         return re.sub(r"[^\w,=+. -]|^[. ]|[. ]$", "_", self.name)
 
 
-def _word(name: str, value: Any, joint: str) -> str:
+def _name_part(name: str, value: Any, separator: str) -> str:
     if name in ("model", *WEIGHTS):
         value = Path(str(value)).name
     items = value if isinstance(value, tuple | list) else (value,)
-    return f"{name}={joint.join(str(item).removesuffix('.0') for item in items)}"
+    return f"{name}={separator.join(str(item).removesuffix('.0') for item in items)}"
 
 
 def loss_name(loss: LossSettings | None) -> str:
-    """The kind, and the settings that are not its defaults."""
+    """The kind and its settings that are not defaults, such as "nwd,constant=20". Stored studies depend on it."""
     if loss is None:
         return STOCK
-    changed = (_word(name, value, "to") for name, value in loss.differences().items() if name not in MACHINERY)
+    changed = (_name_part(name, value, "to") for name, value in loss.differences().items() if name not in MACHINERY)
     return ",".join([loss.name, *changed])
 
 
 def _parsed(text: str) -> dict[str, Any]:
-    """Reads "ciou" or "lambda_dist=(5,2),eps_shape=0.3"."""
+    """Parses text such as "ciou" or "lambda_dist=(5,2),eps_shape=0.3"."""
     parts = [part.strip() for part in re.split(r",(?![^(\[]*[)\]])", text)]
     for before, part in pairwise(parts):
         if "=" in before and re.fullmatch(r"[-+.\d][-+.\de]*", part):
@@ -59,7 +62,7 @@ def _parsed(text: str) -> dict[str, Any]:
 
 
 def _own_kind(kind: Any, modules: list[ModuleType]) -> Any:
-    """A bare name that is none of ours is looked for in the imported modules."""
+    """Looks up a name that is not a built-in kind in the user's modules."""
     if not isinstance(kind, str) or kind.lower() in kinds.KINDS:
         return kind
     return next((getattr(module, kind) for module in modules if hasattr(module, kind)), kind)
@@ -80,14 +83,14 @@ def _arm(description: Description, name: str | None, shared: dict[str, Any], mod
     check_training(training)
     loss = None if stock else LossSettings(**shared | options)
     taken = loss.options() if loss else ()
-    words = (_word("yolo_" * (key in taken) + key, training[key], "+") for key in sorted(training))
-    return Arm(name or ",".join([loss_name(loss), *words]), loss, training)
+    parts = (_name_part(f"yolo_{key}" if key in taken else key, training[key], "+") for key in sorted(training))
+    return Arm(name or ",".join([loss_name(loss), *parts]), loss, training)
 
 
 def make_arms(
     losses: Mapping[str, Description] | Iterable[Description], shared: dict[str, Any], modules: list[ModuleType]
 ) -> list[Arm]:
-    """A mapping names its arms. `shared` is the backend and scope that the study gives every loss."""
+    """Makes an arm of each loss. The keys of a mapping are their names. Every loss gets the `shared` options."""
     if isinstance(losses, str) or callable(losses):
         losses = [losses]
     named = losses.items() if isinstance(losses, Mapping) else [(None, description) for description in losses]
@@ -98,3 +101,20 @@ def make_arms(
         except (TypeError, ValueError) as error:
             raise ValueError(f"loss={description}: {error}") from error
     return arms
+
+
+def check_arms(arms: list[Arm]) -> None:
+    """Raises if these arms cannot form one study."""
+    names = [arm.name for arm in arms]
+    if len(arms) < 2 or any((a.loss, a.training) == (b.loss, b.training) for a, b in combinations(arms, 2)):
+        raise ValueError(f"a study needs two or more different losses, not {names}")
+    if len({arm.folder_name.casefold() for arm in arms}) < len(arms):
+        raise ValueError(
+            f"two of {names} would share a folder, because a generated name leaves out `backend`, `scope` and the "
+            "folders of files. Rename a file, or name the arms with a dict in Python."
+        )
+    for arm in arms:
+        if shared := [name for name in _SAME_FOR_ALL if name in arm.training]:
+            raise ValueError(f"{arm.name} cannot have its own {shared[0]}=: all arms are scored on the same labels")
+        if arm.loss and arm.loss.backend != "auto" and not (status := backends.backends()[arm.loss.backend]).usable:
+            raise ValueError(f"backend={arm.loss.backend} cannot run: {status.reasons}")

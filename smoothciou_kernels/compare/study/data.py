@@ -1,8 +1,10 @@
-"""A data set's images and labels, read by Ultralytics just as training reads them."""
+"""Reads and checks a data set's images and labels, in the same way as Ultralytics' training reads them."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +12,12 @@ import cv2
 import numpy as np
 from ultralytics.data.dataset import YOLODataset
 from ultralytics.data.utils import check_det_dataset, get_split_fraction, img2label_paths
+from ultralytics.utils.patches import imread
 
-from .digests import digest, file_digest
-from .images import Image, checked_image, read_pixels
+from .digests import digest, file_digest, file_version
 
-_SAMPLED = 200
-_FEW_LEVELS = 32
+_SAMPLED_IMAGES = 200
+_FEW_GREY_LEVELS = 32
 
 
 class Sample(NamedTuple):
@@ -23,7 +25,7 @@ class Sample(NamedTuple):
     boxes: np.ndarray  # (objects, 4): xyxy in pixels
     classes: np.ndarray
     shape: tuple[int, int]  # height and width
-    array: str | None = None  # a .npy file with other pixels, which is read instead
+    array: str | None = None  # the .npy file that is read instead of the image, if their pixels differ
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,10 @@ class Split:
     mirrored_keypoints: tuple[int, ...] = ()
 
     def pixels(self, file: str) -> np.ndarray:
-        return read_pixels(file, self.channels)
+        return _read_pixels(file, self.channels)
 
     def contrast(self, file: str) -> float:
-        """RMS contrast: the standard deviation of the grey level, which runs from 0 to 1."""
+        """RMS contrast: the standard deviation of the grey level, on a scale from 0 to 1."""
         weights = (0.114, 0.587, 0.299) if self.channels == 3 else None
         return float(np.average(self.pixels(file), axis=2, weights=weights).std() / 255)
 
@@ -47,17 +49,78 @@ class Split:
         images = [sample.file for sample in self.samples]
         return images + img2label_paths(images)
 
-    def digest(self) -> str:
-        """Of the files' contents in their order, so that the data set may move."""
-        return digest([len(self.names), self.channels, *self.mirrored_keypoints, *map(file_digest, self.files)])
+    def digests(self) -> dict[str, str]:
+        """Hashes of the images and labels, and of the .npy files. Paths are left out, so the data set may move."""
+        arrays = [(at, file_digest(sample.array)) for at, sample in enumerate(self.samples) if sample.array]
+        data = [len(self.names), self.channels, *self.mirrored_keypoints, *map(file_digest, self.files)]
+        return {"data": digest(data), "arrays": digest(arrays)}
 
-    def arrays_digest(self) -> str:
-        """The same for the .npy files that are read instead of images."""
-        return digest([(at, file_digest(sample.array)) for at, sample in enumerate(self.samples) if sample.array])
+    def warnings(self) -> Iterator[str]:
+        """The ways in which the model will see other images than the user expects."""
+        if self.unreadable:
+            yield (
+                f"{len(self.unreadable):,} of {len(self.unreadable) + len(self.samples):,} images are left out, such "
+                f"as {Path(self.unreadable[0]).name}: Ultralytics cannot read them or their labels. Its log says why."
+            )
+        if arrays := [sample.array for sample in self.samples if sample.array]:
+            yield (
+                f"{len(arrays):,} of {len(self.samples):,} images have a .npy file with different pixels beside them, "
+                f"such as {Path(arrays[0]).name}. Training and scoring read those files. Delete them to use the images."
+            )
+        # Ultralytics keeps the upper 8 bits of a 16-bit image. A thermal camera's raw frames use one or two of those.
+        files = [sample.file for sample in self.samples if sample.file.lower().endswith((".png", ".tif", ".tiff"))]
+        files = files[:: 1 + len(files) // _SAMPLED_IMAGES]
+        levels = sorted((len(np.unique(self.pixels(file))), Path(file).name) for file in filter(_is_16_bit, files))
+        if narrow := [(count, name) for count, name in levels if count < _FEW_GREY_LEVELS]:
+            yield (
+                f"{len(narrow)} of {len(files)} sampled images are 16-bit with a narrow range: {narrow[0][1]} reaches "
+                f"the model as {narrow[0][0]} grey level(s). Stretch the images to 8 bits first."
+            )
 
 
-def _checked_dataset(arguments: dict[str, Any], split: str) -> tuple[YOLODataset, list[Image]]:
-    """Ultralytics checks only an image's header, so each is decoded here."""
+def _is_16_bit(file: str) -> bool:
+    pixels = cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_UNCHANGED)
+    return pixels is not None and pixels.dtype == np.uint16
+
+
+def _decode(file: str, channels: int) -> np.ndarray | None:
+    with suppress(cv2.error):
+        return imread(file, {1: cv2.IMREAD_GRAYSCALE, 3: cv2.IMREAD_COLOR}.get(channels, cv2.IMREAD_UNCHANGED))
+    return None
+
+
+def _read_pixels(file: str, channels: int) -> np.ndarray:
+    """The image as the model gets it: (height, width, channels), from 0 to 255, in BGR order."""
+    array = Path(file).with_suffix(".npy")
+    with suppress(Exception):  # Ultralytics prefers a .npy file, and goes back to the image after any error
+        if array.stat().st_mtime >= Path(file).stat().st_mtime:
+            pixels = np.atleast_3d(np.load(array))
+            if pixels.shape[2:] == (channels,) and pixels.dtype != np.uint16:
+                return pixels
+    if (decoded := _decode(file, channels)) is None:
+        raise ValueError(f"{file} is damaged: its pixels cannot be read. Replace it or remove it.")
+    return decoded
+
+
+@cache
+def _inspect(file: str, array: Path, channels: int, _versions: tuple[Any, ...]) -> tuple[Any, str | None]:
+    """A sample's `shape` and `array`. Ultralytics checks only an image's header, so the pixels are decoded here."""
+    pixels = _read_pixels(file, channels)
+    decoded = _decode(file, channels) if array.exists() else pixels
+    is_same = decoded is not None and np.array_equal(pixels, decoded)  # cache=disk writes such copies
+    return pixels.shape[:2], None if is_same else str(array)
+
+
+def _sample(label: dict[str, Any], channels: int) -> Sample:
+    file, array = label["im_file"], Path(label["im_file"]).with_suffix(".npy")
+    shape, other_pixels = _inspect(file, array, channels, (file_version(file), file_version(array)))
+    centre, size = np.split(label["bboxes"].astype(np.float64) * (shape[::-1] * 2), 2, axis=1)
+    boxes = np.concatenate((centre - size / 2, centre + size / 2), axis=1)
+    return Sample(file, boxes, label["cls"].reshape(-1).astype(int), shape, other_pixels)
+
+
+def load_split(arguments: dict[str, Any], split: str, *, needs_objects: bool = True) -> Split:
+    """Reads a split under these training arguments. "train" is read whole, since each arm may set `fraction`."""
     options = {name: arguments[name] for name in ("task", "classes", "single_cls") if name in arguments}
     fraction = 1.0 if split == "train" else get_split_fraction(arguments.get("fraction", 1.0), split)
     if not fraction:
@@ -69,71 +132,10 @@ def _checked_dataset(arguments: dict[str, Any], split: str) -> tuple[YOLODataset
         cause = " ".join(str(error).splitlines()[:2])  # it may go on with a line for every image
         raise ValueError(f"data={arguments['data']} cannot be read: {cause}") from error
     with ThreadPoolExecutor() as threads:
-        return dataset, list(threads.map(partial(checked_image, channels=data["channels"]), dataset.im_files))
-
-
-def check_validation_images(arguments: dict[str, Any]) -> None:
-    """Training validates on them, whichever split is scored."""
-    if get_split_fraction(arguments.get("fraction", 1.0), "val"):
-        _checked_dataset(arguments, "val")
-
-
-def load_split(arguments: dict[str, Any], split: str) -> Split:
-    """`arguments` are the training's. The training split is read whole, since an arm may have its own `fraction`."""
-    dataset, images = _checked_dataset(arguments, split)
-    data, samples = dataset.data, []
-    for label, image in zip(dataset.labels, images, strict=True):
-        centre, size = np.split(label["bboxes"].astype(np.float64) * (image.shape[::-1] * 2), 2, axis=1)
-        boxes = np.concatenate((centre - size / 2, centre + size / 2), axis=1)
-        samples.append(Sample(label["im_file"], boxes, label["cls"].reshape(-1).astype(int), *image))
-    if not any(len(sample.boxes) for sample in samples):
+        samples = list(threads.map(lambda label: _sample(label, data["channels"]), dataset.labels))
+    if needs_objects and not any(len(sample.boxes) for sample in samples):
         raise ValueError(f"the {split} split, {data[split]}, has no labelled object")
     names = {0: "item"} if arguments.get("single_cls") else data["names"]
     unreadable = sorted(set(dataset.get_img_files(data[split])) - set(dataset.im_files))
     mirrored = data.get("flip_idx") if arguments.get("task") == "pose" else None
     return Split(samples, names, data["channels"], tuple(unreadable), tuple(mirrored or ()))
-
-
-def warnings_about(splits: dict[str, Split]) -> list[str]:
-    checks = (_left_out, _read_from_arrays, _narrow_range)
-    found = ((name, check(split)) for name, split in splits.items() for check in checks)
-    return [f"In the {name} split, {text}" for name, text in found if text]
-
-
-def _left_out(split: Split) -> str | None:
-    if not split.unreadable:
-        return None
-    return (
-        f"{len(split.unreadable):,} of {len(split.unreadable) + len(split.samples):,} images are left out, such as "
-        f"{Path(split.unreadable[0]).name}: Ultralytics cannot read them or their labels, and its log says why."
-    )
-
-
-def _read_from_arrays(split: Split) -> str | None:
-    arrays = [sample.array for sample in split.samples if sample.array]
-    if not arrays:
-        return None
-    return (
-        f"{len(arrays):,} of {len(split.samples):,} images have a .npy file with other pixels beside them, such as "
-        f"{Path(arrays[0]).name}. Training and scoring read those files. Delete them to use the images."
-    )
-
-
-def _is_16_bit(file: str) -> bool:
-    pixels = cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_UNCHANGED)
-    return pixels is not None and pixels.dtype == np.uint16
-
-
-def _narrow_range(split: Split) -> str | None:
-    """Ultralytics keeps the upper 8 of 16 bits, of which a thermal camera's raw frames use one or two."""
-    files = [sample.file for sample in split.samples if sample.file.lower().endswith((".png", ".tif", ".tiff"))]
-    files = files[:: 1 + len(files) // _SAMPLED]
-    deep = [file for file in files if _is_16_bit(file)]
-    narrow = {file: count for file in deep if (count := len(np.unique(split.pixels(file)))) < _FEW_LEVELS}
-    if not narrow:
-        return None
-    worst = min(narrow, key=narrow.__getitem__)
-    return (
-        f"{len(narrow)} of {len(files)} sampled images are 16-bit with a narrow range: {Path(worst).name} reaches the "
-        f"model as {narrow[worst]} grey level(s). Stretch the images to 8 bits first."
-    )

@@ -1,4 +1,4 @@
-"""Short stand-ins for files' contents, by which a change is noticed."""
+"""Short hashes of files and settings, used to notice when one of them changes."""
 
 import hashlib
 import json
@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import Any
 
 
-def digest(plain: Any) -> str:
-    return hashlib.sha256(json.dumps(plain, sort_keys=True, default=str).encode()).hexdigest()[:16]
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def file_version(path: str | Path) -> tuple[int, ...] | None:
+    """A cheap value that changes whenever the file is written. None if there is no such file."""
+    status = os.stat(path) if os.path.isfile(path) else None
+    return status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def file_digest(path: str | Path) -> str | None:
-    """None for a missing file. An unchanged one is read once in a process, so this is cheap to ask before each run."""
-    if not os.path.isfile(path):
-        return None
-    status = os.stat(path)
-    return _read(os.path.abspath(path), (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    """The hash of a file's contents, or None if there is no such file. An unchanged file is read only once."""
+    return _cached_file_digest(os.path.abspath(path), file_version(path))
 
 
 @cache
-def _read(path: str, _version: tuple[int, ...]) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+def _cached_file_digest(path: str, version: tuple[int, ...] | None) -> str | None:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16] if version else None

@@ -1,4 +1,7 @@
-"""Notes what a run's training costs, and under which conditions it really ran."""
+"""Keeps run.json, a run's record: its recipe, and the cost and real conditions of each sitting.
+
+A sitting lasts from the start or resume of training until it ends or is interrupted.
+"""
 
 import time
 from pathlib import Path
@@ -10,11 +13,11 @@ from torch.profiler import profile
 from ultralytics.utils import RANK
 from ultralytics.utils.torch_utils import get_cpu_info
 
-from ..._files import write_versioned
+from ..._files import read_versioned, write_versioned
 from ...diagnostics.memory import cpu_peak_bytes, cpu_profiler
+from .recipe import DEFAULTS, normalized
 
-RECORD_NAME = "run.json"
-RECORD_VERSION = 1
+FORMAT_VERSION = 1
 _SITTING: dict[str, Any] = {
     **dict.fromkeys(("from_epoch", "to_epoch", "seconds", "cpu_seconds", "workers"), int | float),
     **dict.fromkeys(("data", "device", "device_type", "cache", "ultralytics"), str),
@@ -22,29 +25,42 @@ _SITTING: dict[str, Any] = {
 }
 
 
-def is_whole(record: dict[str, Any]) -> bool:
-    """Whether it has all that a Meter writes. A sitting is the training between a start and an interruption."""
-    if not (isinstance(record.get("training"), dict) and isinstance(record.get("sittings"), list)):
-        return False
-    return all(
+def read_run_record(folder: Path) -> dict[str, Any]:
+    """Empty for a run that release 0.1 trained, or that was copied into the study by hand."""
+    path = folder / "run.json"
+    if not path.exists():
+        return {}
+    record = read_versioned(path, FORMAT_VERSION)
+    has_parts = isinstance(record.get("training"), dict) and isinstance(record.get("sittings"), list)
+    if not has_parts or not all(
         isinstance(sitting, dict) and name in sitting and isinstance(sitting[name], expected)
         for sitting in record["sittings"]
         for name, expected in _SITTING.items()
-    )
+    ):
+        raise ValueError(f"{path} is damaged. Delete it: the run is then checked by its checkpoint.")
+    return record
+
+
+def write_run_record(folder: Path, record: dict[str, Any]) -> None:
+    if RANK in (-1, 0):
+        write_versioned(Path(folder, "run.json"), FORMAT_VERSION, record)
 
 
 class Meter:
-    """Callbacks that keep a run's record up to date. With several GPUs they travel to the ranks."""
+    """Training callbacks that add a sitting to the record. With several GPUs, Ultralytics sends them to each one."""
 
     def __init__(self, record: dict[str, Any]) -> None:
         self.record = record
-        self.sitting: dict[str, Any] = {}
         self.profiler: profile | None = None
-        self.started = (0.0, 0.0)
 
-    def attach(self, model: Any) -> None:
+    def train(self, model: Any, arguments: dict[str, Any]) -> None:
         for event in ("on_train_start", "on_train_batch_start", "on_train_batch_end", "on_model_save"):
             model.add_callback(event, getattr(self, event))
+        try:
+            model.train(**arguments)
+        finally:
+            if self.profiler is not None:
+                self.profiler.stop()
 
     def on_train_start(self, trainer: Any) -> None:
         self.started = time.perf_counter(), time.process_time()
@@ -65,26 +81,21 @@ class Meter:
             "cache": "ram" if trainer.train_loader.dataset.cache == "ram" else "off",  # too little RAM turns it off
             "ultralytics": ultralytics.__version__,
         }
-        # An earlier sitting that saved no epoch left nothing in the weights.
+        # An earlier sitting that saved no epoch had no effect on the weights.
         earlier = [sitting for sitting in self.record["sittings"] if sitting["from_epoch"] < trainer.start_epoch]
         self.record["sittings"] = [*earlier, self.sitting]
-        self._save(trainer)  # no sooner: a multi-GPU launch empties the run's folder
+        write_run_record(trainer.save_dir, self.record)  # not sooner: a multi-GPU launch empties the run's folder
 
     def on_train_batch_start(self, trainer: Any) -> None:
-        # torch counts a CPU's tensors only under its profiler. The process's size would depend on the runs before.
+        # torch counts CPU tensors only under its profiler. The size of the process would depend on earlier runs.
         if trainer.device.type == "cpu" and self.sitting["peak_bytes"] is None and self.profiler is None:
             self.profiler = cpu_profiler()
             self.profiler.start()
 
     def on_train_batch_end(self, _trainer: Any) -> None:
-        if profiler := self.stop():
-            self.sitting["peak_bytes"] = cpu_peak_bytes(profiler)
-
-    def stop(self) -> profile | None:
-        profiler, self.profiler = self.profiler, None
-        if profiler is not None:
-            profiler.stop()
-        return profiler
+        if self.profiler is not None:
+            self.profiler.stop()
+            self.sitting["peak_bytes"], self.profiler = cpu_peak_bytes(self.profiler), None
 
     def on_model_save(self, trainer: Any) -> None:
         self.sitting["to_epoch"] = trainer.epoch + 1
@@ -92,8 +103,23 @@ class Meter:
         self.sitting["cpu_seconds"] = time.process_time() - self.started[1]
         if trainer.device.type == "cuda":
             self.sitting["peak_bytes"] = torch.cuda.max_memory_allocated(trainer.device)
-        self._save(trainer)
+        write_run_record(trainer.save_dir, self.record)
 
-    def _save(self, trainer: Any) -> None:
-        if RANK in (-1, 0):
-            write_versioned(Path(trainer.save_dir) / RECORD_NAME, RECORD_VERSION, self.record)
+
+def conditions(saved: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """Sums up how a finished run was really trained. A time is None unless it is known for every epoch."""
+    arguments, log, sittings = saved["train_args"], saved["train_results"], record["sittings"]
+    epochs, resumed = int(max(log["epoch"])), bool(arguments["resume"])
+    column = {name: [sitting[name] for sitting in sittings] for name in _SITTING}
+    complete = [*column["from_epoch"], epochs] == [0, *column["to_epoch"]]
+    facts = {"resumed": resumed, "adopted": record.get("adopted", False), "epochs": epochs, "batch": arguments["batch"]}
+    fallbacks = {"cache": normalized(arguments).get("cache", "off"), "workers": arguments["workers"]}
+    for name, fallback in (fallbacks | {"device": "", "device_type": "", "ultralytics": saved["version"]}).items():
+        facts[name] = " then ".join(dict.fromkeys(map(str, column[name] or [fallback])))
+    asked = {name: record["training"].get(name, DEFAULTS[name]) or "off" for name in ("epochs", "batch", "cache")}
+    return facts | {
+        "seconds": sum(column["seconds"]) if complete else None if resumed else log["time"][-1],
+        "cpu_seconds": sum(column["cpu_seconds"]) if complete else None,
+        "peak_bytes": max(filter(None, column["peak_bytes"]), default=None),
+        "deviations": {name: facts[name] for name in asked if facts[name] != asked[name]},
+    }

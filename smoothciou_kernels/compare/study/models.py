@@ -1,4 +1,4 @@
-"""The model that a run starts from, with the user's own layers."""
+"""Loads the model that a run starts from, including the user's own layers."""
 
 import ast
 import inspect
@@ -23,7 +23,7 @@ _LIBRARIES = ("torch", "torchvision", "ultralytics")
 
 
 def import_modules(names: Iterable[str | ModuleType]) -> list[ModuleType]:
-    """Looks in the current folder too, as `python` would."""
+    """Imports the modules that are given by name. Like `python`, it also looks in the current folder."""
     modules = []
     for name in names:
         if str(Path.cwd()) not in sys.path:
@@ -36,12 +36,12 @@ def import_modules(names: Iterable[str | ModuleType]) -> list[ModuleType]:
 
 
 class Layers:
-    """Lets a model's .yaml name these layers. It is a callback so as to reach the ranks of several GPUs."""
+    """Lets a model's .yaml use these layers. It is a callback because Ultralytics sends callbacks to every GPU."""
 
     def __init__(self, classes: dict[str, type]) -> None:
         self.classes = classes
         for name, layer in classes.items():
-            # Ultralytics looks a layer up among its own globals, and nowhere else.
+            # Ultralytics looks for a layer only among the globals of its `tasks` module.
             if getattr(getattr(tasks, name, layer), "__module__", None) == layer.__module__:
                 setattr(tasks, name, layer)
 
@@ -54,14 +54,14 @@ class Layers:
         return Layers, (self.classes,)
 
     def __call__(self, _trainer: Any) -> None:
-        """Unpickling has done the work."""
+        """Does nothing: the layers were registered when this object was unpickled."""
 
     def warn_of_clashes(self, model: Any) -> None:
         named = {row[2] for row in model.model.yaml["backbone"] + model.model.yaml["head"]}
         for name in sorted(named & set(self.classes)):
             if getattr(tasks, name) is not self.classes[name]:
                 theirs, yours = getattr(tasks, name).__module__, self.classes[name].__module__
-                LOGGER.warning(f"smoothciou: the model's {name} is that of {theirs}. To use {yours}'s, rename it.")
+                LOGGER.warning(f"smoothciou: {name} is taken from {theirs}. To use the one in {yours}, rename it.")
 
 
 def _is_own(layer: type) -> bool:
@@ -78,7 +78,7 @@ def starting_model(arguments: dict[str, Any]) -> Any:
 
 
 def _code(layer: type) -> str:
-    """Without comments or layout. A class that was typed into a notebook has no source, and goes by its name."""
+    """The class's source without comments or formatting. Only its name if it has no source, as in a notebook."""
     try:
         return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(layer))))
     except (OSError, TypeError):
@@ -86,12 +86,12 @@ def _code(layer: type) -> str:
 
 
 def model_digest(model: Any, arguments: dict[str, Any]) -> str:
-    """Of the weights' files or else the architecture, and of the code of the user's own layers."""
+    """A hash of the weight files (or of the architecture, if there are none) and of the user's own layers' code."""
     layout = {name: value for name, value in model.model.yaml.items() if name != "yaml_file"}
     parts = [file_digest(model.ckpt_path) if model.ckpt else layout]
     for name in WEIGHTS:
         if isinstance(file := arguments.get(name), str):
-            # Found as training finds it: a file that the first run fetched would look like a changed one.
+            # Download it now. If the first run did that, the file would seem to have changed.
             if (found := file_digest(attempt_download_asset(file))) is None:
                 raise FileNotFoundError(f"{name}={file} does not exist")
             parts.append(found)

@@ -1,64 +1,66 @@
-"""Makes sure that a run's folder holds what the study says, and tells under which conditions it trained."""
+"""Verifies that the run in a folder was trained as the study asks, so that a report never scores another run."""
 
 import os
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-
-from ultralytics.cfg import DEFAULT_CFG_DICT
 
 from ...yolo.training.record import is_finished, read_record
 from .arms import STOCK
 from .data import Split
 from .digests import file_digest
-from .recipe import DEFAULTS, OTHER_ARRAYS, WEIGHTS, changed_arguments, changes, settled
+from .meter import read_run_record, write_run_record
+from .recipe import DEFAULTS, FILE_CHANGES, WEIGHTS, changed_arguments, changes, normalized
 from .runs import Run
 
 _LARGEST_STRIDE = 64
 
 
-def verified(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]:
-    """The record of a run that has the checkpoint `saved`. Raises if it was trained in any other way."""
-    stored, weights = run.record(), file_digest(run.checkpoint)
-    identity = run.arm.loss.identity() if run.arm.loss else []
-    found = changes(stored, run.recipe) if stored else _changed_files(run, saved, training)
-    if stored and "weights" in stored:
-        if stored["weights"] != weights:
-            found.append("a last.pt that has been replaced since")
-        elif not found and identity:
-            found += _changed_loss(run, saved)
-    else:
+def verified_record(run: Run, saved: dict[str, Any], training: Split) -> dict[str, Any]:
+    """Returns the run's record, or raises if the run was trained differently. `saved` is its checkpoint.
+
+    The record is empty if no epoch has been saved, and has the key "weights" once the run is finished.
+    """
+    if not saved:
+        return {}
+    stored, weights, loss = read_run_record(run.folder), file_digest(run.checkpoint), run.arm.loss
+    identity = loss.identity() if loss else []
+    found = changes(stored, run.recipe) if stored else []
+    found += _newer_files(run, saved, stored, training)
+    if "weights" not in stored:
         found += _changes_in_checkpoint(run, saved, stored)
-    found += _changed_names(run, saved, training)
-    if "arrays" not in (stored or {}) and _has_newer_arrays(saved, training):
-        found.append(OTHER_ARRAYS)
-    if stored and "identity" in stored and run.arm.loss and not run.arm.loss.has_identity(stored["identity"]):
-        found.append(f"an earlier formula for {run.arm.loss.name}")
+    elif stored["weights"] != weights:
+        found.append("a last.pt that was replaced after training")
+    elif identity and not found:
+        found += _changed_loss(run, saved)
+    found += _renamed_classes(run, saved, training)[:1]
+    if loss and "identity" in stored and not loss.has_identity(stored["identity"]):
+        found.append(f"an earlier formula for {loss.name}")
     if found:
         raise ValueError(
-            f"{run.folder} holds a run with {', '.join(dict.fromkeys(found))}. Put that back as it was, delete the "
-            "folder to train the run again, or name another project."
+            f"{run.folder} does not fit this study: it holds a run with {', '.join(dict.fromkeys(found))}. Undo your "
+            "change, delete that folder to train the run again, or start a new study with another project=."
         )
     record = {"arrays": run.recipe["arrays"]} | (stored or {**run.recipe, "sittings": [], "adopted": True})
-    if identity:  # a checkpoint of release 0.2 has only sampled values, so from here on this notices an edit
-        record = {"identity": identity} | record
+    if identity:  # release 0.2 stored only sampled values of a user's function; this notices any later edit
+        record.setdefault("identity", identity)
     if is_finished(saved):
-        record = record | {"weights": weights}
+        record["weights"] = weights
     if record != stored:
-        run.keep(record)
+        write_run_record(run.folder, record)
     return record
 
 
-def _changes_in_checkpoint(run: Run, saved: dict[str, Any], record: dict[str, Any] | None) -> list[str]:
-    had = {name: value for name, value in saved["train_args"].items() if name in DEFAULT_CFG_DICT}
-    wanted = {name: run.arguments.get(name, DEFAULTS[name]) for name in had}
-    same = {name: wanted[name] for name in had if _is_adjusted(name, had, wanted)}
-    found = changed_arguments(settled(had | same), settled(wanted))
-    found += _changed_loss(run, saved)
+def _changes_in_checkpoint(run: Run, saved: dict[str, Any], record: dict[str, Any]) -> list[str]:
+    had = {name: value for name, value in saved["train_args"].items() if name in DEFAULTS}
+    wanted = {name: run.argument(name) for name in had}
+    adjusted = {name: wanted[name] for name in had if _is_adjusted(name, had, wanted)}
+    found = changed_arguments(normalized(had | adjusted), normalized(wanted)) + _changed_loss(run, saved)
     if had["seed"] != run.seed:
         found.append(f"seed={had['seed']}")
-    # A record vouches for the data at the places where the study found it.
-    places = [run.arguments["data"], *(sitting["data"] for sitting in (record or {}).get("sittings", []))]
+    # The data set may have moved. The record lists the places where the study has checked it before.
+    places = [run.arguments["data"], *(sitting["data"] for sitting in record.get("sittings", []))]
     if not any(_is_same_file(had["data"], place) for place in places):
         found.append(f"data={had['data']}")
     if not record and not had["resume"]:
@@ -67,15 +69,14 @@ def _changes_in_checkpoint(run: Run, saved: dict[str, Any], record: dict[str, An
     return found
 
 
-def _changed_names(run: Run, saved: dict[str, Any], training: Split) -> list[str]:
-    """Ultralytics starts a class from the pretrained class of the same name, so renaming one changes the training."""
-    arguments = DEFAULTS | run.arguments
-    source = arguments["model"] if arguments["pretrained"] is True else arguments["pretrained"]
-    if not (arguments["cls_remap"] and source) or Path(source).suffix in (".yaml", ".yml"):
+def _renamed_classes(run: Run, saved: dict[str, Any], training: Split) -> list[str]:
+    """Ultralytics copies the weights of the pretrained class with the same name, so a new name changes the training."""
+    source = run.argument("model" if run.argument("pretrained") is True else "pretrained")
+    if not (run.argument("cls_remap") and source) or Path(source).suffix in (".yaml", ".yml"):
         return []
     had = (saved.get("ema") or saved["model"]).names
     renamed = (at for at in had if had[at].strip().lower() != training.names.get(at, "").strip().lower())
-    return [f"the name {had[at]!r} for class {at}" for at in renamed][:1]
+    return [f"the name {had[at]!r} for class {at}" for at in renamed]
 
 
 def _changed_loss(run: Run, saved: dict[str, Any]) -> list[str]:
@@ -92,12 +93,12 @@ def _changed_loss(run: Run, saved: dict[str, Any]) -> list[str]:
 
 
 def _is_same_file(stored: str, given: str) -> bool:
-    """Ultralytics stores the file that it found for a bare name, or in a folder."""
+    """If it is given a bare name or a folder, Ultralytics stores the path of the file that it found."""
     return Path(given) in (Path(stored), Path(stored).parent, Path(Path(stored).name), Path(Path(stored).stem))
 
 
 def _is_adjusted(name: str, had: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    """Whether the trainer itself may have put what the run had in the place of what was wanted."""
+    """True if Ultralytics' trainer may itself have changed this argument, as when it halves a batch to save memory."""
     value = had[name]
     if name == "batch":
         return wanted[name] < 1 or value in [max(wanted[name] // 2**halvings, 1) for halvings in (1, 2, 3)]
@@ -107,57 +108,23 @@ def _is_adjusted(name: str, had: dict[str, Any], wanted: dict[str, Any]) -> bool
     if name == "epochs":
         return bool(wanted.get("time"))
     if name in ("optimizer", "lr0", "warmup_bias_lr"):
-        return wanted["optimizer"] == "auto" and had["warmup_bias_lr"] == 0  # as "auto" leaves it
+        return wanted["optimizer"] == "auto" and had["warmup_bias_lr"] == 0  # "auto" sets it to 0
     if name == "rect":
         return wanted[name] and "," in str(wanted["device"])
-    return name == "cache"  # 0.1 let it change within a study: the report shows that
+    return name == "cache"  # release 0.1 let it change within a study, and the report points that out
 
 
-def _changed_files(run: Run, saved: dict[str, Any], training: Split) -> list[str]:
-    """Without a record only dates tell. Where every file is newer than the run, the data set was copied."""
+def _newer_files(run: Run, saved: dict[str, Any], record: dict[str, Any], training: Split) -> Iterator[str]:
+    """Compares dates where an older release recorded no hash. If the images are all newer, they were only copied."""
+
+    def is_newer(file: str | None) -> bool:
+        return bool(file and os.path.exists(file) and os.path.getmtime(file) > written)
+
     written = datetime.fromisoformat(saved["date"]).timestamp()
-    newer = [os.path.getmtime(file) > written for file in training.files if os.path.exists(file)]
-    if all(newer):
-        return []
-    model = run.arguments["model"]
-    replaced = os.path.exists(model) and os.path.getmtime(model) > written
-    return ["training images or labels that have changed since"] * any(newer) + ["an older model file"] * replaced
-
-
-def _has_newer_arrays(saved: dict[str, Any], training: Split) -> bool:
-    """Whether a .npy file was written after the run. If its image is as new, the data set was copied."""
-    written = datetime.fromisoformat(saved["date"]).timestamp()
-    return any(
-        sample.array and os.path.getmtime(sample.file) <= written < os.path.getmtime(sample.array)
-        for sample in training.samples
-    )
-
-
-def conditions(saved: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """What the training was really like. A cost is None unless it is known for the whole run."""
-    arguments, log, sittings = saved["train_args"], saved["train_results"], record["sittings"]
-    epochs, resumed = int(max(log["epoch"])), bool(arguments["resume"])
-    starts, ends = ([sitting[name] for sitting in sittings] for name in ("from_epoch", "to_epoch"))
-    whole = [*starts, epochs] == [0, *ends]
-
-    def seen(name: str, otherwise: Any) -> str:
-        return " then ".join(dict.fromkeys(str(sitting[name]) for sitting in sittings)) or str(otherwise)
-
-    def total(name: str) -> float | None:
-        return sum(sitting[name] for sitting in sittings) if whole else None
-
-    peaks = [sitting["peak_bytes"] for sitting in sittings if sitting["peak_bytes"]]
-    return {
-        "resumed": resumed,
-        "adopted": record.get("adopted", False),
-        "epochs": epochs,
-        "batch": arguments["batch"],
-        "cache": seen("cache", settled(arguments).get("cache", "off")),
-        "workers": seen("workers", arguments["workers"]),
-        "device": seen("device", ""),
-        "device_type": seen("device_type", ""),
-        "ultralytics": seen("ultralytics", saved["version"]),
-        "seconds": total("seconds") if whole or resumed else log["time"][-1],
-        "cpu_seconds": total("cpu_seconds"),
-        "peak_bytes": max(peaks, default=None),
-    }
+    if not record and not all(newer := [is_newer(file) for file in training.files if os.path.exists(file)]):
+        if any(newer):
+            yield "training images or labels that have changed since"
+        if is_newer(run.arguments["model"]):
+            yield "an older model file"
+    if "arrays" not in record and any(is_newer(each.array) and not is_newer(each.file) for each in training.samples):
+        yield FILE_CHANGES["arrays"]

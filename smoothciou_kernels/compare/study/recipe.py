@@ -1,50 +1,70 @@
-"""The training arguments that decide what a run learns, and how two sets of them differ."""
+"""Checks training arguments, and compares recipes. A recipe is everything that decides what a run learns."""
 
 import json
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
-# A study may go on with others. What they do change is noted for each run, and shown in the report.
-MACHINERY = ("device", "workers", "plots", "verbose")
-# Only the scoring reads these.
-SCORING = ("split", "conf", "iou", "max_det", "agnostic_nms")
-SET_FOR_EACH_RUN = ("seed", "project", "name", "resume", "exist_ok", "save_dir", "mode", "cfg")
-# Besides `model`, these may name a file of weights.
-WEIGHTS = ("pretrained", "distill_model")
-# Stopping early would give the arms unequal training.
-DEFAULTS = DEFAULT_CFG_DICT | {"patience": 0}
-_DIGESTS = {
+from ...yolo.arguments import check_training
+
+MAY_CHANGE = ("device", "workers", "plots", "verbose")  # within a study; the report names the runs that differ
+SCORING_ONLY = ("split", "conf", "iou", "max_det", "agnostic_nms")
+WEIGHTS = ("pretrained", "distill_model")  # like `model`, these may name a file of weights
+DEFAULTS = DEFAULT_CFG_DICT | {"patience": 0}  # early stopping would give the arms unequal training
+FILE_CHANGES = {
     "data": "other training images or labels",
     "model": "another model file",
+    "arrays": "other .npy files beside the training images",
 }
-OTHER_ARRAYS = "other .npy files beside the training images"
+_SET_FOR_EACH_RUN = ("seed", "project", "name", "resume", "exist_ok", "save_dir", "mode", "cfg")
 
 
-def settled(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain data, without defaults. Files are left out, since they go by their contents."""
-    left_out: tuple[str, ...] = (*MACHINERY, *SCORING, *SET_FOR_EACH_RUN, "model", "data", "task")
-    left_out += tuple(name for name in WEIGHTS if isinstance(arguments.get(name), str))
+def checked_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Raises for arguments that a study cannot use. Returns them with absolute paths for `model` and `data`."""
+    arguments = {name: str(value) if isinstance(value, Path) else value for name, value in arguments.items()}
+    for name in ("model", "data"):
+        if not isinstance(arguments.get(name), str):
+            raise ValueError(f"compare needs {name}=, written as for `yolo train`")
+    for name, value in arguments.items():
+        if name in _SET_FOR_EACH_RUN or (name == "save" and not value):
+            raise ValueError(f"compare does not take {name}={value}: it starts, names and saves each run itself")
+    if arguments.get("split", "val") not in ("train", "val", "test"):
+        raise ValueError(f"split must be val, test or train, not {arguments['split']!r}")
+    check_training(arguments)
+    files = {name: os.path.abspath(arguments[name]) for name in ("model", "data") if Path(arguments[name]).exists()}
+    return arguments | files
+
+
+def refuse_unequal_training(arguments: dict[str, Any]) -> None:
+    if arguments.get("time"):
+        raise ValueError("time= would give a faster arm more epochs: use epochs=")
+    if arguments.get("batch", 1) < 1:
+        raise ValueError(f"batch={arguments['batch']} could give each run a different batch size: give a number")
+
+
+def normalized(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that affect training and are not defaults, as plain data. Files are compared by hash instead."""
+    left_out = [*MAY_CHANGE, *SCORING_ONLY, *_SET_FOR_EACH_RUN, "model", "data", "task"]
+    left_out += [name for name in WEIGHTS if isinstance(arguments.get(name), str)]
     kept = {name: value for name, value in arguments.items() if name not in left_out}
-    # A mosaic draws on all images when they are in RAM, and otherwise on the latest.
+    # With cache=ram a mosaic is made from any images. Otherwise it is made from the most recent ones.
     kept["cache"] = "ram" if str(kept.get("cache")).lower() in ("true", "ram") else False
     kept = json.loads(json.dumps(kept, default=repr))
     return {name: value for name, value in kept.items() if value != DEFAULTS.get(name)}
 
 
 def changed_arguments(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """What is stored, wherever two results of `settled` disagree."""
+    """Compares two results of `normalized`. Returns "name=stored value" for each difference."""
     names = sorted(name for name in {*stored, *wanted} if stored.get(name) != wanted.get(name))
     return [f"{name}={stored.get(name, DEFAULTS.get(name))}" for name in names]
 
 
 def changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """The same for a study's or a run's whole recipe."""
-    found = changed_arguments(stored["training"], wanted["training"])
-    for name in ("loss", "seed", *_DIGESTS):
-        if stored.get(name) != wanted.get(name):
-            found.append(_DIGESTS.get(name, f"{name}={stored.get(name)}"))
-    if stored.get("arrays", wanted["arrays"]) != wanted["arrays"]:  # release 0.2 did not record them
-        found.append(OTHER_ARRAYS)
-    return found
+    """Compares two recipes of a study or of a run. Returns a phrase for each difference, which describes `stored`."""
+    stored = {"arrays": wanted["arrays"], **stored}  # release 0.2 did not record the .npy files
+    different = (name for name in ("loss", "seed", *FILE_CHANGES) if stored.get(name) != wanted.get(name))
+    phrases = [FILE_CHANGES.get(name, f"{name}={stored.get(name)}") for name in different]
+    return changed_arguments(stored["training"], wanted["training"]) + phrases
