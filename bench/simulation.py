@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from smoothciou_kernels import box_loss, box_loss_and_grad, kinds
-from smoothciou_kernels.modules import update_running_mean
+from smoothciou_kernels.core.box_term import BoxTerm
 
 from . import measure
 
@@ -47,11 +47,9 @@ def cases(points: int) -> tuple[Tensor, Tensor]:
 
 def regress(start: Tensor, target: Tensor, options: dict[str, Any]) -> Outcome:
     boxes, curve = start.clone(), []
-    if "running_mean" in kinds.resolve(options["kind"]).defaults:
-        options = {**options, "running_mean": start.new_ones(())}
+    term = BoxTerm.checked(options["kind"], {name: options[name] for name in options.keys() - {"kind"}}).with_own_mean()
     for rate in tqdm(RATES, disable=None, leave=False):
-        if "running_mean" in options:
-            update_running_mean(options["running_mean"], boxes, target, box_format="cxcywh")
+        options = {"kind": term.kind, **term.for_batch(boxes, target, "cxcywh", "auto", moves=True).settings}
         _, grad = box_loss_and_grad(boxes, target, box_format="cxcywh", reduction="sum", **options)
         k = box_loss(boxes, target, box_format="cxcywh", kind="iou", reduction="none")
         boxes.addcmul_(grad, k.add_(1)[:, None], value=-rate)  # 2 - IoU

@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .core.kind_check import check_kind as check_kind
+from .core.box_term import BoxTerm
 from .core.kind_check import fault_of
 from .core.options import REDUCTIONS, Options, check_choice
 from .functional import box_loss
 from .kinds.pair import AT_LEAST_0, Scalar
 from .kinds.registry import BUILT_IN_SETTINGS, Formula, Kind, check_ranges, checked_scalar, resolve
 
-MOMENTUM = 0.01  # of Wise-IoU's running mean
 LARGEST_FRACTION = 2  # boxes with a larger number are not fractions of the image
-LEAST_MEAN = 1e-12  # a run of perfect boxes must not take it to 0
 
 
 def _keep(module: nn.Module, settings: dict[str, Any]) -> None:
@@ -25,21 +23,6 @@ def _keep(module: nn.Module, settings: dict[str, Any]) -> None:
             module.register_buffer(name, value)
         else:
             setattr(module, name, value)
-
-
-@torch.no_grad()
-def update_running_mean(
-    mean: Tensor, pred: Tensor, target: Tensor, *, box_format: str, mask: Tensor | None = None, backend: str = "auto"
-) -> None:
-    """Moves Wise-IoU's mean of 1 - IoU towards this batch's, in place and with no sync.
-
-    A batch without rows that count, or with one that is not finite, leaves it as it was.
-    """
-    if pred.numel() and target.numel():
-        batch = box_loss(pred, target, box_format=box_format, kind="iou", mask=mask, backend=backend)
-        usable = batch.isfinite() if mask is None else batch.isfinite() & mask.any()
-        moved = torch.lerp(mean, batch.to(mean.dtype).clamp(LEAST_MEAN, 1), MOMENTUM)
-        mean.copy_(torch.where(usable, moved, mean))
 
 
 class SmoothCIoULoss(nn.Module):
@@ -128,11 +111,7 @@ class BoxLoss(nn.Module):
         self.setting_names = tuple(found.defaults)
         if taken := [name for name in self.setting_names if hasattr(self, name)]:
             raise ValueError(f"kind {found.name} has a setting {taken[0]}, which a BoxLoss uses itself: rename it")
-        has_mean = "running_mean" in found.numbers
-        settings = found.checked({"running_mean": 1.0} | settings if has_mean else settings)
-        if has_mean:
-            settings["running_mean"] = torch.as_tensor(settings["running_mean"]).detach().to(torch.float32, copy=True)
-        _keep(self, settings)
+        _keep(self, found.checked(BoxTerm.checked(found, settings).with_own_mean().settings))
         self._check(found)
 
     def _settings(self) -> dict[str, Any]:
@@ -140,7 +119,7 @@ class BoxLoss(nn.Module):
 
     def _check(self, kind: Kind) -> None:
         """A weight such as 2 - area is right for fractions and wrong for pixels, so there the first boxes decide."""
-        faults = tuple(fault_of(kind, self._settings(), in_pixels=in_pixels) for in_pixels in (False, True))
+        faults = tuple(fault_of(BoxTerm(kind, self._settings()), in_pixels=in_pixels) for in_pixels in (False, True))
         if all(faults):
             raise ValueError(faults[1])
         self._faults = faults if any(faults) else ()
@@ -186,37 +165,24 @@ class BoxLoss(nn.Module):
             check_choice("reduction_override", reduction := reduction_override, REDUCTIONS)
         if isinstance(weight, Tensor) and weight.dim() > 0 and weight.shape == pred.shape:
             weight = (weight if weight.is_floating_point() else weight.float()).mean(-1)
-        settings = self._settings()
-        shared: dict[str, Any] = {"box_format": self.box_format, "backend": self.backend}
-        if "running_mean" in settings:
-            settings["running_mean"] = self._next_mean(pred, target, weight, mask)
-        value = box_loss(
-            pred,
-            target,
-            kind=self.kind,
-            reduction=reduction,
-            weight=weight,
-            mask=mask,
-            avg_factor=None if reduction == "none" else avg_factor,
-            **shared,
-            **settings,
-        )
+        term = BoxTerm(resolve(self.kind), self._settings())
+        if term.kind.has_mean:
+            term = self._for_batch(term, pred, target, weight, mask)
+        avg_factor = None if reduction == "none" else avg_factor
+        value = term(pred, target, self.box_format, reduction, self.backend, weight, mask, avg_factor)
         if self._faults and not torch.compiler.is_compiling():
             self._check_unit(target, mask)
         return value if type(self.loss_weight) is float and self.loss_weight == 1 else self.loss_weight * value
 
-    def _next_mean(self, pred: Tensor, target: Tensor, weight: Tensor | None, mask: Tensor | None) -> Tensor:
-        """A copy, since the next call may move the mean before this one's backward."""
-        if self.running_mean.device != pred.device:
-            self.running_mean = self.running_mean.to(pred.device)
-        if self.training and torch.is_grad_enabled():
-            if weight is not None:
-                weighted = (weight.squeeze(-1) if weight.dim() == pred.dim() else weight) != 0
-                mask = weighted if mask is None else mask & weighted
-            update_running_mean(
-                self.running_mean, pred, target, box_format=self.box_format, mask=mask, backend=self.backend
-            )
-        return self.running_mean.clone()
+    def _for_batch(self, term: BoxTerm, pred: Tensor, target: Tensor, weight: Any, mask: Tensor | None) -> BoxTerm:
+        moves = self.training and torch.is_grad_enabled()
+        if moves and weight is not None:
+            weighted = (weight.squeeze(-1) if weight.dim() == pred.dim() else weight) != 0
+            mask = weighted if mask is None else mask & weighted
+        batch_term = term.for_batch(pred, target, self.box_format, self.backend, mask=mask, moves=moves)
+        if term.running_mean is not self.running_mean:  # it has followed the boxes to their device
+            self.running_mean = term.running_mean
+        return batch_term
 
     def extra_repr(self) -> str:
         names = ("kind", "box_format", "reduction", "loss_weight", "backend", *self.setting_names)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kinds.pair import IMAGE_DIAGONAL
 from ..kinds.registry import Kind
 from .backends.reference import pair_of
+from .box_term import BoxTerm
 
 # In pixels. All fit into an image of 320, so that a weight such as 1 - area / 320**2 stays positive.
 _TARGET_SIDES = ((40, 40), (4, 4), (8, 20), (24, 10), (100, 60), (60, 160), (200, 200), (300, 240))
@@ -38,21 +40,20 @@ def _scores(kind: Kind, settings: Mapping[str, Any], boxes: Tensor) -> Tensor | 
         return None
 
 
-def fault_of(kind: Kind, settings: Mapping[str, Any], *, in_pixels: bool) -> str | None:
+def fault_of(term: BoxTerm, *, in_pixels: bool) -> str | None:
     """The error message for a function that fails, on boxes in pixels or in fractions of the image."""
+    kind, term = term.kind, term.on_image(math.hypot(640, 640))
     if kind.built_in:
         return None
-    filled = {"running_mean": _RUNNING_MEANS[0], "image_diagonal": math.hypot(640, 640)}
-    values = kind.checked({name: value for name, value in filled.items() if name in kind.numbers} | dict(settings))
     scale = 1.0 if in_pixels else 1 / _SMALL_IMAGE
-    if "image_diagonal" in kind.numbers and (diagonal := float(values["image_diagonal"])) > 0:
+    if IMAGE_DIAGONAL in kind.filled and (diagonal := float(term.settings[IMAGE_DIAGONAL])) > 0:
         scale = min(scale, diagonal / math.hypot(_SMALL_IMAGE, _SMALL_IMAGE))
-    later = [values | {"running_mean": mean} for mean in _RUNNING_MEANS if "running_mean" in kind.numbers]
+    later = [term.with_mean(mean) for mean in _RUNNING_MEANS if kind.has_mean]
     with torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
         boxes = _sample_boxes(scale)
-        for tried in (values, *later):
+        for tried in (term.with_own_mean(), *later):
             with torch.autocast("cpu", enabled=False):
-                scores = _scores(kind, tried, boxes)
+                scores = _scores(kind, tried.settings, boxes)
             if scores is None:
                 return None
             sizes = scores.nan_to_num(0, 0, 0).abs()
@@ -71,7 +72,8 @@ def fault_of(kind: Kind, settings: Mapping[str, Any], *, in_pixels: bool) -> str
     return None
 
 
-def check_kind(kind: Kind, settings: Mapping[str, Any]) -> None:
-    """For boxes in pixels. `running_mean` and `image_diagonal` are filled in if they are missing."""
-    if fault := fault_of(kind, settings, in_pixels=True):
-        raise ValueError(fault)
+def check_kind(term: BoxTerm) -> None:
+    """For boxes in pixels, as adapters give them. A schedule is checked at both ends."""
+    for end in (term.at(0), term.at(1)) if term.scheduled else (term,):
+        if fault := fault_of(end, in_pixels=True):
+            raise ValueError(fault)

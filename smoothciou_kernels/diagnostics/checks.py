@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import kinds
 from ..core.backends.interface import FailedError, Kernel
 from ..core.backends.verify import require_close, sample
+from ..core.box_term import BoxTerm
 from ..detection import Head, Labels, detection_loss
 from ..functional import box_loss, box_loss_and_grad
 from ..kinds.registry import FORMULAS
@@ -16,7 +17,6 @@ from ..kinds.registry import FORMULAS
 Check = Callable[[str, torch.device], str]
 # docs/losses.md promises these. The gradient's is times the pair's shortest side.
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-5
-_WITHOUT_DEFAULT = {"running_mean": 0.4, "image_diagonal": 200.0}
 
 
 def _by_row(backend: str, device: torch.device, name: str, **options: Any) -> tuple[float, float]:
@@ -37,9 +37,8 @@ def _by_row(backend: str, device: torch.device, name: str, **options: Any) -> tu
 def every_kind(backend: str, device: torch.device) -> str:
     errors = []
     for name, (kind, choices) in FORMULAS.items():
-        settings = {setting: value for setting, value in _WITHOUT_DEFAULT.items() if setting in kind.numbers}
-        chosen = dict(zip(kind.choices, choices, strict=True))
-        errors.append(_by_row(backend, device, name, kind=kind.name, **settings, **chosen))
+        term = BoxTerm.checked(kind, dict(zip(kind.choices, choices, strict=True))).on_samples()
+        errors.append(_by_row(backend, device, name, kind=kind.name, **term.settings))
     value, gradient = map(max, zip(*errors, strict=True))
     return f"{len(kinds.KINDS)} kinds within {value:.1e} of float64 in the loss and {gradient:.1e} in the gradient"
 

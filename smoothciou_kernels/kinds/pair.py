@@ -7,6 +7,8 @@ from torch import Tensor
 Scalar = float | Tensor
 MAX_SETTING = 3.4e38  # the kernels hold a setting in float32
 MIN_POSITIVE = 1.2e-38
+# A kind asks for these two by having a setting of that name. `BoxLoss` keeps the first, and each `patch` fills in both.
+RUNNING_MEAN, IMAGE_DIAGONAL = "running_mean", "image_diagonal"
 
 
 class Pair(NamedTuple):

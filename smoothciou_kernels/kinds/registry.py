@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .formulas import KINDS, WITH_UNIT
-from .pair import FINITE, Pair, Range, Scalar
+from .pair import FINITE, IMAGE_DIAGONAL, RUNNING_MEAN, Pair, Range, Scalar
 
 REQUIRED = inspect.Parameter.empty
 # A setting of this name could never reach its kind.
@@ -58,7 +58,8 @@ class Kind:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 self._add_setting(parameter.name, parameter.default, parameter.annotation)
         self.numbers = tuple(self.ranges)
-        self.required = tuple([name for name, default in self.defaults.items() if default is REQUIRED])
+        self.has_mean = RUNNING_MEAN in self.numbers
+        self.filled = tuple([name for name in (RUNNING_MEAN, IMAGE_DIAGONAL) if name in self.numbers])
 
     def _add_setting(self, name: str, default: Any, annotation: Any) -> None:
         if name in _CALL_ARGUMENTS:
@@ -74,6 +75,9 @@ class Kind:
 
     def __repr__(self) -> str:
         return f"Kind({self.name})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve, (self.name if self.built_in else self.function,)
 
     @property
     def importable(self) -> bool:
@@ -94,10 +98,11 @@ class Kind:
         values = {}
         for name, default in self.defaults.items():
             value = settings.get(name, default)
-            if name in self.required and name not in settings:
-                if name not in filled:
-                    raise ValueError(f"kind {self.name} needs the setting {name}")
-            elif name in self.ranges:
+            if name in filled and name not in settings:
+                continue
+            if value is REQUIRED:
+                raise ValueError(f"kind {self.name} needs the setting {name}")
+            if name in self.ranges:
                 values[name] = checked_scalar(name, value)
             elif self.choices[name] and value not in self.choices[name]:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, self.choices[name]))}, not {value!r}")

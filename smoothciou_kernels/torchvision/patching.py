@@ -1,5 +1,6 @@
 """Puts our loss in the place of one FCOS's or RetinaNet's. It needs no import of torchvision."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .._adapters.attach import Attachment
-from .._adapters.chosen_loss import ChosenLoss
-from .._adapters.patch import Patch, difference, known_name
+from .._adapters.patch import Patch, known_name
+from ..core.box_term import BoxTerm
+from ..functional import box_loss
 from .functions import DEFAULT_EPS, widened
 from .padded import padded_losses
 from .sample import trial
@@ -29,12 +31,12 @@ def _head(model: Any) -> tuple[Any, Callable[..., Any], str]:
     return model.head.regression_head, retinanet_loss, model.head.regression_head._loss_type
 
 
-def _own_term(model: Any, settings: dict[str, Any], backend: str) -> ChosenLoss:
+def _own_kind(model: Any) -> str:
     if (own := _head(model)[2]) not in _IOU_LOSSES:
         raise ValueError(
             f'this RetinaNet trains its boxes with {own}, which is no IoU loss: choose one, as kind="giou"'
         )
-    return ChosenLoss(own, settings, backend, is_own=True)
+    return own
 
 
 def _is_collapsed(pred: Tensor, target: Tensor) -> bool:
@@ -81,45 +83,41 @@ class _ComputeLoss(Patch):
     def watch_input(self) -> None:
         _watch(self.model.transform)
 
-    def check_at_start(self, term: ChosenLoss) -> None:
-        self._fits_head(term)
+    def check_at_start(self, chosen_kind: str | None) -> None:
+        self._fits_head(chosen_kind)
 
-    def _fits_head(self, term: ChosenLoss) -> bool:
+    def _fits_head(self, chosen_kind: str | None) -> bool:
         head, loss, own = _head(self.model)
-
-        def probe() -> str | None:
-            kind = own if own in _IOU_LOSSES else "giou"
-            rows = partial(ChosenLoss(kind, {}, "reference"), box_format="xyxy", input_size=None, training=False)
-            ours, stock = partial(trial, partial(loss, head, rows)), partial(trial, head.compute_loss)
-            with mock.patch.object(head, "_loss_type", kind, create=True):  # an L1 head knows GIoU too
-                return difference(ours, stock, torch.device("cpu"))
-
-        return self.fits(term, (type(head), "compute_loss" in vars(head), own), probe)
+        twin = copy.copy(head)
+        twin._loss_type = own if own in _IOU_LOSSES else "giou"  # an L1 head knows GIoU too
+        rows = partial(box_loss, box_format="xyxy", kind=twin._loss_type, reduction="none", backend="reference")
+        ours, stock = partial(trial, partial(loss, twin, rows)), partial(trial, twin.compute_loss)
+        return self.fits(chosen_kind, (type(head), "compute_loss" in vars(head), own), ours, stock, torch.device("cpu"))
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         head, loss, own = _head(self.model)
-        if self.term.is_own and self.term.name != own:
-            self.term = _own_term(self.model, {}, self.term.backend)
-        if not self._fits_head(self.term):
+        if self.is_own and self.term.kind.name != own:
+            self.term = BoxTerm.checked(_own_kind(self.model), {})
+        if not self._fits_head(self.chosen_kind):
             return self.stock(*arguments, **options)
         # The model's own method matches anchors to objects, and then calls its head's.
         with mock.patch.object(head, "compute_loss", partial(loss, head, self._row_losses)):
             return self.stock(*arguments, **options)
 
     def _row_losses(self, pred: Tensor, target: Tensor) -> Tensor:
-        if self.term.is_own and target.dtype == torch.float64 != pred.dtype:  # as torchvision's IoU losses do
+        if self.is_own and target.dtype == torch.float64 != pred.dtype:  # as torchvision's IoU losses do
             raise ValueError(f"the targets' boxes are {target.dtype}, and the model's are {pred.dtype}")
-        if self.term.is_own and _is_collapsed(pred, target):
-            return padded_losses(widened(pred), widened(target), self.term.name, DEFAULT_EPS)
+        if self.is_own and _is_collapsed(pred, target):
+            return padded_losses(widened(pred), widened(target), self.term.kind.name, DEFAULT_EPS)
         watched: Any = getattr(self.model.transform, "batch_images", None)
         size = cast(_SizeRecorder, watched.ours).size if isinstance(watched, Attachment) else None
-        return self.term(pred, target, "xyxy", size, self.model.training)
+        return self.row_losses(pred, target, "xyxy", size)
 
     def _scriptable(self) -> nn.Module:
         """TorchScript compiles the class's methods, so what it saves is a stock model."""
-        if self.model.training and not self.term.is_own:
+        if self.model.training and not self.is_own:
             raise RuntimeError(
-                f"a scripted model would train with torchvision's loss and not {self.term.name}: "
+                f"a scripted model would train with torchvision's loss and not {self.term.kind.name}: "
                 "train it unscripted, and call eval() before scripting it for inference"
             )
         return self.model
@@ -135,6 +133,6 @@ def patch(model: Model, kind: Any = None, *, backend: str = "auto", **settings: 
         settings: the kind's.
     """
     known_name(model, "torchvision", _MODELS)
-    term = _own_term(model, settings, backend) if kind is None else ChosenLoss(kind, settings, backend)
-    _ComputeLoss.apply(model, "compute_loss", term)
+    term = BoxTerm.checked(_own_kind(model) if kind is None else kind, settings)
+    _ComputeLoss.apply(model, "compute_loss", term, backend, is_own=kind is None)
     return model

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from .. import kinds
 from .._adapters.attach import Attachment
-from .._adapters.chosen_loss import ChosenLoss
-from .._adapters.patch import RUNNING_MEAN, Patch, difference, known_name
+from .._adapters.patch import RUNNING_MEAN, Patch, known_name
+from ..core.box_term import BoxTerm
 from .batch import Labels, RowLosses, own_losses
 from .detr import Result, detr_loss, processes
 from .rt_detr import rt_detr_loss
@@ -37,8 +37,8 @@ def _giou(backend: str) -> RowLosses:
 
 
 class _LossFunction(Patch):
-    def __init__(self, model: Any, stock: Callable[..., Any], term: ChosenLoss) -> None:
-        super().__init__(model, stock, term)
+    def __init__(self, model: Any, stock: Callable[..., Any]) -> None:
+        super().__init__(model, stock)
         self.family = _FAMILIES[known_name(model, "transformers", _FAMILIES)]
         self.watched: nn.Module | None = None
         self.input_size: tuple[int, ...] | None = None
@@ -55,27 +55,25 @@ class _LossFunction(Patch):
             self.watched, self.input_size, self.pixel_mask = self.model.base_model, None, None
             self.watched.register_forward_pre_hook(Attachment(self._note_input), with_kwargs=True)
 
-    def check_at_start(self, term: ChosenLoss) -> None:
-        if processes() == 1:  # among several the loss communicates, so all must probe together: at their first step
-            self._fits_on(term, torch.device("cpu"))
+    def check_at_start(self, chosen_kind: str | None) -> None:
+        if processes() == 1:  # among several the loss communicates, so all must compare together: at their first step
+            self._fits_on(chosen_kind, torch.device("cpu"))
 
-    def _fits_on(self, term: ChosenLoss, device: torch.device) -> bool:
-        def probe() -> str | None:
-            ours = partial(_LOSSES[self.family], _giou("reference"), "reference")
-            run = partial(trial, config=self.model.config, family=self.family, device=device)
-            return difference(partial(run, ours), partial(run, self.stock), device)
-
-        return self.fits(term, (processes(), self.model.config.auxiliary_loss), probe)
+    def _fits_on(self, chosen_kind: str | None, device: torch.device) -> bool:
+        ours = partial(_LOSSES[self.family], _giou("reference"), "reference")
+        run = partial(trial, config=self.model.config, family=self.family, device=device)
+        case = processes(), self.model.config.auxiliary_loss
+        return self.fits(chosen_kind, case, partial(run, ours), partial(run, self.stock), device)
 
     @torch.compiler.disable  # the number of objects changes at every step, and scipy cannot be compiled
     def __call__(self, logits: Tensor, labels: Labels, *arguments: Any, **options: Any) -> Result:
-        if not self._fits_on(self.term, logits.device):
+        if not self._fits_on(self.chosen_kind, logits.device):
             return self.stock(logits, labels, *arguments, **options)
-        rows = _giou(self.term.backend) if self.term.is_own else partial(self._chosen_losses, labels)
-        return _LOSSES[self.family](rows, self.term.backend, logits, labels, *arguments, **options)
+        rows = _giou(self.backend) if self.is_own else partial(self._chosen_losses, labels)
+        return _LOSSES[self.family](rows, self.backend, logits, labels, *arguments, **options)
 
     def _note_input(self, _module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if not self.term.is_own:
+        if not self.is_own:
             pixels = arguments[0] if arguments else options.get("pixel_values")
             self.input_size = None if pixels is None else tuple(pixels.shape[-2:])
             self.pixel_mask = options.get("pixel_mask")
@@ -88,7 +86,7 @@ class _LossFunction(Patch):
             return torch.stack((self.pixel_mask[:, :, 0].sum(1), self.pixel_mask[:, 0].sum(1)), 1).to(device)
         if self.input_size is None:
             raise ValueError(
-                f'{self.term.name} takes boxes in pixels: give each image\'s labels a "size". '
+                f'{self.term.kind.name} takes boxes in pixels: give each image\'s labels a "size". '
                 "If you replaced the inner model, patch again."
             )
         return torch.stack([torch.full((len(labels),), side, device=device) for side in self.input_size], 1)
@@ -97,7 +95,7 @@ class _LossFunction(Patch):
         """Every kind gets pixels: fractions of an oblong image would bend angles and distances."""
         self.watch_input()  # forgets the sizes that a replaced inner model saw
         scale = self._image_sizes(labels, pred.device).flip(1).repeat(1, 2).float()[images]
-        return self.term(pred * scale, target * scale, "cxcywh", self.input_size, self.model.training)
+        return self.row_losses(pred * scale, target * scale, "cxcywh", self.input_size)
 
     def _save_pretrained(
         self, stock: Callable[..., Any], save_directory: Any, is_main_process: bool = True, *others: Any, **options: Any
@@ -108,7 +106,7 @@ class _LossFunction(Patch):
             return stock(save_directory, is_main_process, *others, **options)
         setattr(self.model.config, RUNNING_MEAN, mean.item())
         weights = (others[0] if others else options.pop("state_dict", None)) or self.model.state_dict()
-        return stock(save_directory, is_main_process, {**weights, RUNNING_MEAN: mean}, *others[1:], **options)
+        return stock(save_directory, is_main_process, {**weights, RUNNING_MEAN: mean.clone()}, *others[1:], **options)
 
 
 def patch(model: Model, kind: Any = None, *, backend: str = "auto", **settings: Any) -> Model:
@@ -124,7 +122,6 @@ def patch(model: Model, kind: Any = None, *, backend: str = "auto", **settings: 
     chosen = kinds.resolve("giou" if kind is None else kind)
     if chosen.name == "smooth_ciou":
         settings.setdefault("diagonal", "enclosing")
-    term = ChosenLoss(chosen, settings, backend, is_own=kind is None)
-    term.go_on_from(getattr(model.config, RUNNING_MEAN, None))
-    _LossFunction.apply(model, "loss_function", term)
+    term, mean = BoxTerm.checked(chosen, settings), getattr(model.config, RUNNING_MEAN, None)
+    _LossFunction.apply(model, "loss_function", term, backend, is_own=kind is None, mean=mean)
     return model

@@ -127,7 +127,7 @@ def test_another_loss_than_ours_is_kept_or_refused():
     head = model.head.regression_head
     head.compute_loss = partial(doubled, head.compute_loss)
     expected = model(*batch())
-    with pytest.raises(RuntimeError, match=r"bbox_regression differs.*cannot train with ciou"):
+    with pytest.raises(RuntimeError, match=r"bbox_regression is .*cannot train with ciou"):
         patch(model, "ciou")
     with pytest.warns(UserWarning, match="keeps its own"):
         assert patch(model)(*batch()) == expected

@@ -284,7 +284,7 @@ def test_another_loss_than_ours_is_kept_or_refused():
         return 2 * total, *others
 
     model.loss_function = doubled
-    with pytest.raises(RuntimeError, match=r"loss differs.*cannot train with ciou"):
+    with pytest.raises(RuntimeError, match=r"loss is .*cannot train with ciou"):
         patch(model, "ciou")
     assert model.loss_function is doubled
     with pytest.warns(UserWarning, match="keeps its own"):

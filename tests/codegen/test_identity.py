@@ -68,7 +68,7 @@ def own_gradient(pair):
 
 def identities(function):
     kind = kinds.resolve(function)
-    return list(identity.identities(*kind.bind(dict.fromkeys(kind.required, 0.5))))
+    return list(identity.identities(*kind.bind(dict.fromkeys(kind.filled, 0.5))))
 
 
 def defined(name, text=PROGRAM):

@@ -196,8 +196,8 @@ def test_a_second_derivative_is_refused(route):
 )
 def test_bad_arguments_are_named(change, message):
     arguments = {"head": scenes.untrained_head(2, 3, SQUARE), "labels": LABELS}
-    change(arguments)
     with pytest.raises(ValueError, match=message):
+        change(arguments)
         detection_loss(**arguments)
 
 

@@ -24,7 +24,7 @@ def switching(pair, low=0.2, high=0.7):
 torch.manual_seed(0)
 pred, target = torch.rand(2, 9, 4).add(0.5)
 for kind, choices in FORMULAS.values():
-    compare(kind.name, **dict.fromkeys(kind.required, 0.9), **dict(zip(kind.choices, choices)))
+    compare(kind.name, **dict.fromkeys(kind.filled, 0.9), **dict(zip(kind.choices, choices)))
 compare("focaler_ciou", low=torch.tensor(0.1), high=0.6)
 compare(switching)
 print("compared", len(FORMULAS))

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from smoothciou_kernels import BoxLoss, box_loss, kinds
-from smoothciou_kernels._adapters.chosen_loss import ChosenLoss
-from smoothciou_kernels.modules import check_kind
+from smoothciou_kernels.core.box_term import BoxTerm
+from smoothciou_kernels.core.kind_check import check_kind
 
 REFUSAL = "scores a wrong box below a perfect one"
 WRONG = {
@@ -42,7 +42,7 @@ def test_a_wrong_function_is_refused(name):
     with pytest.raises(ValueError, match=REFUSAL):
         BoxLoss(WRONG[name], box_format="xyxy")
     with pytest.raises(ValueError, match=REFUSAL):
-        ChosenLoss(WRONG[name], {}, "auto")
+        check_kind(BoxTerm.checked(WRONG[name], {}))
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_patch_refuses_it_and_leaves_the_model_alone(package, helpers, name):
 def test_the_error_shows_a_pair_with_its_true_scores():
     function = WRONG["focaler on wiou_v3"]
     with pytest.raises(ValueError, match=REFUSAL) as error:
-        check_kind(kinds.resolve(function), {})
+        check_kind(BoxTerm.checked(function, {}))
     boxes = torch.tensor([[*map(float, box.split(","))] for box in re.findall(r"\(([-\d., ]+)\)", str(error.value))])
     shown = [float(score) for score in re.findall(r"scores (-?\d[\d.]*\d|\d)", str(error.value))]
     scores = box_loss(boxes, boxes[0], box_format="cxcywh", kind=function, reduction="none")
@@ -70,7 +70,7 @@ def test_the_error_shows_a_pair_with_its_true_scores():
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_function_passes_and_no_random_number_is_drawn(name):
     state = torch.get_rng_state()
-    ChosenLoss(HONEST[name], {}, "auto")
+    check_kind(BoxTerm.checked(HONEST[name], {}))
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -80,9 +80,9 @@ def test_an_honest_function_passes_and_no_random_number_is_drawn(name):
 )
 def test_the_callers_modes_change_nothing(mode):
     with mode():
-        check_kind(kinds.resolve(HONEST["flat near the target"]), {})
+        check_kind(BoxTerm.checked(HONEST["flat near the target"], {}))
         with pytest.raises(ValueError, match=REFUSAL):
-            check_kind(kinds.resolve(WRONG["similarity"]), {})
+            check_kind(BoxTerm.checked(WRONG["similarity"], {}))
 
 
 def test_the_given_settings_are_the_ones_checked():
@@ -107,7 +107,7 @@ def test_a_function_for_one_unit_is_refused_only_in_the_other():
     with pytest.raises(ValueError, match=REFUSAL):
         module(PIXELS + 1, PIXELS)
     with pytest.raises(ValueError, match=REFUSAL):
-        ChosenLoss(small_first, {}, "auto")
+        check_kind(BoxTerm.checked(small_first, {}))
 
 
 def test_a_callable_object_does_not_see_the_sample_boxes():
@@ -133,4 +133,4 @@ def test_built_in_kinds_pass_at_all_allowed_settings(name):
             allowed.append(built_in.checked(dict(zip(choices, values, strict=True))))
     assert allowed
     for settings in allowed:
-        check_kind(as_own, settings)
+        check_kind(BoxTerm(as_own, settings))

@@ -37,15 +37,15 @@ def uses(monkeypatch):
     from smoothciou_kernels.yolo.criterion.criterion import Criterion
     from smoothciou_kernels.yolo.criterion.live import LiveLoss
 
-    seen, call, use = [], Criterion.__call__, LiveLoss.use
+    seen, call, use = [], Criterion.__call__, LiveLoss.terms
 
-    def recorded_use(live):
-        seen.append((torch.is_grad_enabled(), use(live)))
-        return dict(seen[-1][1])
+    def recorded_use(live, mean):
+        seen.append((torch.is_grad_enabled(), {"kind": live.settings.kind, **live.box_terms()[0].settings}))
+        return use(live, mean)
 
     def recorded_call(*arguments):
         with monkeypatch.context() as inside:
-            inside.setattr(LiveLoss, "use", recorded_use)
+            inside.setattr(LiveLoss, "terms", recorded_use)
             return call(*arguments)
 
     monkeypatch.setattr(Criterion, "__call__", recorded_call)

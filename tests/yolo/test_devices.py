@@ -6,6 +6,8 @@ import pytest
 import torch
 
 pytest.importorskip("ultralytics")
+from smoothciou_kernels.core.backends.interface import FailedError
+from smoothciou_kernels.core.backends.verify import require_close
 from smoothciou_kernels.detection.dense import verify as proof
 from smoothciou_kernels.yolo import make_criterion
 from smoothciou_kernels.yolo.criterion import verify as probe
@@ -70,9 +72,11 @@ def test_each_dtype_is_compared_with_stock_at_its_first_step(name, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_only_rounding_is_forgiven(dtype):
     expected = torch.logspace(-9, 2, 50)
-    assert torch.equal(proof.without_rounding(expected.to(dtype), expected), expected)
+    require_close("rounded", expected.to(dtype), expected, 0, 0)
     wrong = (expected * (1 + 3 * torch.finfo(dtype).eps)).to(dtype)
-    assert (proof.without_rounding(wrong, expected) != expected)[expected > 1e-4].all()
+    for found, value in zip(wrong[expected > 1e-4], expected[expected > 1e-4], strict=True):
+        with pytest.raises(FailedError):
+            require_close("wrong", found, value, 0, 0)
 
 
 def test_on_an_apple_gpu_only_the_box_term_is_replaced_by_default():

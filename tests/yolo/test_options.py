@@ -15,29 +15,33 @@ from .helpers import TINY, tilted
 @pytest.mark.parametrize("kind", kinds.KINDS)
 def test_every_number_of_every_kind_can_be_scheduled_and_stored(kind):
     defaults = {name: value for name, value in kinds.resolve(kind).defaults.items() if value is not kinds.REQUIRED}
-    assert LossSettings(kind.upper()).at(0, 1) == defaults
+    assert LossSettings(kind.upper()).terms_at(0, 1)[0].settings == defaults
     numbers = {name: defaults[name] for name in kinds.resolve(kind).numbers if name in defaults}
     settings = LossSettings(kind, **{name: (value, value + 0.04) for name, value in numbers.items()})
-    assert settings.at(1, 3) == pytest.approx(defaults | {name: value + 0.02 for name, value in numbers.items()})
+    assert settings.terms_at(1, 3)[0].settings == pytest.approx(
+        defaults | {name: value + 0.02 for name, value in numbers.items()}
+    )
     assert LossSettings(**json.loads(json.dumps(settings.options()))) == settings
     assert (settings == LossSettings(kind)) == (not numbers)
 
 
 def test_a_schedule_is_linear_and_stays_at_its_end():
     schedule = LossSettings(lambda_dist=(5, 2))
-    assert [schedule.at(epoch, 4)["lambda_dist"] for epoch in range(5)] == pytest.approx([5, 4, 3, 2, 2])
-    assert schedule.at(0, 1)["lambda_dist"] == 5
+    assert [schedule.terms_at(epoch, 4)[0].settings["lambda_dist"] for epoch in range(5)] == pytest.approx(
+        [5, 4, 3, 2, 2]
+    )
+    assert schedule.terms_at(0, 1)[0].settings["lambda_dist"] == 5
 
 
 def test_the_contrast_rule_gives_each_kind_its_settings():
     both = LossSettings(contrast_below=0.15, otherwise="Smooth_EIoU", lambda_dist=2, otherwise_eps_shape=(0.2, 0.4))
-    assert both.at(1, 2) == {"lambda_dist": 2, "eps_shape": 0.1, "diagonal": "max"}
-    assert both.otherwise_at(1, 2) == {"lambda_dist": 2, "eps_shape": 0.4}
+    assert both.terms_at(1, 2)[0].settings == {"lambda_dist": 2, "eps_shape": 0.1, "diagonal": "max"}
+    assert both.terms_at(1, 2)[1].settings == {"lambda_dist": 2, "eps_shape": 0.4}
     assert LossSettings(**both.options()) == both
     assert both.replace(contrast_below=None) == LossSettings(lambda_dist=2)
     other = LossSettings(contrast_below=0.15, otherwise="inner_ciou", ratio=0.8)
     assert other.differences() == {"contrast_below": 0.15, "otherwise": "inner_ciou", "otherwise_ratio": 0.8}
-    assert other.replace(ratio=0.9).otherwise_at(0, 1) == {"ratio": 0.9}
+    assert other.replace(ratio=0.9).terms_at(0, 1)[1].settings == {"ratio": 0.9}
 
 
 def test_the_class_loss_has_ultralytics_defaults_and_its_own_alpha():
@@ -45,7 +49,11 @@ def test_the_class_loss_has_ultralytics_defaults_and_its_own_alpha():
 
     for name, theirs in (("Focal", FocalLoss()), ("varifocal", VarifocalLoss())):
         ours = LossSettings("wiou_v3", alpha=1.7, class_loss=name)
-        assert (ours.class_gamma, ours.class_alpha, ours.at(0, 1)["alpha"]) == (theirs.gamma, theirs.alpha, 1.7)
+        assert (ours.class_gamma, ours.class_alpha, ours.terms_at(0, 1)[0].settings["alpha"]) == (
+            theirs.gamma,
+            theirs.alpha,
+            1.7,
+        )
         assert ours.replace(kind="ciou", class_loss="bce").is_stock and not ours.replace(kind="ciou").is_stock
 
 

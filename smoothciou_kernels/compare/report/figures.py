@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import kinds
+from ...core.box_term import BoxTerm
 from ...functional import box_loss
 from ...yolo.options import LossSettings
 from ..scoring.detections import Detections
@@ -39,16 +39,13 @@ def _hits(found: Detections, scales: np.ndarray) -> tuple[torch.Tensor, ...]:
     return tuple(map(torch.from_numpy, (pred, target, image)))
 
 
-def _gradients(
-    pred: torch.Tensor, target: torch.Tensor, kind: Any, settings: dict[str, Any], size: int
-) -> torch.Tensor:
+def _gradients(pred: torch.Tensor, target: torch.Tensor, term: BoxTerm, size: int) -> torch.Tensor:
     """What the criterion fills in is taken from these boxes, and from a square image."""
     mean = box_loss(pred, target, box_format="cxcywh", kind="iou").item()
-    filled = {"running_mean": max(mean, 1e-6), "image_diagonal": size * 2**0.5}
-    settings = {name: filled[name] for name in filled if name in kinds.resolve(kind).defaults} | settings
+    term = term.with_mean(max(mean, 1e-6)).on_image(size * 2**0.5)
     with torch.enable_grad():
         pred = pred.clone().requires_grad_()
-        loss = box_loss(pred, target, box_format="cxcywh", kind=kind, reduction="sum", **settings)
+        loss = term(pred, target, "cxcywh", "sum", "auto")
         return torch.autograd.grad(loss, pred)[0]
 
 
@@ -67,10 +64,10 @@ def histograms(
     scales = size / np.array([max(sample.shape) for sample in samples])
     pred, target, image = (torch.cat(parts) for parts in zip(*(_hits(found, scales) for found in seeds), strict=True))
     loss = run.arm.loss or LossSettings("ciou")
-    grad = _gradients(pred, target, loss.kind, loss.at(1, 2), size)
+    grad = _gradients(pred, target, loss.term.at(1), size)
     if loss.contrast_below is not None:
         faint = torch.tensor(contrasts)[image, None] < loss.contrast_below
-        grad = grad.where(faint, _gradients(pred, target, loss.otherwise, loss.otherwise_at(1, 2), size))
+        grad = grad.where(faint, _gradients(pred, target, loss.other_term.at(1), size))
     sizes = grad.abs() * target[:, 2:].prod(1, keepdim=True).sqrt()
     shape_error = (pred[:, 2] / pred[:, 3] * target[:, 3] / target[:, 2]).log()
     by_coordinate = {f"gradient {name}": _histogram(sizes[:, i], GRADIENT_EDGES) for i, name in enumerate(COORDINATES)}

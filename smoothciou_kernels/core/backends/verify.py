@@ -14,7 +14,6 @@ from .interface import FailedError, Inputs, Launch, Wanted
 
 _ROWS = 600  # more than one block's
 _EVERYTHING = Wanted(True, True, True)
-_RELATIVE, _OF_LARGEST = 2e-4, 2e-5
 
 
 def attempt(what: str, work: Callable[[], object], device: torch.device, isolated: bool = True) -> None:
@@ -49,12 +48,15 @@ def attempt(what: str, work: Callable[[], object], device: torch.device, isolate
         raise FailedError(f"{what} failed its check on {device} ({' '.join(cause.split())[-600:]})") from error
 
 
-def require_close(name: str, found: Tensor, expected: Tensor) -> None:
-    """Wherever the expected value is finite."""
-    finite = expected.isfinite()
-    found, expected = found.cpu().double()[finite], expected[finite].double()
+def require_close(name: str, found: Tensor, expected: Tensor, relative: float = 2e-4, of_largest: float = 2e-5) -> None:
+    """Raises FailedError unless they agree wherever `expected` is finite. Half precision may add its one rounding."""
+    limits = torch.finfo(found.dtype) if found.dtype in (torch.float16, torch.bfloat16) else None
+    finite = expected.cpu().isfinite()
+    found, expected = found.cpu().double()[finite], expected.cpu().double()[finite]
     if expected.numel():
-        allowed = _RELATIVE * expected.abs() + _OF_LARGEST * expected.abs().max() + 1e-7
+        allowed = relative * expected.abs() + of_largest * expected.abs().max() + (1e-7 if relative else 0)
+        if limits:
+            allowed = allowed.maximum(limits.eps * expected.abs().clamp(min=limits.tiny))
         wrong = ~((found - expected).abs() <= allowed)
         if wrong.any():
             raise FailedError(f"{name} is {found[wrong][0]:.6g} where the reference has {expected[wrong][0]:.6g}")

@@ -1,12 +1,13 @@
 """The class term: BCE, focal or varifocal, for each logit."""
 
-import math
 from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
+
+from ...kinds.pair import MAX_SETTING
 
 # Ultralytics' gamma and alpha.
 DEFAULTS = {"bce": (0.0, 0.0), "focal": (1.5, 0.25), "varifocal": (2.0, 0.75)}
@@ -54,8 +55,8 @@ def checked_class_loss(name: str, gamma: float | None, alpha: float | None) -> C
     if name == "bce" and (gamma is not None or alpha is not None):
         raise ValueError("class_gamma and class_alpha need class_loss='focal' or 'varifocal'")
     gamma, alpha = DEFAULTS[name][0] if gamma is None else gamma, DEFAULTS[name][1] if alpha is None else alpha
-    if not isinstance(gamma, Real) or not 0 <= float(gamma) < math.inf:
-        raise ValueError(f"class_gamma must be a finite number of at least 0, not {gamma!r}")
-    if not isinstance(alpha, Real) or not 0 <= float(alpha) <= 1:
-        raise ValueError(f"class_alpha must be a number from 0 to 1, not {alpha!r}")
+    for setting, value, most in (("class_gamma", gamma, MAX_SETTING), ("class_alpha", alpha, 1)):
+        if isinstance(value, bool) or not isinstance(value, float | Real) or not 0 <= float(value) <= most:
+            limits = "a number from 0 to 1" if most == 1 else "a finite number of at least 0"
+            raise ValueError(f"{setting} must be {limits}, not {value!r}")
     return ClassLoss(name, float(gamma), float(alpha))

@@ -65,17 +65,17 @@ def _form(backend: str, head: Head) -> ModuleType:
     return form
 
 
-def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner) -> Assignment:
+def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
     assigner = checked_assigner(assigner)
     has_kernels = assigner.overlap is None and assigner.level_range is None
-    return (form if has_kernels else pytorch).assign(head, labels, assigner)
+    return (form if has_kernels else pytorch).assign(head, labels, assigner, backend)
 
 
 @torch.compiler.disable
 def assign(head: Head, labels: Labels, assigner: Assigner = _DEFAULT_ASSIGNER, *, backend: str = "auto") -> Assignment:
     """Gives each anchor its object, if any, and a weight."""
     head = checked_head(head)
-    return _assignment(_form(backend, head), head, checked_labels(labels, head.box_logits.device), assigner)
+    return _assignment(_form(backend, head), head, checked_labels(labels, head.box_logits.device), assigner, backend)
 
 
 @torch.compiler.disable
@@ -91,7 +91,7 @@ def loss_and_assignment(
     head = checked_head(head)
     labels, checked = checked_labels(labels, head.box_logits.device), checked_terms(terms, head)
     form = _form(backend, head)
-    assignment = _assignment(form, head, labels, assigner)
+    assignment = _assignment(form, head, labels, assigner, backend)
     return form.losses(head, labels, assignment, checked, backend), assignment
 
 

@@ -1,10 +1,11 @@
 """What the detection criterion takes and gives."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from ...core.box_term import BoxTerm
 
 METRIC_EPS = 1e-9
 DFL_MARGIN = 0.01  # a distance stays this far below the last bin, so that it has a bin on either side
@@ -56,22 +57,18 @@ class Assigner(NamedTuple):
     overlap: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
 
 
-@dataclass(init=False)
 class Terms:
-    """The box loss, with its kind's settings as further keywords; the class loss; and the three terms' factors."""
+    """Says how to compute the three losses.
 
-    kind: Any
-    settings: Mapping[str, Any]
-    gains: tuple[float, float, float]  # box, class, DFL
-    class_weights: Tensor | None  # (classes,)
-    class_loss: str
-    class_gamma: float | None
-    class_alpha: float | None
-    contrast: Tensor | None  # (images,): one that is not under `contrast_below` gets the kind `otherwise`
-    contrast_below: float | None
-    otherwise: Any
-    otherwise_settings: Mapping[str, Any]
-    update_mean: bool  # whether the batch first moves the tensor `running_mean`, in place
+    Args:
+        kind: the box loss, as in `box_loss`. Further keywords are its settings.
+        gains: the factors of the box, class and DFL losses.
+        class_weights: (classes,), a factor for each class's loss.
+        class_loss, class_gamma, class_alpha: "bce", "focal" or "varifocal", and the settings of the last two.
+        contrast, contrast_below: (images,), from `image_contrast`. Only the images below the limit get `kind`.
+        otherwise, otherwise_settings: the kind for the other images ("ciou" by default), and a dict of its settings.
+        update_mean: first moves the setting `running_mean` in place. It must be a float32 tensor on the head's device.
+    """
 
     def __init__(
         self,
@@ -89,11 +86,32 @@ class Terms:
         update_mean: bool = False,
         **settings: Any,
     ) -> None:
-        self.kind, self.settings, self.update_mean = kind, settings, update_mean
-        self.gains, self.class_weights = gains, class_weights
+        self.boxes = [_box_term(kind, settings)]  # and under the contrast rule, the other images' term
+        if contrast_below is not None:
+            self.boxes.append(_box_term(otherwise or "ciou", otherwise_settings or {}))
+        elif contrast is not None or otherwise is not None or otherwise_settings:
+            raise ValueError("contrast, otherwise and otherwise_settings need contrast_below")
+        self.gains, self.class_weights, self.update_mean = gains, class_weights, update_mean
         self.class_loss, self.class_gamma, self.class_alpha = class_loss, class_gamma, class_alpha
         self.contrast, self.contrast_below = contrast, contrast_below
-        self.otherwise, self.otherwise_settings = otherwise, otherwise_settings or {}
+
+    @property
+    def kind(self) -> str:
+        return self.boxes[0].kind.name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.boxes[0].settings
+
+
+def _box_term(kind: Any, settings: Mapping[str, Any]) -> BoxTerm:
+    if isinstance(kind, BoxTerm):  # from an adapter, which has checked it
+        return kind
+    term = BoxTerm.checked(kind, settings)
+    for name, value in term.settings.items():
+        if getattr(value, "requires_grad", False):
+            raise ValueError(f"detection_loss has no gradient for {name}: detach it, or learn it through box_loss")
+    return term
 
 
 class Assignment(NamedTuple):

@@ -36,8 +36,7 @@ def _results(form: ModuleType, backend: str, device: torch.device, dtype: torch.
     rows = torch.arange(_OBJECTS, dtype=torch.float32, device="cpu")
     boxes = 0.3 + 0.4 * noise(_OBJECTS, 4)  # they overlap, so anchors are contested
     labels = Labels((rows % _IMAGES).to(device), (rows % _CLASSES).to(device), boxes.to(device))
-    with torch.no_grad():
-        assignment = form.assign(head, labels, Assigner())
+    assignment = form.assign(head, labels, Assigner(), backend)
     losses = form.losses(head, labels, assignment, checked_terms(Terms("ciou", gains=(7.5, 0.5, 1.5)), head), backend)
     return *assignment, losses.detach(), *torch.autograd.grad(losses, logits, (0.5 + noise(3)).to(device))
 
@@ -46,20 +45,12 @@ def _triton_form() -> ModuleType:
     return importlib.import_module(".triton", __package__)
 
 
-def without_rounding(found: Tensor, expected: Tensor) -> Tensor:
-    """`found` in `expected`'s dtype, and equal to it wherever they differ by no more than half precision rounds."""
-    if found.dtype not in (torch.float16, torch.bfloat16):
-        return found
-    limits, found = torch.finfo(found.dtype), found.to(expected)
-    return expected.where((found - expected).abs() <= limits.eps * expected.abs().clamp(min=limits.tiny), found)
-
-
 def _compare(device: torch.device, dtype: torch.dtype) -> None:
     for seed in range(2):  # the second launches are cached ones, and their rows differ, so stale memory cannot pass
         found = _results(_triton_form(), "triton", device, dtype, seed)
         expected = _results(pytorch, "reference", torch.device("cpu"), dtype, seed)
         for name, ours, theirs in zip(_RESULTS, found, expected, strict=True):
-            verify.require_close(name, without_rounding(ours, theirs), theirs)
+            verify.require_close(name, ours, theirs)
 
 
 def triton_form(kernel: Kernel, dtype: torch.dtype | None) -> ModuleType:

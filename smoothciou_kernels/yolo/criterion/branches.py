@@ -20,7 +20,7 @@ from ..options import LossSettings
 from . import edits, verify
 from .fused import Fusion
 from .live import LiveLoss, dtype_of
-from .terms import BoxTerm, ClassTerm
+from .terms import BboxLossModule, BceModule
 
 # What calling a criterion the way we know it raises, once its internals have changed.
 _MISFITS = (AttributeError, TypeError, KeyError, IndexError, ValueError, RuntimeError)
@@ -33,7 +33,7 @@ class Branch:
     @torch.inference_mode(False)
     def __init__(self, stock: Any, live: LiveLoss) -> None:
         try:
-            self.stock_box_loss, self.box_term = stock.bbox_loss, BoxTerm(live, stock)
+            self.stock_box_loss, self.box_term = stock.bbox_loss, BboxLossModule(live, stock)
             self.fixed = {name: getattr(stock, name) for name in edits.FIXED_ATTRIBUTES}
         except AttributeError as error:
             if not edits.is_stock(getattr(stock, "bbox_loss", stock)):
@@ -46,7 +46,7 @@ class Branch:
                 f"The criterion's bce has been modified, and class_loss={live.settings.class_loss!r} would take its "
                 "place. Keep one of the two."
             )
-        self.stock, self.live, self.class_term = stock, live, ClassTerm(live)
+        self.stock, self.live, self.class_term = stock, live, BceModule(live)
         self.strides = tuple(int(stride) for stride in stock.stride.tolist())
         self.code: list[int] = []
         self.replaced_code: list[str] = []

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import kinds
+from ...core.box_term import BoxTerm
 from ...detection import Terms, image_contrast
 from ...detection.upload import upload
 from ...kinds.registry import BUILT_IN_SETTINGS
@@ -59,6 +59,8 @@ class LiveLoss:
         self.epoch, self.epochs = 0, 1
         self.knows_epoch = False
         self.calls = 0
+        self._when: tuple[Any, ...] = (None,)
+        self._box_terms: list[BoxTerm] = []
         self._training: bool | None = None  # None between steps
         self._contrast: Tensor | None = None
 
@@ -81,43 +83,37 @@ class LiveLoss:
         finally:
             self._training = self._contrast = None
 
-    @property
-    def kinds_used(self) -> list[kinds.Kind]:
-        settings = self.settings
-        named = [settings.kind] if settings.contrast_below is None else [settings.kind, settings.otherwise]
-        return [kinds.resolve(kind) for kind in named]
+    def box_terms(self) -> list[BoxTerm]:
+        """As `LossSettings.terms_at` in this epoch."""
+        when = self.settings, self.epoch, self.epochs
+        if when[0] is not self._when[0] or when[1:] != self._when[1:]:
+            self._when, self._box_terms = when, self.settings.terms_at(self.epoch, self.epochs)
+        return self._box_terms
 
     def is_setting(self, name: str) -> bool:
         """Another kind's counts too, so that it is refused."""
         known = name in COMMON or name in BUILT_IN_SETTINGS or name.startswith(OTHERWISE)
-        return known or any(name in kind.defaults for kind in self.kinds_used)
+        return known or any(name in term.kind.defaults for term in self.box_terms())
 
     def current_settings(self) -> dict[str, Any]:
         """Both kinds', in this epoch, by the names that `patch` takes."""
-        other = self.settings.otherwise_at(self.epoch, self.epochs)
-        prefixed = {OTHERWISE + name: value for name, value in other.items()}
-        return other | prefixed | self.settings.at(self.epoch, self.epochs)
-
-    def use(self) -> dict[str, Any]:
-        """The kind and its settings in this epoch."""
-        self.calls += 1
-        return {"kind": self.settings.kind, **self.settings.at(self.epoch, self.epochs)}
+        own, *others = (term.settings for term in self.box_terms())
+        other = others[0] if others else {}
+        return other | {OTHERWISE + name: value for name, value in other.items()} | own
 
     def terms(self, running_mean: Tensor) -> Terms:
-        settings, own = self.settings, self.use()
-        terms = Terms(
-            own.pop("kind"),
+        settings, boxes = self.settings, [term.with_mean(running_mean) for term in self.box_terms()]
+        self.calls += 1
+        if settings.contrast_below is not None and self._contrast is None:
+            raise ValueError("contrast_below needs the batch's images: call the criterion, not a part of it")
+        training = torch.is_grad_enabled() if self._training is None else self._training
+        return Terms(
+            boxes[0],
             class_loss=settings.class_loss,
             class_gamma=settings.class_gamma,
             class_alpha=settings.class_alpha,
+            contrast=self._contrast,
+            contrast_below=settings.contrast_below,
+            otherwise=boxes[1] if len(boxes) > 1 else None,
+            update_mean=training and any(term.kind.has_mean for term in boxes),
         )
-        means = [{"running_mean": running_mean} if "running_mean" in kind.defaults else {} for kind in self.kinds_used]
-        terms.settings = own | means[0]  # not as keywords, which a user's setting could share with Terms
-        terms.update_mean = any(means) and (torch.is_grad_enabled() if self._training is None else self._training)
-        if settings.contrast_below is not None:
-            if self._contrast is None:
-                raise ValueError("contrast_below needs the batch's images: call the criterion, not a part of it")
-            terms.contrast, terms.contrast_below = self._contrast, settings.contrast_below
-            terms.otherwise = settings.otherwise
-            terms.otherwise_settings = settings.otherwise_at(self.epoch, self.epochs) | means[1]
-        return terms

@@ -23,7 +23,7 @@ class _Term(nn.Module):
         super().__setattr__(name, value)
 
 
-class ClassTerm(_Term):
+class BceModule(_Term):
     """Called like BCEWithLogitsLoss(reduction="none")."""
 
     def __init__(self, live: LiveLoss) -> None:
@@ -38,7 +38,7 @@ class ClassTerm(_Term):
         return class_loss(logits.float(), targets.float())
 
 
-class BoxTerm(_Term):
+class BboxLossModule(_Term):
     """Called like Ultralytics' BboxLoss. Boxes and points are in cells."""
 
     def __init__(self, live: LiveLoss, stock: Any) -> None:

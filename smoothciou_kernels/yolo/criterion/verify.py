@@ -1,8 +1,8 @@
 """Holds our stand-ins against the installed Ultralytics, whose assigner changes between releases."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +11,15 @@ from ultralytics.utils import DEFAULT_CFG
 from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.tal import TaskAlignedAssigner
 
+from ..._adapters.verify import mismatch, results_of
 from ...detection import Head, Terms
 from ...detection.dense.pytorch.geometry import grid_of
-from ...detection.dense.verify import without_rounding
 from ..options import LossSettings
 from .fused import SMALL_BOX_RULES, Fusion
 from .live import LiveLoss
-from .terms import BoxTerm
+from .terms import BboxLossModule
 
 _PROTOTYPES, _MASK_STRIDE = 4, 4
-_TOLERANCE = 1e-4
 _IMAGE_SIZE = (192, 256)
 # (image, x1, y1, x2, y2). A box with few anchors meets no more than one other box, so the order of its
 # worthless anchors, which is arbitrary in Ultralytics, cannot change the result.
@@ -105,11 +104,11 @@ class _Probe:
 
     def __init__(self, stock: Any, strides: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
         self.stock, self.dtype = stock, dtype
-        with torch.device("cpu"):
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             self.scene = _Scene(stock, strides)
-        self.expected = self.measure(stock, torch.float32)
+        self.expected = results_of(partial(self.run, stock, torch.float32), stock.device)
 
-    def measure(self, criterion: Callable[..., Any], dtype: torch.dtype) -> list[Tensor]:
+    def run(self, criterion: Callable[..., Any], dtype: torch.dtype) -> tuple[dict[str, Tensor], list[Tensor]]:
         device, shapes = self.stock.device, self.scene.level_shapes
         head = {name: self.scene.outputs[name].to(self.dtype).to(dtype) for name in ("boxes", "scores")}
         leaves = {
@@ -122,21 +121,13 @@ class _Probe:
         outputs = {**leaves, "feats": levels} if hasattr(self.stock, "parse_output") else as_in_8_3
         losses, items = criterion(outputs, {name: values.to(device) for name, values in self.scene.batch.items()})
         logged = items.values() if isinstance(items, dict) else items
-        return [*losses.detach(), *logged, *torch.autograd.grad(losses.sum(), list(leaves.values()))]
+        terms = {
+            f"{name} {at}": term for name, of in (("loss", losses), ("logged", logged)) for at, term in enumerate(of)
+        }
+        return terms, list(leaves.values())
 
     def agrees_with(self, criterion: Callable[..., Any]) -> bool:
-        found = self.measure(criterion, self.dtype)
-        return len(found) == len(self.expected) and all(
-            (without_rounding(ours, theirs) - theirs).abs().max() <= _TOLERANCE * theirs.abs().max()
-            for ours, theirs in zip(found, self.expected, strict=True)
-        )
-
-
-@contextmanager
-def _as_in_training(device: torch.device) -> Iterator[None]:
-    """An edit may first be noticed in validation, or under autocast."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        yield
+        return not mismatch(results_of(partial(self.run, criterion, self.dtype), self.stock.device), self.expected)
 
 
 def _with_default_gains(hyp: Any) -> Any:
@@ -145,6 +136,7 @@ def _with_default_gains(hyp: Any) -> Any:
     return type(DEFAULT_CFG)(**vars(DEFAULT_CFG) | getattr(hyp, "__dict__", {}) | gains)
 
 
+@torch.inference_mode(False)
 def small_box_rule(
     stock: Any,
     strides: tuple[int, ...],
@@ -157,23 +149,22 @@ def small_box_rule(
     stock.hyp, stock.assigner = _with_default_gains(stock.hyp), copy.copy(stock.assigner)
     without_box_loss = copy.copy(stock)
     without_box_loss.bbox_loss = None  # so that a release which never calls our part cannot pass
-    with _as_in_training(stock.device):
-        probe = _Probe(stock, strides, dtype)
-        for rule in rules:
-            if probe.agrees_with(Fusion(without_box_loss, strides, rule, Terms("ciou"), backend)):
-                return rule
+    probe = _Probe(stock, strides, dtype)
+    for rule in rules:
+        if probe.agrees_with(Fusion(without_box_loss, strides, rule, Terms("ciou"), backend)):
+            return rule
     return None
 
 
+@torch.inference_mode(False)
 def box_term_fits(stock: Any, strides: tuple[int, ...], backend: str) -> bool:
-    """Whether BoxTerm can stand in for this branch's own. The assigner, masks and keypoints play no part in that."""
+    """Whether our module can stand in for this branch's own. The assigner, masks and keypoints play no part."""
     detection = object.__new__(v8DetectionLoss)
     vars(detection).update({name: value for name, value in vars(stock).items() if not hasattr(v8DetectionLoss, name)})
     detection.hyp, detection.class_weights = _with_default_gains(stock.hyp), None
     detection.assigner = TaskAlignedAssigner(num_classes=stock.nc)
     if hasattr(stock, "loss_names"):
         detection.loss_names = ("box", "class", "sides")
-    with _as_in_training(stock.device):
-        swapped = copy.copy(detection)
-        swapped.bbox_loss = BoxTerm(LiveLoss(LossSettings("ciou", backend=backend)), stock)
-        return _Probe(detection, strides).agrees_with(swapped)
+    swapped = copy.copy(detection)
+    swapped.bbox_loss = BboxLossModule(LiveLoss(LossSettings("ciou", backend=backend)), stock)
+    return _Probe(detection, strides).agrees_with(swapped)

@@ -5,11 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ....kinds.formulas import ALPHA_EPS
+from ....functional import box_loss
 from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels
 from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners
-
-_PAIRS_IN_CACHE = 1 << 17
 
 
 def _search_area(corners: Tensor, small_sides: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
@@ -54,20 +52,6 @@ def _predicted_corners(head: Head, grid: Grid) -> Tensor:
     return corners_around(grid.points, reach.transpose(1, 2)) * grid.strides
 
 
-def _ciou(pred: Tensor, target: Tensor) -> Tensor:
-    """Of (n, 4) boxes. For a collapsed or inverted one it is not above 0, which is all that matters of it here."""
-    # With each coordinate contiguous, PyTorch's CPU kernels vectorise.
-    pred, target = pred.T.contiguous(), target.T.contiguous()
-    (w, h), (W, H) = pred[2:] - pred[:2], target[2:] - target[:2]
-    lower, higher, apart = torch.minimum(pred, target), torch.maximum(pred, target), pred - target
-    overlap_w, overlap_h = (lower[2:] - higher[:2]).clamp(min=0)
-    intersection = overlap_w * overlap_h
-    iou = intersection / (w * h + W * H - intersection)
-    far = (apart[:2] + apart[2:]).square().sum(0) / (higher[2:] - lower[:2]).square().sum(0) / 4
-    v = 4 / math.pi**2 * (torch.atan2(w, h) - torch.atan2(W, H)).square()
-    return iou - (far + v * v / ((1 - iou).clamp(min=0) + v + ALPHA_EPS))
-
-
 def _largest(values: Tensor, group: Tensor, groups: int) -> Tensor:
     """For each value, the largest in its group."""
     return values.new_zeros(groups).scatter_reduce_(0, group, values, "amax")[group]
@@ -84,7 +68,7 @@ def _among_best(values: Tensor, group: Tensor, count: int) -> Tensor:
 
 
 @torch.no_grad()
-def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
+def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
     images, classes, anchors = head.class_logits.shape
     anchor_label, anchor_weight = (
         labels.box.new_full((images, anchors), -1, dtype=torch.int32),
@@ -103,8 +87,8 @@ def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
     predicted = _predicted_corners(head, grid)
     healthy = (sound | padding).all() & (predicted.sum(2).flatten()[slot].sum().abs() < math.inf)
     if assigner.overlap is None:
-        parts = zip(in_parts(slot, _PAIRS_IN_CACHE), in_parts(label, _PAIRS_IN_CACHE), strict=True)
-        overlap = joined([_ciou(predicted.flatten(0, 1)[slots], corners[rows]) for slots, rows in parts])
+        pairs = predicted.flatten(0, 1).index_select(0, slot), corners.index_select(0, label)
+        overlap = 1 - box_loss(*pairs, box_format="xyxy", kind="ciou", reduction="none", backend=backend)
     else:
         overlap = assigner.overlap(label, image, anchor, predicted).float()
         healthy &= overlap.sum() < math.inf

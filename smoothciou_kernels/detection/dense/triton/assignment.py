@@ -5,23 +5,21 @@ wins. All atomics are on integers, so their order does not change the result.
 """
 
 import functools
-import math
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ....core.backends.triton.formulas import atan
+from ....core.backends.triton import formulas
+from ....core.backends.triton.geometry import pair_loss
 from ....core.backends.triton.launcher import kernel
-from ....kinds import formulas
+from ....kinds.registry import FORMULAS
 from .. import types
 from ..types import Assigner, Assignment, Head, Labels
 from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners, level_of, load_four
 from .layout import allocator, launch, layout_of
 
-ALPHA_EPS = tl.constexpr(formulas.ALPHA_EPS)
-PI = tl.constexpr(math.pi)
 METRIC_EPS = tl.constexpr(types.METRIC_EPS)
 LAST_INDEX = tl.constexpr(2**31 - 1)
 LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
@@ -68,20 +66,9 @@ def power(x: tl.tensor, exponent: tl.tensor, USUAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def ciou(pred: tl.tuple, target: tl.tuple) -> tl.tensor:
-    """At least 0, as it is for a collapsed or inverted box."""
-    w, h, W, H = pred[2] - pred[0], pred[3] - pred[1], target[2] - target[0], target[3] - target[1]
-    overlap_w = tl.maximum(tl.minimum(pred[2], target[2]) - tl.maximum(pred[0], target[0]), 0.0)
-    overlap_h = tl.maximum(tl.minimum(pred[3], target[3]) - tl.maximum(pred[1], target[1]), 0.0)
-    hull_w = tl.maximum(pred[2], target[2]) - tl.minimum(pred[0], target[0])
-    hull_h = tl.maximum(pred[3], target[3]) - tl.minimum(pred[1], target[1])
-    dx, dy = (pred[0] - target[0]) + (pred[2] - target[2]), (pred[1] - target[1]) + (pred[3] - target[3])
-    intersection = overlap_w * overlap_h
-    iou = intersection / (w * h + W * H - intersection)
-    far = 0.25 * (dx * dx + dy * dy) / (hull_w * hull_w + hull_h * hull_h)
-    angle = atan((w * H - h * W) / (w * W + h * H))  # atan(w / h) - atan(W / H)
-    v = 4 / (PI * PI) * angle * angle
-    value = iou - (far + v * v / (tl.maximum(1 - iou, 0.0) + v + ALPHA_EPS))
+def overlap_of(pred: tl.tuple, target: tl.tuple, FORMULA: tl.constexpr) -> tl.tensor:
+    """1 minus the kind's loss, and at least 0. The compiler drops the gradients."""
+    value = 1 - pair_loss(pred, target, (), 0.0, FORMULA, "xyxy")[0]
     return tl.where(value > 0, value, 0.0)
 
 
@@ -180,6 +167,7 @@ def pick_kernel(
     beta: tl.float32,
     STRIDES: tl.constexpr,
     SMALL: tl.constexpr,
+    RANKING: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -207,7 +195,10 @@ def pick_kernel(
             inside, slot = place < listed, image * anchors + anchor
             pred = load_four(predicted, slot, inside)
             tl.store(fault + tl.zeros_like(place), 1, mask=~is_finite(pred))
-            overlap, logit = ciou(pred, box), tl.load(logits + anchor, mask=inside, other=0.0).to(tl.float32)
+            overlap, logit = (
+                overlap_of(pred, box, RANKING),
+                tl.load(logits + anchor, mask=inside, other=0.0).to(tl.float32),
+            )
             metric = power(tl.sigmoid(logit), alpha, ALPHA) * power(overlap, beta, BETA)
             tl.atomic_max(closest + slot, rank_key(overlap, label), mask=inside & (overlap > 0), sem="relaxed")
             best = merge_best(best, tl.where(inside & (metric > 0), rank_key(metric, anchor), 0))
@@ -235,6 +226,7 @@ def claim_kernel(
     width: tl.int32,
     alpha: tl.float32,
     beta: tl.float32,
+    RANKING: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
     ONE_TO_ONE: tl.constexpr,
@@ -250,7 +242,7 @@ def claim_kernel(
     category = tl.load(categories + label, mask=claimed, other=0.0).to(tl.int64)
     logits = class_logits + image * class_image_stride + category * class_channel_stride
     logit = tl.load(logits + anchor, mask=claimed, other=0.0)
-    overlap = ciou(load_four(predicted, slot, claimed), label_corners(boxes, label, height, width))
+    overlap = overlap_of(load_four(predicted, slot, claimed), label_corners(boxes, label, height, width), RANKING)
     metric = power(tl.sigmoid(logit.to(tl.float32)), alpha, ALPHA) * power(overlap, beta, BETA)
     tl.atomic_max(peaks + 2 * label, rank_key(metric, anchor), mask=claimed, sem="relaxed")
     if ONE_TO_ONE:  # the one anchor that will be left has the best CIoU among those left
@@ -297,6 +289,7 @@ def _arguments_of(assigner: Assigner) -> dict[str, Any]:
     return {
         "alpha": alpha,
         "beta": beta,
+        "RANKING": formulas.built_in(FORMULAS["ciou"]),
         "ALPHA": usual.get(alpha),
         "BETA": usual.get(beta),
         "SMALL": tuple(float(side) for side in assigner.small_sides or ()),
@@ -306,7 +299,7 @@ def _arguments_of(assigner: Assigner) -> dict[str, Any]:
     }
 
 
-def assign(head: Head, labels: Labels, assigner: Assigner) -> Assignment:
+def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
     (images, _, anchors), objects = head.class_logits.shape, labels.box.shape[0]
     empty, slots, by_image = allocator(labels.box), (images * anchors,), (images, anchors)
     result = Assignment(empty(by_image, (anchors, 1), torch.int32), empty(by_image, (anchors, 1), torch.float32))

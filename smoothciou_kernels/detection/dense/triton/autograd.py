@@ -6,16 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....core import backends, compat
-from ....core.arguments import placed_scalar, read_scalars
-from ....core.backends.interface import Inputs
-from ....core.backends.triton import TritonLaunch
-from ....core.options import Options
+from ....core import compat
 from .. import pytorch
 from ..arguments import CheckedTerms, refuse_second_derivative
-from ..box_rule import Choice
 from ..types import Assignment, Head, Labels
 from . import running_mean
+from .kinds import device_function, kernel_numbers
 from .layout import allocator, launch, layout_of
 from .terms import terms_kernel, total_kernel
 
@@ -65,32 +61,22 @@ def _empty_gradient(logits: Tensor, empty: Callable[..., Tensor]) -> Tensor:
 _apply = compat.quick_apply(_Losses)
 
 
-def _compiled(choice: Choice, like: Tensor, backend: str) -> tuple[Any, dict[str, Any]]:
-    """The kind's device function, or None if it can have none, and the numbers that it takes."""
-    formula, numbers = choice.kind.bind(choice.settings)
-    options = Options(formula, "xyxy", "sum", backend)
-    placed = tuple(placed_scalar(name, value, like) for name, value in formula.named(numbers).items())
-    kernel = backends.choose(backend, like.device)
-    numbers = read_scalars(options, Inputs(like, like, None, None, placed, None), kernel).settings
-    prepared = backends.prepare(options, numbers, like.device)
-    return prepared.function if isinstance(prepared, TritonLaunch) else None, formula.named(numbers)
-
-
 def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTerms, backend: str) -> Tensor:
-    rule, class_loss = terms.box, terms.class_loss
-    functions, numbers = zip(*(_compiled(choice, labels.box, backend) for choice in rule.choices), strict=True)
+    rule, class_loss, like = terms.box, terms.class_loss, labels.box
+    functions = [device_function(term, like, backend) for term in rule.terms]
     if any(function is None for function in functions):
         return pytorch.losses(head, labels, assignment, terms, backend)
-    layout = layout_of(head, labels, assignment)
-    if rule.moving_mean is not None:
-        mean = running_mean.move(rule.moving_mean, rule, layout)
-        numbers = tuple(own | {"running_mean": mean} if "running_mean" in own else own for own in numbers)
+    layout, boxes = layout_of(head, labels, assignment), rule.terms
+    if rule.moving is not None:
+        mean = running_mean.move(rule.moving.running_mean, rule, layout)
+        boxes = [term.with_mean(mean) for term in boxes]
+    numbers = [kernel_numbers(term, like) for term in boxes]
     arguments = {
         "class_weights": terms.class_weights,
         "contrast": rule.contrast,
         "contrast_below": rule.contrast_below,
-        "settings": tuple(numbers[0].values()),
-        "other_settings": tuple(numbers[-1].values()),
+        "settings": numbers[0],
+        "other_settings": numbers[-1],
         "gamma": class_loss.gamma,
         "background_factor": class_loss.background_factor,
         "object_factor": class_loss.object_factor,

@@ -1,4 +1,4 @@
-"""Moves Wise-IoU's running mean in two launches, as `modules.update_running_mean` does."""
+"""Moves Wise-IoU's running mean in two launches, as `BoxTerm.for_batch` does."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .... import kinds, modules
+from .... import kinds
+from ....core import box_term
 from ....core.backends.triton import formulas
 from ....core.backends.triton.launcher import kernel
 from ..box_rule import BoxRule
@@ -14,8 +15,8 @@ from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode
 from .layout import launch
 from .terms import box_loss, column_sums
 
-MOMENTUM = tl.constexpr(modules.MOMENTUM)
-LEAST_MEAN = tl.constexpr(modules.LEAST_MEAN)
+MOMENTUM = tl.constexpr(box_term.MOMENTUM)
+LEAST_MEAN = tl.constexpr(box_term.LEAST_MEAN)
 _IOU, _ = kinds.resolve("iou").bind({})
 
 
@@ -70,7 +71,7 @@ def mean_kernel(partials: tl.tensor, mean: tl.tensor, copy: tl.tensor, blocks: t
 
 def move(mean: Tensor, rule: BoxRule, layout: dict[str, Any]) -> Tensor:
     """In place. It returns a copy, since another batch may move the mean before this one's backward."""
-    first, last = rule.choices[0].has_mean, rule.choices[-1].has_mean
+    first, last = rule.terms[0].kind.has_mean, rule.terms[-1].kind.has_mean
     arguments: dict[str, Any] = layout | {
         "contrast": None if first and last else rule.contrast,
         "contrast_below": rule.contrast_below,

@@ -1,0 +1,36 @@
+"""Compares our loss with a model's own on a sample batch, before the model trains with ours."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..core.backends.interface import FailedError
+from ..core.backends.verify import require_close
+
+_TOLERANCE = 1e-4  # times the largest value of each result
+# Runs a loss on the sample batch. It returns the loss's terms by name, and the predictions that they depend on.
+Trial = Callable[[], tuple[Mapping[str, Tensor], Sequence[Tensor]]]
+
+
+def results_of(trial: Trial, device: torch.device) -> dict[str, Tensor]:
+    """The terms and their gradients. The caller may be validating, or under autocast, so both are switched off."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        terms, predictions = trial()
+        total = torch.stack([term.sum() for term in terms.values()]).sum()
+        grads = torch.autograd.grad(total, predictions, materialize_grads=True)
+    return {name: term.detach() for name, term in terms.items()} | {f"gradient {n}": g for n, g in enumerate(grads)}
+
+
+def mismatch(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
+    """How two sets of results differ, or None if they agree."""
+    if found.keys() != expected.keys():
+        return f"only one has {', '.join(sorted(found.keys() ^ expected.keys()))}"
+    try:
+        for name, values in expected.items():
+            if not values.isfinite().all():
+                return f"{name} is not finite"
+            require_close(name, found[name], values, relative=0, of_largest=_TOLERANCE)
+    except FailedError as error:
+        return str(error)
+    return None
