@@ -1,5 +1,6 @@
 """Counts the launches, host syncs and bytes that a piece of work costs a GPU. It needs the rig, tests.rigs.cuda."""
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,6 +26,7 @@ def count(work: Callable[[], object]) -> Counts:
     from tests.rigs import cuda
 
     work()
+    gc.collect()  # or what the first run left would be freed in the second, and lower its peak
     launches, syncs = cuda.launches(), cuda.syncs()
     used = memory(work, torch.device("cuda"))
     return Counts(cuda.launches() - launches, cuda.syncs() - syncs, used.allocated, used.peak)

@@ -98,7 +98,7 @@ def timed(title: str, works: dict[str, Any], device: torch.device, seconds: floa
     return rows
 
 
-def counted(model: Any, title: str, step_of: Callable[[Any], measure.Work], variants: bool) -> list[dict[str, Any]]:
+def counted(model: Any, title: str, step_of: Callable[..., measure.Work], variants: bool) -> list[dict[str, Any]]:
     """What each route costs a GPU."""
     from smoothciou_kernels.yolo import make_criterion
     from tests.rigs.cuda import emulator
@@ -108,7 +108,10 @@ def counted(model: Any, title: str, step_of: Callable[[Any], measure.Work], vari
     for name, backend in (("the extension, no Triton", "native"), ("plain PyTorch", "reference")):
         found[name] = count(step_of(make_criterion(model, backend=backend)))
     for name, options in (VARIANTS if variants else {"": VARIANTS[""]}).items():
-        step = step_of(make_criterion(model, backend="triton", **options))
+        criterion, layer = make_criterion(model, backend="triton", **options), model.model[-1]
+        small = scenes.untrained_head(1, layer.nc, (64, 64), bins=layer.reg_max, device="cuda")
+        step_of(criterion, head=small, labels=scenes.random_labels(1, 2, layer.nc))()  # it verifies its kernels
+        step = step_of(criterion)
         # Masks and keypoints depend on what the kernels give. Detection alone does not.
         with emulator.not_executing() if variants else contextlib.nullcontext():
             found[f"Triton {name}".strip()] = count(step)
