@@ -36,7 +36,9 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("real_gpu") and is_on_the_rig():
             item.add_marker(pytest.mark.skip("needs a real GPU"))
     if cases := config.getoption("sample"):
-        items[:] = sample(items, cases)
+        chosen = sample(items, cases)
+        config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+        items[:] = chosen
 
 
 @pytest.fixture(params=as_parameters(ROUTES))
