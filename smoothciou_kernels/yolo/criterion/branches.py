@@ -14,10 +14,10 @@ from ...core.backends import gpu
 from ...core.backends.interface import UnusableError
 from ...core.backends.verify import attempt
 from ...detection import describe_backend
-from .. import releases
 from ..errors import UnsupportedError, blame, misfit, two_box_losses
 from ..options import LossSettings
 from . import edits, verify
+from . import source as releases
 from .fused import Fusion
 from .live import LiveLoss, dtype_of
 from .terms import BboxLossModule, BceModule

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ultralytics.utils import loss, tal
 
 from ...detection.dense.types import METRIC_EPS
-from .. import releases
+from . import source as releases
 
 _LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (ultralytics, torch))
 _HELPERS = ("bbox_iou", "bbox2dist", "dist2bbox", "make_anchors", "xywh2xyxy")
