@@ -8,9 +8,9 @@ import torch
 pytest.importorskip("ultralytics")
 from smoothciou_kernels.core.backends.interface import FailedError
 from smoothciou_kernels.core.backends.verify import require_close
-from smoothciou_kernels.detection.dense import verify as proof
+from smoothciou_kernels.detection import dense
 from smoothciou_kernels.yolo import make_criterion
-from smoothciou_kernels.yolo.criterion import verify as probe
+from smoothciou_kernels.yolo.criterion import verify
 
 from .test_criterion import HAS_YOLO26, MODELS, batch_of, network, with_all_labels
 
@@ -22,7 +22,7 @@ def variants(monkeypatch):
 
     kernels = {"decode": assignment.decode_kernel, "pick": assignment.pick_kernel, "terms": terms.terms_kernel}
     seen = collections.Counter()
-    monkeypatch.setattr(proof, "_outcomes", {})
+    monkeypatch.setattr(dense.verify, "_outcomes", {})
     for name, kernel in kernels.items():
 
         def counted(warps, arguments, name=name, launch=kernel.for_triton):
@@ -57,8 +57,8 @@ def test_each_dtype_is_compared_with_stock_at_its_first_step(name, monkeypatch):
         pytest.skip("came with Ultralytics 8.4")
     model = MODELS[name]().cuda()
     batch = {key: value.cuda() for key, value in with_all_labels(batch_of()).items()}
-    model.criterion, compared, compare = make_criterion(model), [], probe.small_box_rule
-    monkeypatch.setattr(probe, "small_box_rule", lambda *given: compared.append(given[2:4]) or compare(*given))
+    model.criterion, compared, compare = make_criterion(model), [], verify.small_box_rule
+    monkeypatch.setattr(verify, "small_box_rule", lambda *given: compared.append(given[2:4]) or compare(*given))
     with torch.autocast("cuda", torch.bfloat16):
         model(batch)
     with torch.inference_mode(), torch.autocast("cuda"):  # Ultralytics validates in float16 even so

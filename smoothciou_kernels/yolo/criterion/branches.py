@@ -14,12 +14,13 @@ from ...core.backends import gpu
 from ...core.backends.interface import UnusableError
 from ...core.backends.verify import attempt
 from ...detection import describe_backend
+from ..compat import dtype_of
 from ..errors import UnsupportedError, blame, misfit, two_box_losses
 from ..options import LossSettings
 from . import edits, verify
 from . import source as releases
 from .fused import Fusion
-from .live import LiveLoss, dtype_of
+from .live import LiveLoss
 from .terms import BboxLossModule, BceModule
 
 # What calling a criterion the way we know it raises, once its internals have changed.
@@ -160,7 +161,7 @@ class Branch:
         return self.stock.device.type != "mps"
 
     def _check_box_term(self) -> None:
-        self.box_term_fits, cause = self._probed(verify.box_term_fits, self.live.settings.backend)
+        self.box_term_fits, cause = self._probed(verify.box_term_agrees, self.live.settings.backend)
         if self.box_term_fits:
             return
         if self.replaced_code:

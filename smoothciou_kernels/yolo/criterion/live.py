@@ -12,20 +12,9 @@ from ...core.box_term import BoxTerm
 from ...detection import Terms, image_contrast
 from ...detection.upload import upload
 from ...kinds.registry import BUILT_IN_SETTINGS
+from ..compat import is_evaluation
 from ..options import COMMON, OTHERWISE, LossSettings
 from ..training import contrast
-
-
-def is_evaluation(outputs: Any) -> bool:
-    """In evaluation a head puts its decoded boxes first. In training nothing comes before the list of levels."""
-    return isinstance(outputs, tuple) and not isinstance(outputs[0], list)
-
-
-def dtype_of(outputs: Any) -> torch.dtype:
-    """That of the box logits, in the outputs of one branch of any release."""
-    while not isinstance(outputs, Tensor):
-        outputs = outputs["boxes"] if isinstance(outputs, dict) else outputs[1 if is_evaluation(outputs) else 0]
-    return outputs.dtype
 
 
 def check_labels(batch: dict[str, Any], classes: int) -> None:

@@ -18,18 +18,9 @@ from typing import Any
 import ultralytics
 from ultralytics.utils.checks import parse_version
 
+from ..compat import KNOWN_BOX_FUNCTIONS, KNOWN_RELEASES
+
 PACKAGE = Path(ultralytics.__file__ or "").parent
-# The releases that the tests run on, with the `_digest` of loss.py, tal.py, metrics.py and ops.py in their utils/.
-KNOWN_RELEASES = {
-    "8.3.253": ("t-z7qkvqF8OtuRHr", "iabLTij-MVyKxrkw", "SpyMGnuRwwmorJqS", "nWvTLJSBeW_XrxCy"),
-    "8.4.190": ("ewznRreiC8d3yFe7", "wBaFpX8a3RITm-Wl", "vowk031l-jSChhFM", "exXNmAq71XiovpFm"),
-}
-# The `function_digest` of each form that the box term's functions had in ten releases from 8.3.200 to 8.4.190.
-_BOX_FUNCTIONS = {
-    *("pQmTEZlLsJvObpOh", "oc1OFbPTs2Ah1tMb", "skLW6OVQVpEIRQwn", "XpDD5YWK0RZgoLuN"),  # BboxLoss.forward
-    *("y_yRFkp36rIIieSH", "Jx92hfWlzhHPYCn0"),  # bbox_iou
-    *("iCW2IfSn6tqOYfDy", "h5oo363WOrL22JwH"),  # bbox2dist
-}
 _DISTRIBUTIONS = ("ultralytics", "ultralytics-opencv-headless")
 _DIGEST_LENGTH = 16
 
@@ -78,7 +69,7 @@ def is_published_box_function(function: Any) -> bool:
     if not isinstance(code, CodeType):
         return False
     try:
-        return is_published(code.co_filename) or function_digest(inspect.getsource(code)) in _BOX_FUNCTIONS
+        return is_published(code.co_filename) or function_digest(inspect.getsource(code)) in KNOWN_BOX_FUNCTIONS
     except (OSError, SyntaxError):  # it has no source, or is a lambda
         return False
 

@@ -9,11 +9,12 @@ from ...detection.dense.box_rule import box_rule
 from ...detection.dense.class_term import checked_class_loss
 from ...detection.dense.pytorch.terms import side_loss
 from ...detection.dense.types import DFL_MARGIN
+from .. import compat
 from .live import LiveLoss
 
 
 class _Term(nn.Module):
-    """Its settings are the criterion's, so a new attribute here would never be read."""
+    """Refuses new attributes. The settings belong to the criterion, so one assigned here would never be read."""
 
     live: LiveLoss
 
@@ -39,7 +40,7 @@ class BceModule(_Term):
 
 
 class BboxLossModule(_Term):
-    """Called like Ultralytics' BboxLoss. Boxes and points are in cells."""
+    """Called like Ultralytics' BboxLoss. Boxes and points are in grid cells, not pixels."""
 
     def __init__(self, live: LiveLoss, stock: Any) -> None:
         super().__init__()
@@ -59,10 +60,8 @@ class BboxLossModule(_Term):
         image_size: Tensor | None = None,
         strides: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if strides is None or image_size is None:  # Ultralytics 8.3 passes neither
-            level = (points == 0.5).all(1).cumsum(0) - 1
-            strides = self.level_strides.to(points.device)[level, None]
-            image_size = ((points.float() + 0.5) * strides).amax(0).flip(0)
+        if strides is None or image_size is None:
+            image_size, strides = compat.image_size_and_strides(points, self.level_strides)
         image, anchor = rows = foreground.nonzero(as_tuple=True)
         weight, target = class_targets[rows].sum(1), target[rows].float()
         points, strides, image_size = points[anchor], strides[anchor].float(), image_size.float()
@@ -72,9 +71,9 @@ class BboxLossModule(_Term):
         logits = box_logits[rows].float().unflatten(1, (4, -1))
         reach, bins = torch.cat((points - target[:, :2], target[:, 2:] - points), 1), logits.shape[2]
         if self.dfl_loss is not None:
-            sides = self.dfl_loss(logits.flatten(0, 1), reach.clamp(0, bins - 1 - DFL_MARGIN)).flatten()
+            dfl = self.dfl_loss(logits.flatten(0, 1), reach.clamp(0, bins - 1 - DFL_MARGIN)).flatten()
         elif bins == 1:
-            sides = side_loss(logits, reach, strides / image_size.flip(0).repeat(2))
+            dfl = side_loss(logits, reach, strides / image_size.flip(0).repeat(2))
         else:
-            sides = torch.zeros_like(weight)
-        return box / divisor, (sides * weight).sum() / divisor
+            dfl = torch.zeros_like(weight)
+        return box / divisor, (dfl * weight).sum() / divisor

@@ -1,4 +1,4 @@
-"""Holds our stand-ins against the installed Ultralytics, whose assigner changes between releases."""
+"""Compares our criterion with the installed Ultralytics on a sample batch. Its assigner changes between releases."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -14,15 +14,16 @@ from ultralytics.utils.tal import TaskAlignedAssigner
 from ..._adapters.verify import mismatch, results_of
 from ...detection import Head, Terms
 from ...detection.dense.pytorch.geometry import grid_of
+from .. import compat
 from ..options import LossSettings
-from .fused import SMALL_BOX_RULES, Fusion
+from .fused import Fusion
 from .live import LiveLoss
 from .terms import BboxLossModule
 
 _PROTOTYPES, _MASK_STRIDE = 4, 4
 _IMAGE_SIZE = (192, 256)
-# (image, x1, y1, x2, y2). A box with few anchors meets no more than one other box, so the order of its
-# worthless anchors, which is arbitrary in Ultralytics, cannot change the result.
+# (image, x1, y1, x2, y2). Ultralytics orders anchors with a score of 0 arbitrarily. That order cannot change the
+# result here, because a box with few anchors overlaps at most one other box.
 _OBJECTS = (
     (0, 30.3, 25.1, 120.7, 110.9),  # four that overlap, two of them nested
     (0, 36.9, 31.7, 126.1, 118.3),
@@ -42,10 +43,10 @@ _OBJECTS = (
 
 
 class _Scene:
-    """A batch whose predictions are scattered round the nearest objects."""
+    """A batch whose predictions are scattered around the nearest objects."""
 
     def __init__(self, stock: Any, strides: tuple[int, ...]) -> None:
-        self.generator = torch.Generator().manual_seed(0)  # the run's random numbers are left alone
+        self.generator = torch.Generator().manual_seed(0)  # so that the run's random numbers do not change
         objects = torch.tensor(_OBJECTS, dtype=torch.float32)
         self.image, self.low, self.high = image, low, high = objects.split((1, 2, 2), 1)
         head = Head(objects, objects, _IMAGE_SIZE, strides)
@@ -66,9 +67,7 @@ class _Scene:
         if hasattr(stock, "calculate_segmentation_loss"):
             self.add_masks(stock.overlap)
         if hasattr(stock, "calculate_keypoints_loss"):
-            self.add_keypoints(
-                stock.kpt_shape[0], stock.kpt_shape[1], with_sigma=getattr(stock, "rle_loss", None) is not None
-            )
+            self.add_keypoints(*stock.kpt_shape, with_sigma=getattr(stock, "rle_loss", None) is not None)
 
     def noise(self, *shape: int) -> Tensor:
         return self.low.new_empty(shape).normal_(generator=self.generator)
@@ -84,7 +83,7 @@ class _Scene:
         self.outputs["mask_coefficient"] = self.noise(2, _PROTOTYPES, len(self.grid.points))
         self.outputs["proto"] = self.noise(2, _PROTOTYPES, len(y), len(x))
 
-    def add_keypoints(self, count: int, numbers: int, with_sigma: bool) -> None:
+    def add_keypoints(self, count: int, numbers: int, *, with_sigma: bool) -> None:
         centre, size, (points, cell) = (self.low + self.high) / 2, self.high - self.low, self.grid[:2]
         keypoints = torch.cat((centre / self.grid.extent[:2], torch.ones_like(self.image)), 1)
         self.batch["keypoints"] = keypoints[:, None, :numbers].repeat(1, count, 1)
@@ -96,7 +95,7 @@ class _Scene:
             self.outputs["kpts_sigma"] = self.noise(2, 2 * count, len(points))
 
 
-class _Probe:
+class _Comparison:
     """Compares other criteria, on a head in `dtype`, with `stock`.
 
     `stock` gets the same rounded values in float32, since in half precision it would round its decoded boxes too.
@@ -109,16 +108,12 @@ class _Probe:
         self.expected = results_of(partial(self.run, stock, torch.float32), stock.device)
 
     def run(self, criterion: Callable[..., Any], dtype: torch.dtype) -> tuple[dict[str, Tensor], list[Tensor]]:
-        device, shapes = self.stock.device, self.scene.level_shapes
+        device = self.stock.device
         head = {name: self.scene.outputs[name].to(self.dtype).to(dtype) for name in ("boxes", "scores")}
         leaves = {
             name: values.to(device, copy=True).requires_grad_() for name, values in (self.scene.outputs | head).items()
         }
-        boxes, scores, *others = leaves.values()
-        parts = torch.cat((boxes, scores), 1).split([rows * columns for rows, columns in shapes], 2)
-        levels = [part.contiguous().unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
-        as_in_8_3 = (levels, *others) if others else levels
-        outputs = {**leaves, "feats": levels} if hasattr(self.stock, "parse_output") else as_in_8_3
+        outputs = compat.as_outputs(leaves, self.scene.level_shapes)
         losses, items = criterion(outputs, {name: values.to(device) for name, values in self.scene.batch.items()})
         logged = items.values() if isinstance(items, dict) else items
         terms = {
@@ -142,29 +137,29 @@ def small_box_rule(
     strides: tuple[int, ...],
     backend: str,
     dtype: torch.dtype = torch.float32,
-    rules: Sequence[str] = SMALL_BOX_RULES,
+    rules: Sequence[str] = compat.SMALL_BOX_RULES,
 ) -> str | None:
-    """Whichever of these rules for small boxes makes the fused criterion agree with `stock`."""
+    """The first of these rules for small boxes with which the fused criterion agrees with `stock`, or None."""
     stock = copy.copy(stock)
     stock.hyp, stock.assigner = _with_default_gains(stock.hyp), copy.copy(stock.assigner)
     without_box_loss = copy.copy(stock)
     without_box_loss.bbox_loss = None  # so that a release which never calls our part cannot pass
-    probe = _Probe(stock, strides, dtype)
+    comparison = _Comparison(stock, strides, dtype)
     for rule in rules:
-        if probe.agrees_with(Fusion(without_box_loss, strides, rule, Terms("ciou"), backend)):
+        if comparison.agrees_with(Fusion(without_box_loss, strides, rule, Terms("ciou"), backend)):
             return rule
     return None
 
 
 @torch.inference_mode(False)
-def box_term_fits(stock: Any, strides: tuple[int, ...], backend: str) -> bool:
-    """Whether our module can stand in for this branch's own. The assigner, masks and keypoints play no part."""
+def box_term_agrees(stock: Any, strides: tuple[int, ...], backend: str) -> bool:
+    """Whether our box loss module agrees with this branch's own. The assigner, masks and keypoints are left out."""
     detection = object.__new__(v8DetectionLoss)
     vars(detection).update({name: value for name, value in vars(stock).items() if not hasattr(v8DetectionLoss, name)})
     detection.hyp, detection.class_weights = _with_default_gains(stock.hyp), None
     detection.assigner = TaskAlignedAssigner(num_classes=stock.nc)
     if hasattr(stock, "loss_names"):
-        detection.loss_names = ("box", "class", "sides")
+        detection.loss_names = ("box", "class", "dfl")
     swapped = copy.copy(detection)
     swapped.bbox_loss = BboxLossModule(LiveLoss(LossSettings("ciou", backend=backend)), stock)
-    return _Probe(detection, strides).agrees_with(swapped)
+    return _Comparison(detection, strides).agrees_with(swapped)

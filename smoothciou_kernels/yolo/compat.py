@@ -1,0 +1,112 @@
+"""Every difference between the releases of Ultralytics, and every place where we replace one of its names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from ultralytics.utils.loss import v8DetectionLoss
+
+from ..detection import Assigner, Head
+
+# The tested releases, with the digests of loss.py, tal.py, metrics.py and ops.py in their utils/ folder.
+KNOWN_RELEASES = {
+    "8.3.253": ("t-z7qkvqF8OtuRHr", "iabLTij-MVyKxrkw", "SpyMGnuRwwmorJqS", "nWvTLJSBeW_XrxCy"),
+    "8.4.190": ("ewznRreiC8d3yFe7", "wBaFpX8a3RITm-Wl", "vowk031l-jSChhFM", "exXNmAq71XiovpFm"),
+}
+# The digest of each version of the box term's functions, in ten releases from 8.3.200 to 8.4.190.
+KNOWN_BOX_FUNCTIONS = {
+    *("pQmTEZlLsJvObpOh", "oc1OFbPTs2Ah1tMb", "skLW6OVQVpEIRQwn", "XpDD5YWK0RZgoLuN"),  # BboxLoss.forward
+    *("y_yRFkp36rIIieSH", "Jx92hfWlzhHPYCn0"),  # bbox_iou
+    *("iCW2IfSn6tqOYfDy", "h5oo363WOrL22JwH"),  # bbox2dist
+}
+# Which small boxes an assigner enlarges when it looks for anchors. The newest rule comes first.
+SMALL_BOX_RULES = ("under the second stride", "under the first stride", "none")
+# Since 8.4 the detection losses have a method of their own. In 8.3 each task computes everything in `__call__`.
+HAS_DETECTION_METHOD = hasattr(v8DetectionLoss, "get_assigned_targets_and_loss")
+
+
+def read_assigner(theirs: Any, strides: tuple[int, ...], small_box_rule: str) -> Assigner:
+    side = getattr(theirs, "stride_val", strides[min(1, len(strides) - 1)])
+    small_sides = ((side, side), (strides[0], side), None)[SMALL_BOX_RULES.index(small_box_rule)]
+    one_to_one = getattr(theirs, "topk2", theirs.topk) != theirs.topk
+    level_range = getattr(theirs, "level_range", None)
+    return Assigner(theirs.topk, theirs.alpha, theirs.beta, one_to_one, small_sides, level_range)
+
+
+def is_evaluation(outputs: Any) -> bool:
+    """In evaluation a head returns its decoded boxes first. In training it returns a dict, or in 8.3 its levels."""
+    return isinstance(outputs, tuple) and not isinstance(outputs[0], list)
+
+
+def dtype_of(outputs: Any) -> torch.dtype:
+    """The dtype of the box logits, in the outputs of one branch."""
+    while not isinstance(outputs, Tensor):
+        outputs = outputs["boxes"] if isinstance(outputs, dict) else outputs[1 if is_evaluation(outputs) else 0]
+    return outputs.dtype
+
+
+def read_head(outputs: Any, stock: Any, strides: tuple[int, ...]) -> Head:
+    if isinstance(outputs, dict):
+        finest, box_logits, class_logits = outputs["feats"][0], outputs["boxes"], outputs["scores"]
+    else:  # 8.3 has one tensor for each level
+        finest, joined = outputs[0], torch.cat([level.flatten(2) for level in outputs], 2)
+        box_logits, class_logits = joined.split([4 * stock.reg_max, stock.nc], 1)
+    rows, columns = finest.shape[2:]
+    return Head(box_logits, class_logits, (rows * strides[0], columns * strides[0]), strides)
+
+
+def as_outputs(tensors: dict[str, Tensor], level_shapes: list[tuple[int, int]]) -> Any:
+    """The opposite of `read_head`. `tensors` holds "boxes", "scores", and then any masks or keypoints."""
+    boxes, scores, *others = tensors.values()
+    parts = torch.cat((boxes, scores), 1).split([rows * columns for rows, columns in level_shapes], 2)
+    levels = [part.contiguous().unflatten(2, shape) for part, shape in zip(parts, level_shapes, strict=True)]
+    if hasattr(v8DetectionLoss, "parse_output"):
+        return {**tensors, "feats": levels}
+    return (levels, *others) if others else levels
+
+
+def as_logged(stock: Any, losses: Tensor) -> Any:
+    """The losses for the trainer's log: a dict in the newest releases, and a tensor before."""
+    names = getattr(stock, "loss_names", None)
+    return losses.detach() if names is None else dict(zip(names, losses.detach(), strict=False))
+
+
+def image_size_and_strides(points: Tensor, level_strides: Tensor) -> tuple[Tensor, Tensor]:
+    """8.3 passes neither to its box loss, so they are worked out from the anchors' points."""
+    level = (points == 0.5).all(1).cumsum(0) - 1
+    strides = level_strides.to(points.device)[level, None]
+    return ((points.float() + 0.5) * strides).amax(0).flip(0), strides
+
+
+def criterion_of_8_3(stock: Any, detect: Callable[..., Any], outputs: Any, batch: dict[str, Any]) -> Any:
+    """Does the work of 8.3's `__call__`. `detect(levels, batch)` gives the detection losses and the targets."""
+    outputs = outputs[1] if is_evaluation(outputs) else outputs
+    levels, *others = (outputs,) if type(stock) is v8DetectionLoss else outputs
+    losses, targets = detect(levels, batch)
+    if others:
+        losses = torch.stack((losses[0], *_task_losses(stock, targets, batch, others), *losses[1:]))
+    return losses * len(levels[0]), losses.detach()
+
+
+def _task_losses(stock: Any, targets: Any, batch: dict[str, Any], outputs: list[Tensor]) -> list[Tensor]:
+    """The mask loss or the two keypoint losses of 8.3."""
+    foreground, place, boxes, points, strides = targets
+    image, is_segment = batch["batch_idx"].flatten().to(boxes.device), hasattr(stock, "calculate_segmentation_loss")
+    if not foreground.any():  # zeros that keep these outputs in the graph
+        zero = torch.stack([output[..., :0].sum().float() for output in outputs]).sum()
+        return [zero] if is_segment else [zero, zero]
+    size = ((points + 0.5) * strides).amax(0).flip(0)  # the image's height and width
+    if is_segment:
+        (coefficients, prototypes), masks = outputs, batch["masks"].to(boxes)
+        if masks.shape[1:] != prototypes.shape[2:]:
+            masks = torch.nn.functional.interpolate(masks[None], prototypes.shape[2:])[0]
+        term = stock.calculate_segmentation_loss(
+            foreground, masks, place, boxes, image, prototypes, coefficients.mT, size, stock.overlap
+        )
+        return [term * stock.hyp.box]
+    truth = batch["keypoints"].to(boxes, copy=True)
+    truth[..., :2].mul_(size.flip(0))
+    pred = stock.kpts_decode(points, outputs[0].mT.unflatten(2, stock.kpt_shape))
+    where, seen = stock.calculate_keypoints_loss(foreground, place, truth, image, strides, boxes / strides, pred)
+    return [where * stock.hyp.pose, seen * stock.hyp.kobj if isinstance(seen, Tensor) else torch.zeros_like(where)]
