@@ -34,6 +34,14 @@ def box_loss(
         avg_factor: replaces the number of rows in "mean". 0 gives a loss of 0.
         backend: "auto", "triton", "native" or "reference". A named backend runs or raises.
         settings: the kind's own, such as Smooth CIoU's `lambda_dist`. A number may be a 0-d tensor.
+
+    Returns:
+        A 0-d tensor, or under reduction="none" one loss for each row, of shape (...).
+
+    >>> import torch
+    >>> pred = torch.tensor([[0.0, 0, 2, 2]], requires_grad=True)
+    >>> box_loss(pred, torch.tensor([[0.0, 0, 2, 4]]), box_format="xyxy", kind="iou").item()
+    0.5
     """
     return loss((kind, box_format, reduction, backend), pred, target, weight, mask, avg_factor, settings, False)
 
@@ -51,7 +59,11 @@ def box_loss_and_grad(
     backend: str = "auto",
     **settings: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`box_loss` and the gradient of its sum for `pred`, from one pass and outside autograd."""
+    """Takes the arguments of `box_loss`, and computes loss and gradient in one pass, outside autograd.
+
+    Returns:
+        The loss, and the gradient of its sum for `pred`, in the shape of `pred`.
+    """
     choices = kind, box_format, reduction, backend
     value, grad = loss(choices, pred, target, weight, mask, avg_factor, settings, True)
     if grad.shape != pred.shape or grad.dtype != pred.dtype:  # pred was broadcast, or holds integers

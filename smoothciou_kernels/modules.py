@@ -26,10 +26,14 @@ def _keep(module: nn.Module, settings: dict[str, Any]) -> None:
 
 
 class SmoothCIoULoss(nn.Module):
-    """Smooth CIoU on (centre x, centre y, width, height) boxes, unless `box_format` says otherwise.
+    """Smooth CIoU as a module. Boxes are (centre x, centre y, width, height), unless `box_format` says otherwise.
 
-    `box_loss` describes the arguments. `lambda_dist` and `eps_shape` may be assigned between steps, a number
-    for a number or a tensor for a tensor. An `nn.Parameter` is learned, and another tensor is a buffer.
+    `box_loss` describes the arguments and the result. You may assign `lambda_dist` and `eps_shape` between steps: a
+    number if it was a number, and a tensor if it was a tensor. An `nn.Parameter` is learned. Other tensors are buffers.
+
+    >>> boxes = torch.tensor([[5.0, 5, 2, 4]])
+    >>> SmoothCIoULoss(lambda_dist=2.0)(boxes, boxes).item()
+    0.0
     """
 
     lambda_dist: Scalar
@@ -82,10 +86,15 @@ class SmoothCIoULoss(nn.Module):
 
 
 class BoxLoss(nn.Module):
-    """Any kind, called as MMDetection calls a box loss. `box_loss` describes the arguments.
+    """Any kind as a module, called as MMDetection calls a box loss.
 
-    The kind's settings are attributes, which may be assigned between steps. A setting named `running_mean` starts at
-    1 unless given, and is a buffer that each training call moves first.
+    `box_loss` describes the arguments and the result, which is then multiplied by `loss_weight`. The kind's settings
+    are attributes, which you may assign between steps. `running_mean` is a buffer: it starts at 1 unless you give it,
+    and each training call updates it first.
+
+    >>> loss = BoxLoss("iou", box_format="xyxy", loss_weight=2.0)
+    >>> loss(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[0.0, 0, 2, 4]])).item()
+    1.0
     """
 
     running_mean: Tensor
@@ -118,7 +127,7 @@ class BoxLoss(nn.Module):
         return {name: getattr(self, name) for name in self.setting_names}
 
     def _check(self, kind: Kind) -> None:
-        """A weight such as 2 - area is right for fractions and wrong for pixels, so there the first boxes decide."""
+        """A function may be a loss in pixels only, or in fractions only. Then the first boxes show which is used."""
         faults = tuple(fault_of(BoxTerm(kind, self._settings()), in_pixels=in_pixels) for in_pixels in (False, True))
         if all(faults):
             raise ValueError(faults[1])

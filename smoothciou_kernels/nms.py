@@ -72,6 +72,10 @@ def soft_nms(
     Returns:
         The kept boxes' indices and new scores, best first, each (..., min(n, max_detections)). Places that are
         left over hold -1 and 0.
+
+    >>> boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 2]])
+    >>> soft_nms(boxes, torch.tensor([1.0, 0.5]), method="linear")
+    (tensor([0, 1]), tensor([1.0000, 0.2500]))
     """
     decay = Decay.checked(method, sigma, iou_threshold)
     if boxes.dim() < 2 or boxes.shape != (*scores.shape, 4) or (classes is not None and classes.shape != scores.shape):

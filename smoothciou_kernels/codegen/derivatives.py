@@ -1,4 +1,4 @@
-"""Turns a trace into expressions for its value and, by reverse differentiation, its slope in each field of the pair."""
+"""Turns a trace into expressions for its value and for its gradient in each field of the pair."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ def _power(a: Value, b: Value) -> Value:
     return where(e.equal(b, 0.0), 1.0, where(a < 0.0, sign * size, size))
 
 
-def _power_slopes(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+def _power_gradients(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
     by_exponent = where(e.both(e.equal(a, 0.0), b >= 0.0), 0.0, y * e.log(a))
     return where(e.equal(b, 0.0), 0.0, (g * b) * _power(a, b - 1.0)), g * by_exponent
 
@@ -56,7 +56,7 @@ def _atan2(y: Value, x: Value) -> Value:
     return angle if is_positive(x) else where(x < 0.0, where(y < 0.0, -math.pi, math.pi) - angle, angle)
 
 
-def _atan2_slopes(g: Value, _: Value, y: Value, x: Value) -> tuple[Value, Value]:
+def _atan2_gradients(g: Value, _: Value, y: Value, x: Value) -> tuple[Value, Value]:
     """Scaled first, since x * x + y * y overflows."""
     size = magnitude(x) + magnitude(y)
     scale = where(e.equal(size, 0.0), 1.0, inverse(size))
@@ -66,15 +66,15 @@ def _atan2_slopes(g: Value, _: Value, y: Value, x: Value) -> tuple[Value, Value]
 
 
 def _split(g: Value, first_wins: Value, tied: Value, share: float = 0.5) -> tuple[Value, Value]:
-    """Each operand selects its own part, since a difference of parts would turn an infinite slope into NaN."""
+    """Each operand selects its own part, since a difference of parts would turn an infinite gradient into NaN."""
     first_part, second_part = (part * g if part else 0.0 for part in (share, 1 - share))
     return where(first_wins, g, where(tied, first_part, 0.0)), where(first_wins, 0.0, where(tied, second_part, g))
 
 
 class Rule(NamedTuple):
     value: Callable[..., Value]
-    # (the result's slope, the result, *operands) -> the operands' slopes. None stands for no slope at all.
-    slopes: Callable[..., tuple[Value | None, ...]] = lambda *_: ()
+    # (the result's gradient, the result, *operands) -> the operands' gradients. None stands for no gradient at all.
+    gradients: Callable[..., tuple[Value | None, ...]] = lambda *_: ()
 
 
 RULES = {
@@ -82,16 +82,16 @@ RULES = {
     "sub": Rule(lambda a, b: a - b, lambda g, y, a, b: (g, -g)),
     "neg": Rule(lambda a: -a, lambda g, y, a: (-g,)),
     "mul": Rule(lambda a, b: a * b, lambda g, y, a, b: (g * b, g * a)),
-    # One inverse serves the value and both slopes, and nothing is squared.
+    # One inverse serves the value and both gradients, and nothing is squared.
     "div": Rule(lambda a, b: a * inverse(b), lambda g, y, a, b: (g * inverse(b), -(g * inverse(b) * y))),
-    "pow": Rule(_power, _power_slopes),
+    "pow": Rule(_power, _power_gradients),
     "exp": Rule(e.exp, lambda g, y, a: (g * y,)),
     "log": Rule(e.log, lambda g, y, a: (g * inverse(a),)),
     "log1p": Rule(_log1p, lambda g, y, a: (g * inverse(1.0 + a),)),
     "sqrt": Rule(e.sqrt, lambda g, y, a: (0.5 * g * inverse(y),)),
     "abs": Rule(magnitude, lambda g, y, a: (where(a > 0.0, g, where(a < 0.0, -g, 0.0)),)),
     "atan": Rule(e.atan, lambda g, y, a: (g * inverse(1.0 + a * a),)),
-    "atan2": Rule(_atan2, _atan2_slopes),
+    "atan2": Rule(_atan2, _atan2_gradients),
     "tanh": Rule(_tanh, lambda g, y, a: (g * (1.0 - y * y),)),
     "sigmoid": Rule(lambda a: inverse(1.0 + e.exp(-a)), lambda g, y, a: (g * (1.0 - y) * y,)),
     "maximum": Rule(e.maximum, lambda g, y, a, b: _split(g, a > b, e.equal(a, b))),
@@ -114,7 +114,7 @@ class Derived(NamedTuple):
     # What the loss and its gradient are multiplied by: NaN for a setting out of range, and for our own kinds
     # exactly 0 on identical boxes, whatever the rounding. Else 1.
     gate: Value
-    slopes: dict[str, Value]  # only of the fields that have one
+    gradients: dict[str, Value]  # only of the fields that have one
 
 
 def _named(value: Value, name: str | None) -> Value:
@@ -139,18 +139,18 @@ def derive(kind: Kind, trace: Trace, names: Mapping[int, str]) -> Derived:
         else:
             values.append(_named(RULES[operation].value(*(values[at] for at in operands)), names.get(index)))
 
-    slopes: dict[int, Value] = {trace.result: 1.0}
+    gradients: dict[int, Value] = {trace.result: 1.0}
     for index, (operation, *operands) in reversed(list(enumerate(trace.steps))):
-        if index in slopes and operation in RULES:
-            slope = _named(slopes[index], f"d_{names[index]}" if index in names else None)
-            found = RULES[operation].slopes(slope, values[index], *(values[at] for at in operands))
+        if index in gradients and operation in RULES:
+            gradient = _named(gradients[index], f"d_{names[index]}" if index in names else None)
+            found = RULES[operation].gradients(gradient, values[index], *(values[at] for at in operands))
             for at, part in zip(operands, found, strict=False):
                 if part is not None:
-                    slopes[at] = slopes.get(at, 0.0) + part
+                    gradients[at] = gradients.get(at, 0.0) + part
 
     in_range = (allowed.holds(settings[name], settings) for name, allowed in kind.ranges.items())
     gate = where(_named(functools.reduce(e.both, in_range, True), "in_range"), 1.0, math.nan)
     if kind.built_in:
         gate = where(Expression("apart") > 0.0, gate, 0.0)
-    by_field = {name: slopes[at] for at, name in enumerate(DIFFERENTIABLE) if at in slopes}
+    by_field = {name: gradients[at] for at, name in enumerate(DIFFERENTIABLE) if at in gradients}
     return Derived(values[trace.result], gate, by_field)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..kinds.pair import Pair
 from ..kinds.registry import Formula
@@ -41,6 +41,12 @@ def _traced(formula: Formula) -> str:
     return digests[result]
 
 
+def _leaves(values: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(values, found.append)
+    return found
+
+
 class _Recorder(TorchFunctionMode):
     """Gives each tensor a digest of the calls to torch that made it."""
 
@@ -61,13 +67,13 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(sorted((kwargs or {}).items()))
         operation = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
-        call = _digest(operation, tree_map(self.name, (args, kwargs)), torch.is_grad_enabled(), self.writes)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and not leaf.is_inference()]
+        call = _digest(operation, map_aggregate((args, kwargs), self.name), torch.is_grad_enabled(), self.writes)
+        tensors = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, Tensor) and not leaf.is_inference()]
         versions = [tensor._version for tensor in tensors]
         result = func(*args, **kwargs)
         if versions != [tensor._version for tensor in tensors]:
             self.writes = call
-        for place, output in enumerate(tree_leaves(result)):
+        for place, output in enumerate(_leaves(result)):
             if isinstance(output, Tensor):
                 self.known[id(output)] = (_digest(call, place), output)
             elif output is not None:

@@ -35,7 +35,7 @@ _BINDING = {
 }
 _CALL = 5
 _LONGEST_INLINE = 60
-_RESERVED = {*Pair._fields, *RULES, *_SOURCES, "pair", "settings", "out", "no_slope", "tl", "real", "float", "floor"}
+_RESERVED = {*Pair._fields, *RULES, *_SOURCES, "pair", "settings", "out", "no_gradient", "tl", "real", "float", "floor"}
 
 
 class Language(NamedTuple):
@@ -137,23 +137,27 @@ def derived(formula: Formula, with_names: bool = True) -> Derived:
 
 
 def _outputs(result: Derived) -> list[Value]:
-    """A missing slope is -0, the one number that a compiler may leave out of a sum."""
-    return [result.value, result.gate, *(result.slopes.get(name, -0.0) for name in DIFFERENTIABLE)]
+    """A missing gradient is -0, the one number that a compiler may leave out of a sum."""
+    return [result.value, result.gate, *(result.gradients.get(name, -0.0) for name in DIFFERENTIABLE)]
 
 
 def triton_body(result: Derived) -> str:
-    """Of a function of `pair`, `apart` and `settings`. It returns the value, the gate, and the slopes."""
+    """Of a function of `pair`, `apart` and `settings`. It returns the value, the gate, and the gradients."""
     printer = _Printer(_TRITON, _outputs(result))
-    returned = ", ".join(printer.outputs).replace("real(-0.0, apart)", "no_slope")
+    returned = ", ".join(printer.outputs).replace("real(-0.0, apart)", "no_gradient")
     unpacked = f"    {', '.join(Pair._fields)} = pair"
-    return "\n".join((unpacked, "    no_slope = real(0.0, apart) * -1.0", *printer.lines, f"    return {returned}\n"))
+    return "\n".join(
+        (unpacked, "    no_gradient = real(0.0, apart) * -1.0", *printer.lines, f"    return {returned}\n")
+    )
 
 
 def _cpp_struct(formula: Formula, with_names: bool) -> str:
     printer = _Printer(_CPP, _outputs(derived(formula, with_names)))
-    value, gate, *slopes = printer.outputs
+    value, gate, *gradients = printer.outputs
     assignments = [
-        f"    out.d_{name} = {slope};" for name, slope in zip(DIFFERENTIABLE, slopes, strict=True) if slope != "V(-0.0)"
+        f"    out.d_{name} = {gradient};"
+        for name, gradient in zip(DIFFERENTIABLE, gradients, strict=True)
+        if gradient != "V(-0.0)"
     ]
     return "\n".join(
         (

@@ -270,10 +270,6 @@ def is_rowwise(function: Callable[..., Tensor], choices: tuple[Any, ...]) -> boo
     return True
 
 
-# What torch.compiler.assume_constant_result does, without its slow import. Dynamo cannot run code on symbols.
-is_rowwise._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def _run(formula: Formula, tape: _Tape) -> Trace:
     pair: Any = [tape.add(("input", name), name == "widened") for name in Pair._fields]
     numbers = [tape.add(("setting", str(place))) for place in range(len(formula.kind.numbers))]

@@ -1,1 +1,6 @@
-"""What lies between the public calls and the kernels. Nothing here is public."""
+"""Runs a kind on tensors.
+
+`autograd.loss` takes every call. The first call with some options and dtypes has its `arguments` checked and picks one
+of the `backends`. A `plan` caches that, so later calls only check shapes and values. Compilers and tracers get the
+registered `ops` instead. There are no float atomics, so a result repeats bit for bit.
+"""

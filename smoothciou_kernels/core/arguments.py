@@ -1,4 +1,4 @@
-"""Checks a call's tensors and settles their shapes, so that no kernel has to."""
+"""Checks a call's tensors, and gives them the shapes and dtypes that the kernels expect."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -50,7 +50,7 @@ def _boxes(pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
             f"pred {tuple(pred.shape)} and target {tuple(target.shape)} must have equal or broadcastable shapes"
         )
     shape = torch.broadcast_shapes(pred.shape, target.shape)
-    # Widened first, so that a broadcast gradient is summed before it is rounded.
+    # Converted first, so that a broadcast gradient is summed before it is rounded.
     pred, target = (boxes if boxes.shape == shape else boxes.to(dtype).expand(shape) for boxes in (pred, target))
     return pred, target
 
@@ -90,7 +90,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def settle(
+def normalize(
     options: Options,
     pred: Tensor,
     target: Tensor,

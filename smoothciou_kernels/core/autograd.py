@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..kinds.registry import resolve
 from . import backends, ops
-from .arguments import read_scalars, settle
+from .arguments import normalize, read_scalars
 from .backends import reference
 from .backends.interface import GRADIENTS, LOSS, LOSS_AND_GRAD, LOSS_AND_WIDE_GRAD, Inputs, Launch
 from .compat import is_batched, is_observed, is_transformed, quick_apply
@@ -47,13 +47,13 @@ def loss(
     if inputs is None:
         formula, numbers = resolve(choices[0]).bind(settings)
         options = Options(formula, *choices[1:]).checked()
-        settled = settle(options, pred, target, weight, mask, numbers, avg_factor)
-        if not (is_eager and all(type(tensor) in _PLAIN for tensor in settled.tensors())):
-            return _intercepted(options, settled, with_grad)
-        launch = backends.prepare(options, settled.settings, settled.pred.device)
-        inputs = read_scalars(options, settled, launch.kernel)
-        if not with_grad and (launch.kernel is reference.KERNEL or settled.learns_more_than_boxes()):
-            return reference.loss(options, settled)
+        normalized = normalize(options, pred, target, weight, mask, numbers, avg_factor)
+        if not (is_eager and all(type(tensor) in _PLAIN for tensor in normalized.tensors())):
+            return _intercepted(options, normalized, with_grad)
+        launch = backends.prepare(options, normalized.settings, normalized.pred.device)
+        inputs = read_scalars(options, normalized, launch.kernel)
+        if not with_grad and (launch.kernel is reference.KERNEL or normalized.learns_more_than_boxes()):
+            return reference.loss(options, normalized)
         if key and can_be_planned(launch, pred, target, weight, avg_factor, *numbers):
             plans[key] = Plan(launch, settings)
         pred, target = inputs.pred, inputs.target

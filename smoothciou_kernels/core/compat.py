@@ -73,6 +73,11 @@ def is_observed() -> bool:
     )
 
 
+def run_while_compiling(function: Any) -> None:
+    """As `torch.compiler.assume_constant_result`, without its slow import."""
+    function._dynamo_marked_constant = True
+
+
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` less its handling of `torch.func`, which the caller has ruled out."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

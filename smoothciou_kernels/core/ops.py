@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ..kinds.pair import Scalar
 from ..kinds.registry import FORMULAS
 from . import backends
-from .arguments import read_scalars, settle
+from .arguments import normalize, read_scalars
 from .backends import reference
 from .backends.interface import LOSS, Inputs, Outputs, Wanted, compute_dtype, counts_rows
 from .compat import is_batched, is_transformed
@@ -51,7 +51,7 @@ def _unflatten(*arguments: Any) -> tuple[Options, Inputs]:
     options, numbers = Options(FORMULAS[formula], *choices).checked(), () if settings is None else settings.unbind()
     if len(numbers) != len(options.formula.kind.numbers):
         raise ValueError(f"{formula} takes the settings {options.formula.kind.numbers}, not {len(numbers)} numbers")
-    inputs = settle(options, pred, target, weight, mask, numbers, avg_factor)
+    inputs = normalize(options, pred, target, weight, mask, numbers, avg_factor)
     if pred.shape != target.shape or not (pred.is_floating_point() and target.is_floating_point()):
         raise ValueError("this graph was traced with floating-point pred and target of one shape, and needs them so")
     return options, inputs

@@ -1,7 +1,7 @@
-"""Decides once all that depends on a call's options, dtypes and devices. A later call adds its sizes and values.
+"""The first call checks its arguments and caches how to launch. That cache entry is a plan.
 
-The key holds whatever `arguments.settle` looks at, except shapes and values. So a call that finds its plan, and whose
-shapes and values fit, needs no other check.
+Its key holds all that `arguments.normalize` checks, except shapes and values. So a later call with the same key only
+needs its shapes and values checked.
 """
 
 from typing import Any

@@ -1,7 +1,16 @@
-"""The losses as formulas of a pair of boxes, which a user's own kind may call. See docs/own-kinds.md."""
+"""The losses as formulas, which your own function may call. See docs/losses.md and docs/own-kinds.md.
 
-from .formulas import *  # noqa: F403  (so that a new kind is named in one place)
-from .pair import Pair as Pair
-from .registry import REQUIRED as REQUIRED
-from .registry import Kind as Kind
-from .registry import resolve as resolve
+Each kind takes a `Pair` and its settings. It returns one loss for each row, in the shape of `pair.iou`.
+"""
+
+from .formulas import *  # noqa: F403
+from .pair import Pair
+from .registry import REQUIRED, Kind, resolve
+
+# ruff: noqa: F405, RUF022
+__all__ = [
+    "smooth_ciou", "iou", "giou", "diou", "ciou", "eiou", "siou", "smooth_eiou", "smooth_siou", "wiou", "wiou_v3",
+    "inner_ciou", "focaler_ciou", "shape_iou", "piou", "piou_v2", "mpdiou", "nwd",
+    "distance", "focaler", "held_if_widened", "inner", "saturate",
+    "KINDS", "REQUIRED", "Kind", "Pair", "resolve",
+]  # fmt: skip

@@ -20,12 +20,13 @@ Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
 def kind(function: Function) -> Function:
-    """Identical boxes must score 0: the kernels make that exact."""
+    """Registers a built-in kind. Identical boxes must score 0, and the kernels make that exact."""
     KINDS[function.__name__] = function
     return function
 
 
 def kind_with_unit(function: Function) -> Function:
+    """Registers a built-in kind whose value depends on the unit of the boxes."""
     WITH_UNIT.add(function.__name__)
     return kind(function)
 
@@ -34,11 +35,12 @@ def kind_with_unit(function: Function) -> Function:
 
 
 def saturate(x: Tensor) -> Tensor:
+    """1 - exp(-x): about x for a small x, and never above 1."""
     return 1 - torch.exp(-x)
 
 
 def held_if_widened(pair: Pair, shape: Tensor) -> Tensor:
-    """A shape term would pull a collapsed box's other side down to match."""
+    """Stops a shape term's gradient for a collapsed box, whose other side it would pull down to match."""
     return torch.where(pair.widened, shape.detach(), shape)
 
 
@@ -118,6 +120,11 @@ def smooth_ciou(
     eps_shape: NonNegative = 0.1,
     diagonal: Literal["max", "enclosing"] = "max",
 ) -> Tensor:
+    """Smooth CIoU: 1 - IoU, an exponential term for the centres' distance, and a log-ratio term for the shape.
+
+    `lambda_dist` makes the distance term steeper, and `eps_shape` limits the shape term. `diagonal` scales the distance
+    by the two larger sides ("max"), or by the box that encloses both ("enclosing").
+    """
     far = distance(pair) if diagonal == "enclosing" else _distance_over_larger_sides(pair)
     r = _log_aspect(pair)
     return iou(pair) + saturate(lambda_dist * far) + _smooth_shape(pair, r**2, eps_shape)
@@ -125,22 +132,26 @@ def smooth_ciou(
 
 @kind
 def iou(pair: Pair) -> Tensor:
+    """1 - IoU. It has no gradient where the boxes do not overlap. https://arxiv.org/abs/1608.01471"""
     return 1 - pair.iou
 
 
 @kind
 def giou(pair: Pair) -> Tensor:
+    """Generalized IoU: adds the empty share of the enclosing box. https://arxiv.org/abs/1902.09630"""
     filled = pair.union / (pair.hull_w * pair.hull_h)
     return iou(pair) + (1 - filled)
 
 
 @kind
 def diou(pair: Pair) -> Tensor:
+    """Distance-IoU: adds the squared distance between the centres. https://arxiv.org/abs/1911.08287"""
     return iou(pair) + distance(pair)
 
 
 @kind
 def ciou(pair: Pair) -> Tensor:
+    """Complete IoU, YOLO's own loss: DIoU and a term for the aspect ratio. https://arxiv.org/abs/1911.08287"""
     w, h, W, H = pair.w, pair.h, pair.target_w, pair.target_h
     angle = torch.atan((w * H - h * W) / (w * W + h * H))  # atan(w / h) - atan(W / H)
     v = 4 / math.pi**2 * angle**2
@@ -150,29 +161,34 @@ def ciou(pair: Pair) -> Tensor:
 
 @kind
 def eiou(pair: Pair) -> Tensor:
+    """Efficient IoU: DIoU and a term for each side. https://arxiv.org/abs/2101.08158"""
     sides = ((pair.w - pair.target_w) / pair.hull_w) ** 2 + ((pair.h - pair.target_h) / pair.hull_h) ** 2
     return diou(pair) + held_if_widened(pair, sides)
 
 
 @kind
 def siou(pair: Pair) -> Tensor:
+    """SIoU: its distance term prefers moving along the nearer axis. https://arxiv.org/abs/2205.12740"""
     return iou(pair) + _angled_distance(pair, 1.0) + _side_gaps(pair, 1.0, 1.0)
 
 
 @kind
 def smooth_eiou(pair: Pair, lambda_dist: NonNegative = 3.0, eps_shape: NonNegative = 0.1) -> Tensor:
+    """EIoU with Smooth CIoU's saturating terms and settings. This formula is our own."""
     r2 = torch.log(pair.w / pair.target_w) ** 2 + torch.log(pair.h / pair.target_h) ** 2
     return iou(pair) + saturate(lambda_dist * distance(pair)) + _smooth_shape(pair, r2, eps_shape)
 
 
 @kind
 def smooth_siou(pair: Pair, lambda_dist: NonNegative = 3.0, eps_shape: NonNegative = 0.1) -> Tensor:
+    """SIoU's distance term with Smooth CIoU's shape term and settings. This formula is our own."""
     r = _log_aspect(pair)
     return iou(pair) + _angled_distance(pair, lambda_dist) + _smooth_shape(pair, r**2, eps_shape)
 
 
 @kind
 def wiou(pair: Pair) -> Tensor:
+    """Wise-IoU v1: 1 - IoU, times a factor that grows with the distance. https://arxiv.org/abs/2301.10051"""
     rho2 = pair.dx**2 + pair.dy**2
     c2 = pair.hull_w**2 + pair.hull_h**2
     return iou(pair) * torch.exp(rho2 / c2.detach())
@@ -180,22 +196,29 @@ def wiou(pair: Pair) -> Tensor:
 
 @kind
 def wiou_v3(pair: Pair, running_mean: Positive, alpha: Positive = 1.9, delta: Positive = 3.0) -> Tensor:
+    """Wise-IoU v3: v1 with less weight on very good and very poor boxes. https://arxiv.org/abs/2301.10051
+
+    `running_mean` is the recent mean of 1 - IoU. `alpha` and `delta` shape the weight.
+    """
     beta = iou(pair).detach() / running_mean
     return wiou(pair) * (beta / delta * alpha ** (delta - beta))
 
 
 @kind
 def inner_ciou(pair: Pair, ratio: Positive = 0.7) -> Tensor:
+    """CIoU with the IoU of both boxes scaled by `ratio` about their centres. https://arxiv.org/abs/2311.02877"""
     return ciou(pair) + inner(pair, ratio)
 
 
 @kind
 def focaler_ciou(pair: Pair, low: NonNegative = 0.0, high: AboveLow = 0.95) -> Tensor:
+    """CIoU with the IoU stretched from [`low`, `high`] to [0, 1]. https://arxiv.org/abs/2401.10525"""
     return ciou(pair) + focaler(pair, low, high)
 
 
 @kind
 def shape_iou(pair: Pair, scale: NonNegative = 0.0) -> Tensor:
+    """Shape-IoU: weighs each axis by the target's sides to the power `scale`. https://arxiv.org/abs/2312.17663"""
     a = 2 * torch.sigmoid(scale * torch.log(pair.target_w / pair.target_h))  # 2 W**scale / (W**scale + H**scale)
     b = 2 - a
     c2 = pair.hull_w**2 + pair.hull_h**2
@@ -204,23 +227,27 @@ def shape_iou(pair: Pair, scale: NonNegative = 0.0) -> Tensor:
 
 @kind
 def piou(pair: Pair) -> Tensor:
+    """Powerful-IoU: adds the edges' distances, relative to the target. https://doi.org/10.1016/j.neunet.2023.11.041"""
     p = _edge_gaps(pair)
     return iou(pair) + saturate(p**2)
 
 
 @kind
 def piou_v2(pair: Pair, focus: Positive = 1.3) -> Tensor:
+    """PIoU with most weight on middling boxes, set by `focus`. https://doi.org/10.1016/j.neunet.2023.11.041"""
     q = focus * torch.exp(-_edge_gaps(pair))
     return 3 * q * torch.exp(-(q**2)) * piou(pair)
 
 
 @kind_with_unit
 def mpdiou(pair: Pair, image_diagonal: Positive) -> Tensor:
+    """MPDIoU: adds two corners' squared distances, over `image_diagonal` squared. https://arxiv.org/abs/2307.07662"""
     return iou(pair) + _corner_distances(pair) / (image_diagonal * image_diagonal)
 
 
 @kind_with_unit
 def nwd(pair: Pair, constant: Positive = 12.8) -> Tensor:
+    """Normalized Wasserstein Distance. `constant` is in the boxes' unit. https://arxiv.org/abs/2110.13389"""
     square = _corner_distances(pair) / 2  # rho ** 2 + ((w - W) ** 2 + (h - H) ** 2) / 4
-    root = torch.where(square > MIN_SQUARE, square, MIN_SQUARE).sqrt()  # at 0 it has no slope
+    root = torch.where(square > MIN_SQUARE, square, MIN_SQUARE).sqrt()  # at 0 it has no gradient
     return saturate(root / constant)

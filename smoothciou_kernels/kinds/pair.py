@@ -12,7 +12,10 @@ RUNNING_MEAN, IMAGE_DIAGONAL = "running_mean", "image_diagonal"
 
 
 class Pair(NamedTuple):
-    """A prediction and its target, after collapsed sides have been widened. A difference is prediction minus target."""
+    """What a kind is given: a prediction and its target. Each field has one value for each row of boxes.
+
+    A difference is prediction minus target. A width or height near or below 0 has been raised to a minimum size.
+    """
 
     iou: Tensor
     union: Tensor
@@ -28,7 +31,7 @@ class Pair(NamedTuple):
     dy1: Tensor  # top
     dx2: Tensor  # right
     dy2: Tensor  # bottom
-    widened: Tensor  # bool: whether a predicted side was
+    widened: Tensor  # True if the predicted width or height was raised to the minimum size
 
 
 class Range(NamedTuple):

@@ -41,7 +41,7 @@ def assert_derived_as_autograd_does(function, pair, numbers=()):
     leaves = [field.detach().requires_grad_() for field in pair[:-1]]
     value = function(kinds.Pair(*leaves, pair.widened), *numbers)
     expected = value, *torch.autograd.grad(value.sum(), leaves, materialize_grads=True)
-    found = derived.value, *(derived.slopes.get(name, 0.0) for name in DIFFERENTIABLE)
+    found = derived.value, *(derived.gradients.get(name, 0.0) for name in DIFFERENTIABLE)
     assert_close(
         [evaluated(part).expand(value.shape) for part in found], expected, rtol=1e-10, atol=1e-10, equal_nan=True
     )

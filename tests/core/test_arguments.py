@@ -102,7 +102,7 @@ def test_memory_that_changed_under_the_loss_is_refused(route):
     pred, target = (route.tensor(boxes) for boxes in pairs(5))
     loss = route.loss(pred.requires_grad_(), target, reduction="none")
     target.data = target.data[:2].clone()
-    with pytest.raises(ValueError, match="does not hold the loss's 5 rows"):
+    with pytest.raises(ValueError, match=r"changed after forward.* 5 rows"):
         loss.sum().backward()
 
 

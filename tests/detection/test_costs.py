@@ -49,7 +49,7 @@ def test_without_triton_the_default_loss_costs_no_more_than_stock(emulator, back
 
 def test_the_log_says_how_to_get_the_fast_criterion(emulator, untried, monkeypatch):
     def missing(_):
-        raise UnusableError(f"Triton cannot be imported; {backends.TRITON_CURE}")
+        raise UnusableError(f"Triton cannot be imported; {backends.TRITON_ADVICE}")
 
     monkeypatch.setattr(backends, "_load_triton", missing)
     monkeypatch.setattr(backends.native, "load", missing)

@@ -16,7 +16,7 @@ from . import gpu, native, reference, verify
 from .interface import FailedError, Kernel, Launch, UnusableError
 
 OLDEST_TRITON = (3, 3)  # the first whose kernels take tuples
-TRITON_CURE = (
+TRITON_ADVICE = (
     "run `pip install triton-windows`, in the release that matches torch"
     if sys.platform == "win32"
     else "it comes with torch's GPU builds for Linux, from torch 2.7; on Windows, install triton-windows"
@@ -37,7 +37,7 @@ def _load_triton(device: torch.device) -> Kernel:
         if compat.triton_version() < OLDEST_TRITON:
             raise ImportError(f"{version} is older than {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]}")
     except Exception as error:
-        raise UnusableError(f"Triton cannot be imported ({error}); {TRITON_CURE}") from error
+        raise UnusableError(f"Triton cannot be imported ({error}); {TRITON_ADVICE}") from error
     try:
         module = importlib.import_module(".triton", __name__)
     except Exception as error:
@@ -46,7 +46,7 @@ def _load_triton(device: torch.device) -> Kernel:
 
 
 def _best(device: torch.device) -> Kernel:
-    names = ("triton", "native") if gpu.index_of(device) is not None else ("native",) * (device.type == "cpu")
+    names = {"cuda": ("triton", "native"), "cpu": ("native",)}.get(device.type, ())
     kernel: Kernel = reference.KERNEL
     errors = []
     for name in names:
@@ -124,7 +124,11 @@ def devices() -> list[torch.device]:
 
 
 def backends() -> dict[str, BackendStatus]:
-    """Tries each backend on the CPU and on every GPU."""
+    """Tries each backend on the CPU and on every GPU. Returns a `BackendStatus` by name.
+
+    >>> backends()["reference"].usable
+    True
+    """
     statuses = {name: BackendStatus({}, {}) for name in ("triton", "native", "reference")}
     for name, status in statuses.items():
         for device in devices():

@@ -55,7 +55,7 @@ Replayed = tuple[Tensor, Tensor | None, list[Any], Callable[..., Tensor | None]]
 
 
 class UnusableError(RuntimeError):
-    """What was asked for cannot run here. The message gives the cause and the cure."""
+    """What was asked for cannot run here. The message gives the cause, and what to do."""
 
 
 class FailedError(UnusableError):
@@ -69,7 +69,7 @@ class Kernel:
     detail: str
     device: torch.device
     is_on_gpu = False
-    is_verified = False
+    is_verified = False  # whether it has been compared with the reference
 
     def holds(self, scalar: Tensor) -> bool:
         """Whether it reads this 0-d tensor itself, which the host could not do without waiting."""
@@ -81,7 +81,7 @@ class Kernel:
 
 
 class Launch:
-    """A kernel with a call's options settled."""
+    """A kernel that is ready for one set of options."""
 
     keeps_gradient = False  # whether computing it in forward, and scaling it in backward, is the quicker way
     replay: Any = None  # a quicker forward for the usual training call, which gives `Replayed` or None

@@ -41,7 +41,7 @@ def _readable(tensor: Tensor) -> Tensor:
 
 def _wrong_size(tensor: Tensor, rows: int) -> ValueError:
     """As after assigning to `.data` between forward and backward."""
-    return ValueError(f"a tensor of shape {tuple(tensor.shape)} does not hold the loss's {rows} rows")
+    return ValueError(f"a tensor of shape {tuple(tensor.shape)} was changed after forward, where it had {rows} rows")
 
 
 def lay_out(pred: Tensor, target: Tensor, size: int) -> tuple[Tensor, Tensor, Layout]:

@@ -11,13 +11,14 @@ from torch.compiler import is_dynamo_compiling
 from ...codegen.tracer import is_rowwise
 from ...kinds.pair import MAX_SETTING, Pair, Scalar
 from ...kinds.registry import Formula
-from ..compat import is_observed, is_transformed
+from ..compat import is_observed, is_transformed, run_while_compiling
 from ..options import Options
 from .interface import LOSS, Inputs, Kernel, Launch, Outputs, Wanted, compute_dtype, counts_rows
 
 MIN_SCALE = 1e-8
 MIN_SIDE_RATIO = 1e-4
 MAX_COORDINATE = 1e9
+run_while_compiling(is_rowwise)  # Dynamo cannot follow the tracer
 
 
 def measure(pred: Tensor, target: Tensor, box_format: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Holds a kernel against the reference on real rows, before a user's rows depend on it."""
+"""Runs a kernel twice on sample boxes, and compares it with the PyTorch reference, before a user depends on it."""
 
 import math
 import threading
@@ -36,7 +36,7 @@ def attempt(what: str, work: Callable[[], object], device: torch.device, isolate
     else:
         if sync_debugging:
             torch.cuda.set_sync_debug_mode("default")
-        thread = threading.Thread(target=guarded, name="smoothciou proof")
+        thread = threading.Thread(target=guarded, name="smoothciou verification")
         thread.start()
         thread.join()
         if sync_debugging:
@@ -100,7 +100,7 @@ def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
             require_close("a gradient", grad, true_grad)
         has_compared |= bool(expected.isfinite().any())
     if not has_compared:
-        raise FailedError("the reference is not finite on any of its rows")
+        raise FailedError("the function gives NaN or infinity on all the sample boxes")
 
 
 def _launch_on_nothing(launch: Launch, settings: Sequence[Scalar]) -> None:
@@ -109,7 +109,7 @@ def _launch_on_nothing(launch: Launch, settings: Sequence[Scalar]) -> None:
 
 
 def verify_launch(what: str, launch: Launch, settings: Sequence[Scalar]) -> bool:
-    """Raises FailedError, or tells whether it could see the results: under graph capture it can only launch."""
+    """Raises FailedError on a mismatch. Returns False under graph capture, where it can launch but not compare."""
     device = launch.kernel.device
     if gpu.is_capturing(device):
         attempt(what, lambda: _launch_on_nothing(launch, settings), device, isolated=False)

@@ -11,7 +11,7 @@ from .types import Terms
 
 
 def image_contrast(images: Tensor) -> Tensor:
-    """For each of (images, channels, height, width), the standard deviation of the mean of its channels."""
+    """From (images, channels, height, width) to (images,): the standard deviation of the mean of the channels."""
     if images.dim() != 4 or not images.is_floating_point():
         raise ValueError(
             "contrast needs images of shape (images, channels, height, width), in floats from 0 to 1, "

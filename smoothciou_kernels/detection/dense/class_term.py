@@ -33,7 +33,7 @@ class ClassLoss(NamedTuple):
         """Without its factor."""
         return softplus(logits) if self.name == "bce" else softplus(logits).mul_(logits.sigmoid().pow_(self.gamma))
 
-    def background_slope(self, logits: Tensor) -> Tensor:
+    def background_gradient(self, logits: Tensor) -> Tensor:
         p = logits.sigmoid()
         return p if self.name == "bce" else torch.addcmul(p, 1 - p, softplus(logits), value=self.gamma) * p**self.gamma
 
@@ -42,7 +42,7 @@ class ClassLoss(NamedTuple):
         if self.name == "bce":
             return bce
         miss = torch.lerp(logits.sigmoid(), (-logits).sigmoid(), target)
-        focus = miss.clamp(min=torch.finfo(miss.dtype).tiny) ** self.gamma  # a root has no slope at 0
+        focus = miss.clamp(min=torch.finfo(miss.dtype).tiny) ** self.gamma  # a root has no gradient at 0
         if self.name == "varifocal":
             return bce * torch.where(target > 0, target, self.alpha * focus)
         return bce * focus * (self.background_factor + (self.object_factor - self.background_factor) * target)

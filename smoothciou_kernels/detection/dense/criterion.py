@@ -1,4 +1,4 @@
-"""The criterion's public calls, and the choice between its two forms."""
+"""The criterion's public calls, and the choice between its Triton and PyTorch forms."""
 
 from types import ModuleType
 
@@ -73,7 +73,7 @@ def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner
 
 @torch.compiler.disable
 def assign(head: Head, labels: Labels, assigner: Assigner = _DEFAULT_ASSIGNER, *, backend: str = "auto") -> Assignment:
-    """Gives each anchor its object, if any, and a weight."""
+    """Takes the arguments of `detection_loss`. Returns each anchor's object, if it has one, and its weight."""
     head = checked_head(head)
     return _assignment(_form(backend, head), head, checked_labels(labels, head.box_logits.device), assigner, backend)
 
@@ -87,7 +87,7 @@ def loss_and_assignment(
     *,
     backend: str = "auto",
 ) -> tuple[Tensor, Assignment]:
-    """`detection_loss` and the assignment under it, for further losses such as those of masks and keypoints."""
+    """Returns what `detection_loss` and `assign` return, from one pass."""
     head = checked_head(head)
     labels, checked = checked_labels(labels, head.box_logits.device), checked_terms(terms, head)
     form = _form(backend, head)
@@ -103,5 +103,19 @@ def detection_loss(
     *,
     backend: str = "auto",
 ) -> Tensor:
-    """The box, class and DFL losses as a float32 vector, each divided by max(sum of weights, 1)."""
+    """YOLO's whole criterion: assigns anchors to objects, and computes the three losses.
+
+    Args:
+        head, labels: the network's outputs, and the batch's objects.
+        assigner, terms: how to assign, and which losses to compute.
+        backend: as in `box_loss`.
+
+    Returns:
+        The box, class and DFL losses, of shape (3,) in float32. Each is divided by max(sum of weights, 1).
+
+    >>> head = Head(torch.zeros(1, 4 * 16, 16), torch.zeros(1, 80, 16), image_size=(32, 32), strides=(8,))
+    >>> labels = Labels(image=torch.tensor([0]), category=torch.tensor([17]), box=torch.tensor([[0.5, 0.5, 0.9, 0.9]]))
+    >>> detection_loss(head, labels, terms=Terms("ciou")).shape
+    torch.Size([3])
+    """
     return loss_and_assignment(head, labels, assigner, terms, backend=backend)[0]

@@ -48,7 +48,7 @@ class Assigner(NamedTuple):
     top_k: int = 10
     alpha: float = 0.5
     beta: float = 6.0
-    one_to_one: bool = False  # after conflicts are settled, an object keeps only its best anchor
+    one_to_one: bool = False  # after conflicts are resolved, an object keeps only its best anchor
     # (limit, side): in the search for anchors, a side under `limit` pixels counts as `side`.
     small_sides: tuple[float, float] | None = (16.0, 16.0)
     # (least, most): an object keeps to the levels where the root of its area is that many strides, if it can.

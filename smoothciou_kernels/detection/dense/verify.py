@@ -1,4 +1,4 @@
-"""Holds the Triton criterion against the PyTorch one on real rows, before a user's training depends on it."""
+"""Compares the Triton criterion with the PyTorch one on a sample batch, before a user's training depends on it."""
 
 import importlib
 import weakref

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...detection.dense.box_rule import box_rule
 from ...detection.dense.class_term import checked_class_loss
-from ...detection.dense.pytorch.terms import side_loss
+from ...detection.dense.pytorch.terms import dfl_or_l1
 from ...detection.dense.types import DFL_MARGIN
 from .. import compat
 from .live import LiveLoss
@@ -73,7 +73,7 @@ class BboxLossModule(_Term):
         if self.dfl_loss is not None:
             dfl = self.dfl_loss(logits.flatten(0, 1), reach.clamp(0, bins - 1 - DFL_MARGIN)).flatten()
         elif bins == 1:
-            dfl = side_loss(logits, reach, strides / image_size.flip(0).repeat(2))
+            dfl = dfl_or_l1(logits, reach, strides / image_size.flip(0).repeat(2))
         else:
             dfl = torch.zeros_like(weight)
         return box / divisor, (dfl * weight).sum() / divisor

@@ -1,4 +1,4 @@
-"""From two boxes to the pair that a formula takes, and from its slopes back, named as in csrc/geometry.h.
+"""From two boxes to the pair that a formula takes, and from its gradients back, named as in csrc/geometry.h.
 
 A bare Python float in a local or in both arms of `tl.where` would be float32, so a constant that float32
 cannot hold only ever stands beside a tensor.
@@ -15,7 +15,7 @@ MIN_SIDE_RATIO = tl.constexpr(reference.MIN_SIDE_RATIO)
 
 @triton.jit
 def step(x: tl.tensor) -> tl.tensor:
-    """The slope of max(x, 0): a tie gets half."""
+    """The gradient of max(x, 0): a tie gets half."""
     return tl.where(x > 0, 1.0, tl.where(x == 0, 0.5, 0.0)).to(x.dtype)
 
 
@@ -50,7 +50,7 @@ def intersect(target_side: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tup
 
 @triton.jit
 def fold_edges(low: tl.tensor, high: tl.tensor, d_overlap: tl.tensor, d_hull: tl.tensor, d_edges: tl.tuple) -> tl.tuple:
-    """Moves the slopes in overlap, hull and the two edges onto the centre and the two sides."""
+    """Moves the gradients in overlap, hull and the two edges onto the centre and the two sides."""
     excess = d_hull - d_overlap
     d_high, d_low = d_overlap + excess * step(high) + d_edges[1], excess * step(low) - d_hull + d_edges[0]
     d_growth = 0.5 * (d_high - d_low)
@@ -61,12 +61,12 @@ def fold_edges(low: tl.tensor, high: tl.tensor, d_overlap: tl.tensor, d_hull: tl
 def recovery(
     raw: tl.tuple, d_side: tl.tensor, d_target_side: tl.tensor, scale: tl.tensor, min_side: tl.tensor
 ) -> tl.tuple:
-    """Pushes a collapsed or inverted side back out: 1 + shortfall / scale, and the sides' whole slopes."""
+    """Pushes a collapsed or inverted side back out: 1 + shortfall / scale, and the sides' whole gradients."""
     side, target_side = raw[0], raw[1]
     shortfall = tl.maximum(tl.minimum(min_side, tl.maximum(target_side, 0.0)) - side, 0.0)
-    slope = tl.where(shortfall > 0, 1 / (scale + shortfall), 0.0)
-    d_side = tl.where(side < min_side, -slope, d_side)
-    d_target_side = tl.where(target_side < min_side, slope * step(target_side), d_target_side)
+    gradient = tl.where(shortfall > 0, 1 / (scale + shortfall), 0.0)
+    d_side = tl.where(side < min_side, -gradient, d_side)
+    d_target_side = tl.where(target_side < min_side, gradient * step(target_side), d_target_side)
     return 1 + shortfall / scale, d_side, d_target_side
 
 

@@ -33,7 +33,7 @@ class Replay:
     def remember(
         self, pred: Tensor, target: Tensor, weight: Tensor | None, wanted: Wanted, direct: DirectLaunch
     ) -> None:
-        """Dtypes can differ from the plan's: broadcast boxes are widened, and `.data` can change before backward."""
+        """Dtypes can differ from the plan's: broadcasting converts boxes, and `.data` can change before backward."""
         dtypes = pred.dtype, target.dtype, None if weight is None else weight.dtype
         if wanted == LOSS and dtypes != self.dtypes:
             self.forward, self.backward = direct, None

@@ -10,7 +10,7 @@ from ..types import DFL_MARGIN, Assignment, Head, Labels
 from .geometry import corners_around, distances, grid_of, in_parts, joined, label_corners
 
 
-def side_loss(logits: Tensor, reach: Tensor, cell_size: Tensor) -> Tensor:
+def dfl_or_l1(logits: Tensor, reach: Tensor, cell_size: Tensor) -> Tensor:
     """DFL, or with one bin L1 in fractions of the image, averaged over the four sides.
 
     `logits` is (n, 4, bins), `reach` the true distances in cells, and `cell_size` a cell's (n, 4) share of the image.
@@ -53,7 +53,7 @@ class _ReadHead(torch.autograd.Function):
         scale = grad_rest * ctx.class_loss.background_factor
         scale = scale if class_weights is None else scale * class_weights[:, None]
         for logits, grad in zip(in_parts(class_logits), in_parts(grad_classes), strict=True):
-            torch.mul(ctx.class_loss.background_slope(logits.float()), scale, out=grad)
+            torch.mul(ctx.class_loss.background_gradient(logits.float()), scale, out=grad)
         grad_classes[image, category, anchor] = grad_hits.to(grad_classes.dtype)
         return grad_boxes, grad_classes, None, None, None, None, None
 
@@ -68,7 +68,7 @@ def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTer
     target = label_corners(head, labels)[label]
     box = terms.box.total(corners_around(points, distances(logits)) * strides, target, weight, image, backend)
     low, high = (target / strides).chunk(2, 1)
-    sides = side_loss(logits, torch.cat((points - low, high - points), 1), strides / grid.extent) * weight
+    sides = dfl_or_l1(logits, torch.cat((points - low, high - points), 1), strides / grid.extent) * weight
     found = terms.class_loss(hits, weight)
     found = found if terms.class_weights is None else found * terms.class_weights[category]
     sums = box, rest + found.sum(), sides.sum()

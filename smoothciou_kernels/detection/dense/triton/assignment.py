@@ -232,7 +232,7 @@ def claim_kernel(
     ONE_TO_ONE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Settles each anchor's label, and gathers each label's best metric and best CIoU in `peaks`."""
+    """Decides each anchor's label, and gathers each label's best metric and best CIoU in `peaks`."""
     image, anchor = anchors_of_program(anchors, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     vote = tl.load(votes + slot, mask=inside, other=0)

@@ -80,7 +80,7 @@ def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTer
         "gamma": class_loss.gamma,
         "background_factor": class_loss.background_factor,
         "object_factor": class_loss.object_factor,
-        **dict(zip(("box_gain", "class_gain", "side_gain"), terms.gains, strict=True)),
+        **dict(zip(("box_gain", "class_gain", "dfl_gain"), terms.gains, strict=True)),
         "FORMULA": functions[0],
         "OTHER_FORMULA": functions[-1],
         "CLASS_LOSS": class_loss.name,

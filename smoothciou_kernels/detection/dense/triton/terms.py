@@ -24,10 +24,10 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def class_loss(logit: tl.tensor, wanted: tl.tensor, settings: tl.tuple, NAME: tl.constexpr) -> tl.tuple:
-    """The loss and its slope, as in ../class_term.py."""
+    """The loss and its gradient, as in ../class_term.py."""
     gamma, background_factor, object_factor = settings
     p = tl.sigmoid(logit)
-    loss, slope = softplus(logit) - tl.where(wanted > 0, wanted * logit, 0.0), p - wanted
+    loss, gradient = softplus(logit) - tl.where(wanted > 0, wanted * logit, 0.0), p - wanted
     if NAME != "bce":
         q = tl.sigmoid(-logit)
         miss = tl.maximum(p * (1 - wanted) + q * wanted, SMALLEST_FLOAT)
@@ -36,22 +36,22 @@ def class_loss(logit: tl.tensor, wanted: tl.tensor, settings: tl.tuple, NAME: tl
             factor = focus * (background_factor + (object_factor - background_factor) * wanted)
         else:
             factor, growth = tl.where(wanted > 0, wanted, focus * background_factor), tl.where(wanted > 0, 0.0, growth)
-        loss, slope = factor * loss, factor * (slope + growth * loss)
-    return loss, slope
+        loss, gradient = factor * loss, factor * (gradient + growth * loss)
+    return loss, gradient
 
 
 @triton.jit
 def box_loss(
     pred: tl.tuple, target: tl.tuple, live: tl.tensor, scale: tl.tensor, settings: tl.tuple, FORMULA: tl.constexpr
 ) -> tl.tuple:
-    """The loss, and `scale` times its slopes in the four corners' coordinates."""
-    loss, slopes, _ = pair_loss(pred, target, scalars(settings, tl.float32), scale, FORMULA, "xyxy")
+    """The loss, and `scale` times its gradients in the four corners' coordinates."""
+    loss, gradients, _ = pair_loss(pred, target, scalars(settings, tl.float32), scale, FORMULA, "xyxy")
     return (
         tl.where(live, loss, 0.0),
-        tl.where(live, slopes[0], 0.0),
-        tl.where(live, slopes[1], 0.0),
-        tl.where(live, slopes[2], 0.0),
-        tl.where(live, slopes[3], 0.0),
+        tl.where(live, gradients[0], 0.0),
+        tl.where(live, gradients[1], 0.0),
+        tl.where(live, gradients[2], 0.0),
+        tl.where(live, gradients[3], 0.0),
     )
 
 
@@ -61,7 +61,7 @@ def of_side(four: tl.tuple, side: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def side_loss(
+def dfl_or_l1(
     distance: tl.tensor,
     log_p: tl.tensor,
     reach: tl.tensor,
@@ -116,7 +116,7 @@ def terms_kernel(
     object_factor: tl.float32,
     box_gain: tl.float32,
     class_gain: tl.float32,
-    side_gain: tl.float32,
+    dfl_gain: tl.float32,
     FORMULA: tl.constexpr,
     OTHER_FORMULA: tl.constexpr,
     CLASS_LOSS: tl.constexpr,
@@ -130,12 +130,12 @@ def terms_kernel(
     inside, slot = anchor < anchors, image * anchors + anchor
     label = tl.load(anchor_labels + slot, mask=inside, other=-1)
     positive, weight = label >= 0, tl.load(weights + slot, mask=inside, other=0.0)
-    box_scale, class_scale, side_scale = weight, 1.0, weight
+    box_scale, class_scale, dfl_scale = weight, 1.0, weight
     if upstream is not None:
         share = 1 / tl.load(divisor)
         box_scale = tl.load(upstream) * box_gain * share * weight
         class_scale = tl.load(upstream + upstream_stride) * class_gain * share
-        side_scale = tl.load(upstream + 2 * upstream_stride) * side_gain * share * 0.25 * weight
+        dfl_scale = tl.load(upstream + 2 * upstream_stride) * dfl_gain * share * 0.25 * weight
 
     x, y, stride, per_stride = anchor_points(anchor, height, width, STRIDES)
     side_logits = box_logits + image * box_image_stride + anchor
@@ -162,7 +162,7 @@ def terms_kernel(
             of_side((-d_x1, -d_y1, d_x2, d_y2), side),
             stride / tl.where(side % 2 == 1, height, width),
         )
-        loss, grad = side_loss(found, log_p, of_side(reach, side), cell_size, side_scale, d_distance, BINS)
+        loss, grad = dfl_or_l1(found, log_p, of_side(reach, side), cell_size, dfl_scale, d_distance, BINS)
         sides += loss
         if upstream is not None:
             channel = (image * 4 + side) * BINS + bins
@@ -178,12 +178,12 @@ def terms_kernel(
         logit = tl.load(class_logits + at, mask=there, other=0.0).to(tl.float32)
         wanted = tl.where(row == category[None, :], weight[None, :], 0.0)
         factor = 1.0 if class_weights is None else tl.load(class_weights + row, mask=row < classes, other=0.0)
-        value, slope = class_loss(logit, wanted, (gamma, background_factor, object_factor), CLASS_LOSS)
+        value, gradient = class_loss(logit, wanted, (gamma, background_factor, object_factor), CLASS_LOSS)
         if upstream is None:
             class_sums += tl.where(there, value * factor, 0.0)
         else:
             at = (image * classes + row) * anchors + anchor[None, :]
-            tl.store(grad_classes + at, slope * (factor * class_scale), mask=there)
+            tl.store(grad_classes + at, gradient * (factor * class_scale), mask=there)
         first += CLASS_BLOCK
 
     if upstream is None:
@@ -214,12 +214,12 @@ def total_kernel(
     blocks: tl.int32,
     box_gain: tl.float32,
     class_gain: tl.float32,
-    side_gain: tl.float32,
+    dfl_gain: tl.float32,
     SUMMED: tl.constexpr,
 ) -> None:
     term, totals = tl.arange(0, 4), column_sums(partials, blocks, 4, SUMMED)
     weight = tl.sum(tl.where(term == 3, totals, 0.0))
     weight = tl.where(weight < 1, 1.0, weight)  # keeps a NaN
     tl.store(divisor, weight)
-    gains = tl.where(term == 0, box_gain, tl.where(term == 1, class_gain, side_gain))
+    gains = tl.where(term == 0, box_gain, tl.where(term == 1, class_gain, dfl_gain))
     tl.store(losses + term, totals * gains / weight, mask=term < 3)
