@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..functional import box_loss
-from .padded import padded_losses
+from .epsilon import padded_losses
 
 DEFAULT_EPS = 1e-7
 

@@ -13,8 +13,8 @@ from .._adapters.attach import Attachment
 from .._adapters.patch import Patch, known_name
 from ..core.box_term import BoxTerm
 from ..functional import box_loss
+from .epsilon import padded_losses
 from .functions import DEFAULT_EPS, widened
-from .padded import padded_losses
 from .sample import trial
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..detection.queries.class_losses import focal_loss, softmax_loss
 from ..detection.queries.matcher import Costs, match
 from ..detection.upload import upload
-from .batch import Labels, RowLosses, gather_objects, l1_loss, matched_pairs
+from .labels import Labels, RowLosses, gather_objects, l1_loss, matched_pairs
 
 # The total, its terms by name, and the auxiliary layers' predictions.
 Result = tuple[Tensor, dict[str, Tensor], list[dict[str, Tensor]] | None]

@@ -11,8 +11,8 @@ from .. import kinds
 from .._adapters.attach import Attachment
 from .._adapters.patch import RUNNING_MEAN, Patch, known_name
 from ..core.box_term import BoxTerm
-from .batch import Labels, RowLosses, own_losses
 from .detr import Result, detr_loss, processes
+from .labels import Labels, RowLosses, own_losses
 from .rt_detr import rt_detr_loss
 from .sample import trial
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..detection.queries.class_losses import varifocal_loss
 from ..detection.queries.matcher import Costs, Matches, Objects, match
 from ..detection.upload import upload
-from .batch import Labels, RowLosses, gather_objects, l1_loss, matched_pairs, own_losses
 from .detr import Result
+from .labels import Labels, RowLosses, gather_objects, l1_loss, matched_pairs, own_losses
 
 
 class _Layers(NamedTuple):

@@ -30,17 +30,17 @@ def assert_rule_holds(step, stock, ours, batches, must_train=()):
 @pytest.fixture
 def vision():
     pytest.importorskip("torchvision")
-    from . import torchvision_helpers
+    from ..torchvision import helpers
 
-    return torchvision_helpers
+    return helpers
 
 
 @pytest.fixture
 def detr():
     pytest.importorskip("transformers")
-    from . import detr_helpers
+    from ..transformers import helpers
 
-    return detr_helpers
+    return helpers
 
 
 @pytest.mark.parametrize("name", ["fcos", "ciou"], ids=["fcos", "retinanet"])

@@ -45,12 +45,10 @@ def test_a_wrong_function_is_refused(name):
         check_kind(BoxTerm.checked(WRONG[name], {}))
 
 
-@pytest.mark.parametrize(
-    ("package", "helpers", "name"), [("torchvision", "torchvision", "fcos"), ("transformers", "detr", "yolos")]
-)
-def test_a_patch_refuses_it_and_leaves_the_model_alone(package, helpers, name):
+@pytest.mark.parametrize(("package", "name"), [("torchvision", "fcos"), ("transformers", "yolos")])
+def test_a_patch_refuses_it_and_leaves_the_model_alone(package, name):
     pytest.importorskip(package)
-    model = importlib.import_module(f"tests.adapters.{helpers}_helpers").tiny(name)
+    model = importlib.import_module(f"tests.{package}.helpers").tiny(name)
     before = set(vars(model))
     with pytest.raises(ValueError, match=REFUSAL):
         importlib.import_module(f"smoothciou_kernels.{package}").patch(model, WRONG["bbox_iou"])

@@ -18,10 +18,10 @@ from bench.counting import count
 from smoothciou_kernels import kinds
 from smoothciou_kernels.detection.queries.matcher import Costs, match
 from smoothciou_kernels.transformers import patch
-from smoothciou_kernels.transformers.batch import gather_objects
+from smoothciou_kernels.transformers.labels import gather_objects
 
-from .detr_helpers import NAMES, batch, run, tiny
-from .helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
+from ..adapters.helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
+from .helpers import NAMES, batch, run, tiny
 
 # A model that kept its stock loss would pass every comparison with its twin.
 pytestmark = pytest.mark.filterwarnings("error:The loss of this")
@@ -235,7 +235,7 @@ def test_trainer_resumes_the_running_mean(tmp_path):
 RANK = """
 import sys, torch, accelerate
 from smoothciou_kernels.transformers import patch
-from tests.adapters.detr_helpers import batch, run, tiny
+from tests.transformers.helpers import batch, run, tiny
 
 rank = int(sys.argv[1])
 torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
@@ -334,3 +334,14 @@ def test_the_benchmark_times_both_losses_and_steps(capsys, monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForObjectDetection, "from_config", lambda _: model)
     frameworks.main(["detr", "--batch", "2", "--imgsz", "32", "--seconds", "0.01", "--step", "--device", "cpu"])
     assert capsys.readouterr().out.count("patched") == 2
+
+
+def test_a_new_inner_detr_model_is_refused_until_it_is_patched():
+    model, inputs = patch(tiny("detr"), "mpdiou"), batch()
+    expected = run(model, inputs).loss
+    run(model, inputs | {"pixel_values": inputs["pixel_values"][..., :32]})
+    twin = copy.deepcopy(model)
+    model.model, twin.model = tiny("detr").model, tiny("detr").model
+    with pytest.raises(ValueError, match="patch again"):
+        run(model, inputs)
+    assert run(patch(twin, "mpdiou"), inputs).loss == expected

@@ -9,11 +9,13 @@ import torch
 torchvision = pytest.importorskip("torchvision")
 
 from torchvision.models.detection.fcos import FCOSHead
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from smoothciou_kernels.torchvision import patch
 
-from .helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
-from .torchvision_helpers import batch, tiny, uncollapsed
+from ..adapters.helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
+from .helpers import batch, tiny, uncollapsed
 
 # A model that kept its stock loss would pass every comparison with its twin.
 pytestmark = pytest.mark.filterwarnings("error:The loss of this")
@@ -140,3 +142,30 @@ def test_mistakes_are_named():
         patch(tiny("l1"))
     with pytest.raises(ValueError, match="giou has no setting lambda_dist"):
         patch(tiny("fcos"), lambda_dist=2)
+
+
+def test_a_new_torchvision_transform_is_followed():
+    class Stacking(torch.nn.Module):
+        def forward(self, images, targets):
+            return ImageList(torch.stack(images), [(64, 96)] * len(images)), targets
+
+    def larger(model):
+        model.transform = GeneralizedRCNNTransform(128, 192, [0.5] * 3, [0.2] * 3)
+        return model
+
+    expected = patch(larger(tiny("fcos")), "mpdiou", image_diagonal=math.hypot(128, 192))(*batch())
+    model, sharing = patch(tiny("fcos"), "mpdiou"), patch(tiny("fcos"), "mpdiou")
+    model(*batch())
+    assert larger(copy.deepcopy(model))(*batch()) == larger(model)(*batch()) == expected
+    sharing.transform = model.transform
+    assert patch(model, "mpdiou")(*batch()) == sharing(*batch()) == expected
+
+    model.transform = Stacking()
+    with pytest.raises(RuntimeError, match="image_diagonal"):
+        model(*batch())
+    assert patch(model, "mpdiou", image_diagonal=100)(*batch())["bbox_regression"] > 0
+
+
+def test_a_function_is_not_called_on_a_batch_without_objects():
+    model = patch(tiny("fcos"), lambda pair: (1 - pair.iou) / (1 - pair.iou).max())
+    assert model(*batch((0, 0)))["bbox_regression"] == 0

@@ -72,7 +72,7 @@ def test_they_script(name):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:FCOS always")
 def test_fcos_scripts_with_ours(monkeypatch):
-    from .torchvision_helpers import batch, tiny, uncollapsed
+    from .helpers import batch, tiny, uncollapsed
 
     model = uncollapsed(tiny("fcos"))
     expected = model(*batch())
