@@ -1,1 +1,1 @@
-"""What the patches for transformers and torchvision share."""
+"""What the adapters share: attaching our loss to a model, and comparing it with the model's own."""

@@ -1,20 +1,31 @@
-"""How a function of ours sits on someone's model without entering its checkpoints."""
+"""Attaches our loss to one model, in such a way that the model's checkpoints still open without this package."""
 
 import copy
-import logging
+import math
 import warnings
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-# Takes any arguments, does nothing, and unpickles with the standard library alone.
-_NOTHING = partial(logging.getLogger().log, logging.NOTSET, "")
+import torch
+from torch import Tensor, nn
+
+from ..core.box_term import BoxTerm
+from ..core.kind_check import check_kind
+from ..core.options import BACKENDS, check_choice
+from .verify import Trial, compare
+
+RUNNING_MEAN = "smoothciou_running_mean"
+# A hook that does nothing. A function of ours would need this package to unpickle.
+_EMPTY_HOOK = nullcontext().__exit__
 
 
 class Attachment:
-    """Calls `ours`. A deep copy of the model keeps it, and a pickle holds `stock` in its place."""
+    """A method or hook that calls `ours`. A deep copy of the model keeps it, and a pickle holds `stock` instead."""
 
-    def __init__(self, ours: Callable[..., Any], stock: Callable[..., Any] = _NOTHING) -> None:
+    def __init__(self, ours: Callable[..., Any], stock: Callable[..., Any] = _EMPTY_HOOK) -> None:
         self.ours, self.stock = ours, stock
         self.warning_when_pickled: str | None = None
 
@@ -22,7 +33,7 @@ class Attachment:
         return self.ours(*arguments, **options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
-        twin = memo[id(self)] = Attachment(_NOTHING)
+        twin = memo[id(self)] = Attachment(_EMPTY_HOOK)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
@@ -30,3 +41,105 @@ class Attachment:
         if self.warning_when_pickled:
             warnings.warn(self.warning_when_pickled, stacklevel=2)
         return partial, (self.stock,)
+
+
+def entry_for(model: object, package: str, table: dict[str, Any]) -> Any:
+    """Looks up the model's class, or one of its bases, in a table of `package`'s class names."""
+    for base in type(model).__mro__:
+        if base.__name__ in table and base.__module__.startswith(f"{package}."):
+            return table[base.__name__]
+    raise TypeError(
+        f"cannot patch {type(model).__name__}. The supported {package} models are {', '.join(table)}. "
+        "If your model wraps one of these, patch the inner model."
+    )
+
+
+class Patch(ABC):
+    """Replaces the method that computes a model's loss. A subclass's `__call__` takes that method's arguments."""
+
+    term: BoxTerm
+    backend: str
+    chosen: str | None  # the kind that the user chose; None keeps the model's own loss and numbers
+
+    def __init__(self, model: Any, stock: Callable[..., Any]) -> None:
+        self.model, self.stock = model, stock
+        self.attachment = Attachment(self, stock)
+        self._mismatches: dict[tuple[Any, ...], str | None] = {}
+
+    @classmethod
+    def apply(
+        cls, model: nn.Module, method: str, term: BoxTerm, backend: str, chosen: str | None, saved_mean: Any = None
+    ) -> None:
+        """Patches the model, or updates the patch that it has. After an error the model is unchanged."""
+        check_choice("backend", backend, BACKENDS)
+        check_kind(term)
+        current = getattr(model, method)
+        is_new = not isinstance(current, Attachment)
+        patch = cls(model, current) if is_new else current.ours
+        patch.verify_loss(chosen)
+        if not is_new and patch.term.running_mean is not None:
+            saved_mean = patch.term.running_mean
+        # The mean is not a buffer: a buffer would enter the state dict, and model.half() would round it.
+        patch.term, patch.backend, patch.chosen = term.with_own_mean(saved_mean), backend, chosen
+        warning = f"A pickled model has its stock loss, not {chosen}. Patch it again after loading."
+        patch.attachment.warning_when_pickled = warning if chosen else None
+        if is_new:
+            setattr(model, method, patch.attachment)
+            patch.attach()
+        patch.watch_input()
+
+    @abstractmethod
+    def __call__(self, *arguments: Any, **options: Any) -> Any: ...
+
+    @abstractmethod
+    def verify_loss(self, chosen: str | None) -> object: ...
+
+    @abstractmethod
+    def watch_input(self) -> None:
+        """Starts to record the size of the images, unless that is being done already."""
+
+    def attach(self) -> None:
+        self.model.register_state_dict_post_hook(Attachment(self._save))
+        self.model.register_load_state_dict_pre_hook(Attachment(self._load))
+
+    def verify(self, chosen: str | None, case: tuple[Any, ...], ours: Trial, stock: Trial, device: Any = "cpu") -> bool:
+        """Whether our loss equals the model's. The two are compared once for each `case`."""
+        if is_new := case not in self._mismatches:
+            self._mismatches[case] = compare(ours, stock, torch.device(device))
+        if (found := self._mismatches[case]) is None:
+            return True
+        problem = (
+            f"The loss of this {type(self.model).__name__} differs from smoothciou_kernels' version of it ({found}). "
+            "Either it was modified, or this release of its library is not supported."
+        )
+        if chosen:
+            raise RuntimeError(f"{problem} So the model cannot train with {chosen}.")
+        if is_new:
+            warnings.warn(f"{problem} The model keeps its own loss.", stacklevel=2)
+        return False
+
+    def box_losses(self, pred: Tensor, target: Tensor, box_format: str, input_size: Sequence[int] | None) -> Tensor:
+        """The loss of each pair of boxes, in pixels. Call it once in a step, since it updates the running mean."""
+        if not (self.term.kind.built_in or pred.numel()):  # a user's function may take the maximum of its rows
+            return pred.float().sum(-1)
+        if self.term.needs_image_size and input_size is None:
+            raise RuntimeError(
+                f"{self.term.kind.name} needs the size of the input images, and the patch could not see it. If you "
+                "replaced a part of the model, call patch again. Otherwise pass image_diagonal to patch."
+            )
+        # torchvision returns losses only in training mode, so its users validate under no_grad().
+        moves = self.model.training and torch.is_grad_enabled()
+        term = self.term.for_batch(pred, target, box_format, self.backend, moves=moves)
+        return term.on_image(math.hypot(*input_size or ()))(pred, target, box_format, "none", self.backend)
+
+    # A stock model would refuse a state dict with a key of ours. The metadata is saved too, and is never checked.
+    def _save(self, _model: nn.Module, _weights: Any, _prefix: str, metadata: dict[str, Any]) -> None:
+        if self.term.running_mean is not None:
+            metadata[RUNNING_MEAN] = self.term.running_mean.clone()
+
+    def _load(self, _model: nn.Module, weights: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+        stored = weights.pop(prefix + RUNNING_MEAN, metadata.get(RUNNING_MEAN))
+        if stored is not None:
+            self.term = self.term.with_mean(stored.to(torch.float32, copy=True))
+        elif self.term.running_mean is not None:
+            warnings.warn(f"These weights have no running mean, so {self.chosen} keeps its current one.", stacklevel=2)

@@ -34,3 +34,13 @@ def mismatch(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str
     except FailedError as error:
         return str(error)
     return None
+
+
+def compare(ours: Trial, stock: Trial, device: torch.device) -> str | None:
+    """Runs both, and returns their `mismatch`."""
+    with device:
+        try:
+            expected = results_of(stock, device)
+        except Exception as error:  # a user's loss, or that of a later release, may take other arguments
+            return f"it raised {error!r}"
+        return mismatch(results_of(ours, device), expected)

@@ -1,4 +1,4 @@
-"""torchvision's numbers where an epsilon shows in them. The kernels add none, so this is plain PyTorch."""
+"""torchvision's IoU losses with their epsilon, in plain PyTorch. The kernels add no epsilon."""
 
 import math
 
@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 
-def padded_losses(pred: Tensor, target: Tensor, kind: str, eps: float) -> Tensor:
+def at_least_float32(boxes: Tensor) -> Tensor:
+    return boxes if boxes.dtype == torch.float64 else boxes.float()
+
+
+def losses_with_epsilon(pred: Tensor, target: Tensor, kind: str, eps: float) -> Tensor:
     """Each xyxy row's GIoU, DIoU or CIoU loss, with `eps` added to the divisors that torchvision adds it to."""
+    pred, target = at_least_float32(pred), at_least_float32(target)
     low, high, target_low, target_high = pred[..., :2], pred[..., 2:], target[..., :2], target[..., 2:]
     w, h = (high - low).unbind(-1)
     target_w, target_h = (target_high - target_low).unbind(-1)
@@ -15,12 +20,12 @@ def padded_losses(pred: Tensor, target: Tensor, kind: str, eps: float) -> Tensor
     hull_w, hull_h = (torch.maximum(high, target_high) - torch.minimum(low, target_low)).unbind(-1)
     intersection = torch.where((shared_w > 0) & (shared_h > 0), shared_w * shared_h, 0.0)
     union = w * h + target_w * target_h - intersection
-    padding = 1e-7 if kind == "ciou" else eps  # torchvision's CIoU hands its `eps` to the shape's weight alone
-    k = 1 - intersection / (union + padding)
+    epsilon = 1e-7 if kind == "ciou" else eps  # torchvision's CIoU uses `eps` only in the aspect ratio's weight
+    k = 1 - intersection / (union + epsilon)
     if kind == "giou":
-        return k + (hull_w * hull_h - union) / (hull_w * hull_h + padding)
+        return k + (hull_w * hull_h - union) / (hull_w * hull_h + epsilon)
     distance = ((low + high) / 2 - (target_low + target_high) / 2).square().sum(-1)
-    diou = k + distance / (hull_w.square() + hull_h.square() + padding)
+    diou = k + distance / (hull_w.square() + hull_h.square() + epsilon)
     if kind == "diou":
         return diou
     shape = 4 / math.pi**2 * (torch.atan(target_w / target_h) - torch.atan(w / h)).square()

@@ -1,48 +1,67 @@
-"""torchvision's three IoU losses, with its signatures and defaults. Boxes are xyxy.
-
-At the default `eps` they are fused, and give torchvision's result as its epsilon goes to 0. Any other `eps` gives
-torchvision's result for that `eps`.
-"""
+"""torchvision's three IoU losses, with its signatures and defaults."""
 
 import torch
 from torch import Tensor
 
 from ..functional import box_loss
-from .epsilon import padded_losses
+from .epsilon import at_least_float32, losses_with_epsilon
 
 DEFAULT_EPS = 1e-7
 
 
-def widened(boxes: Tensor) -> Tensor:
-    return boxes if boxes.dtype == torch.float64 else boxes.float()
-
-
 def _loss(kind: str, pred: Tensor, target: Tensor, reduction: str, eps: float, default: float = DEFAULT_EPS) -> Tensor:
-    """TorchScript cannot read a global number, but takes it as an argument's default."""
+    """`default` is an argument because TorchScript cannot read a global number."""
     if reduction not in ["none", "mean", "sum"]:
         raise ValueError(f"Invalid reduction '{reduction}': it must be 'none', 'mean' or 'sum'")
     if eps != default:
-        losses = padded_losses(widened(pred), widened(target), kind, eps)
+        losses = losses_with_epsilon(pred, target, kind, eps)
         if reduction == "none":
             return losses
         return losses.mean() if reduction == "mean" and losses.numel() > 0 else losses.sum()
     if torch.jit.is_scripting():
-        pred, target = torch.broadcast_tensors(widened(pred), widened(target))
+        pred, target = torch.broadcast_tensors(at_least_float32(pred), at_least_float32(target))
         return torch.ops.smoothciou.box_loss(pred, target, None, None, None, None, kind, "xyxy", reduction, "auto")[0]
-    else:  # TorchScript skips this branch only if it is one
+    else:  # without the `else`, TorchScript would try to compile this line
         return box_loss(pred, target, box_format="xyxy", kind=kind, reduction=reduction)
 
 
 def complete_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """The CIoU loss."""
+    """The CIoU loss of each pair of boxes, as `torchvision.ops.complete_box_iou_loss`.
+
+    Args:
+        boxes1, boxes2: xyxy boxes of shape (..., 4).
+        reduction: "none", "mean" or "sum".
+        eps: the default runs the fused kernel, which needs no epsilon. Any other value runs in plain PyTorch.
+
+    Returns:
+        The losses, of shape (...), or their mean or sum.
+    """
     return _loss("ciou", boxes1, boxes2, reduction, eps)
 
 
 def distance_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """The DIoU loss."""
+    """The DIoU loss of each pair of boxes, as `torchvision.ops.distance_box_iou_loss`.
+
+    Args:
+        boxes1, boxes2: xyxy boxes of shape (..., 4).
+        reduction: "none", "mean" or "sum".
+        eps: the default runs the fused kernel, which needs no epsilon. Any other value runs in plain PyTorch.
+
+    Returns:
+        The losses, of shape (...), or their mean or sum.
+    """
     return _loss("diou", boxes1, boxes2, reduction, eps)
 
 
 def generalized_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """The GIoU loss."""
+    """The GIoU loss of each pair of boxes, as `torchvision.ops.generalized_box_iou_loss`.
+
+    Args:
+        boxes1, boxes2: xyxy boxes of shape (..., 4).
+        reduction: "none", "mean" or "sum".
+        eps: the default runs the fused kernel, which needs no epsilon. Any other value runs in plain PyTorch.
+
+    Returns:
+        The losses, of shape (...), or their mean or sum.
+    """
     return _loss("giou", boxes1, boxes2, reduction, eps)

@@ -1,4 +1,4 @@
-"""A made-up batch on which to hold our loss against a head's own."""
+"""A sample batch on which to compare our loss with a head's own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +12,13 @@ _CLASSES = 3
 
 
 def trial(compute_loss: Callable[..., Any]) -> tuple[dict[str, Tensor], list[Tensor]]:
-    generator = torch.Generator().manual_seed(0)  # the run's own random numbers are left alone
+    generator = torch.Generator().manual_seed(0)  # leaves the global random state alone
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32).uniform_(low, high, generator=generator)
 
     def boxes(count: int, reach: float) -> Tensor:
-        """Round one point, so that every object holds every anchor's centre."""
+        """All surround one point, so that every object contains every anchor's centre."""
         return 100 + torch.cat((-uniform(reach, 2 * reach, count, 2), uniform(reach, 2 * reach, count, 2)), 1)
 
     targets = [{"boxes": boxes(count, 12), "labels": torch.arange(count) % _CLASSES} for count in _COUNTS]

@@ -1,24 +1,21 @@
-"""One batch's labels, and the two box terms that every model of the family has."""
+"""Reads and checks the labels of one batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..detection.queries.matcher import Matches, Objects, as_detr_rounds
+from ..detection.queries.matcher import Objects
 from ..detection.upload import upload
-from ..functional import box_loss
 
 Labels = Sequence[Mapping[str, Tensor]]
-# The IoU loss of matched cxcywh rows, given the image of each.
-RowLosses = Callable[[Tensor, Tensor, Tensor], Tensor]
 _AUTOCAST_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 
 def gather_objects(labels: Labels, pred_boxes: Tensor) -> Objects:
     if len(labels) != len(pred_boxes):
-        raise ValueError(f"the batch has {len(pred_boxes)} images, and labels for {len(labels)}")
+        raise ValueError(f"the batch has {len(pred_boxes)} images but labels for {len(labels)}")
     classes, boxes = ([label[name] for label in labels] for name in ("class_labels", "boxes"))
     for image, (its_classes, its_boxes) in enumerate(zip(classes, boxes, strict=True)):
         is_empty = its_classes.shape == its_boxes.shape == (0,)  # as torch.tensor([]) is
@@ -43,21 +40,4 @@ def _check_joined(objects: Objects, pred_boxes: Tensor) -> None:
     dtypes = {objects.boxes.dtype, pred_boxes.dtype}
     is_cast = torch.is_autocast_enabled(pred_boxes.device.type) and dtypes <= _AUTOCAST_DTYPES
     if len(dtypes) > 1 and not is_cast:
-        raise ValueError(f"the labels' boxes are {objects.boxes.dtype}, and the model's are {pred_boxes.dtype}")
-
-
-def matched_pairs(boxes: Tensor, objects: Objects, matches: Matches) -> tuple[Tensor, Tensor]:
-    """The matched predictions and their targets, each (layers, M, 4)."""
-    pred = boxes.flatten(0, -2).index_select(0, matches.queries.flatten())
-    return pred.view(*matches.queries.shape, 4), objects.boxes[matches.objects]
-
-
-def l1_loss(pred: Tensor, target: Tensor) -> Tensor:
-    """One sum for each layer."""
-    return (pred.to(torch.promote_types(pred.dtype, torch.float32)) - target).abs().sum((1, 2))
-
-
-def own_losses(kind: str, pred: Tensor, target: Tensor, backend: str) -> Tensor:
-    """Each row's IoU or GIoU loss, with the numbers that transformers gets."""
-    pred, target, box_format = as_detr_rounds(pred, target)
-    return box_loss(pred, target, box_format=box_format, kind=kind, reduction="none", backend=backend)
+        raise ValueError(f"the labels' boxes are {objects.boxes.dtype}, but the model's are {pred_boxes.dtype}")

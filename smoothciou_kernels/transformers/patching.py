@@ -1,4 +1,4 @@
-"""Puts our loss in the place of one model's `loss_function`."""
+"""Replaces one model's `loss_function` with the set loss."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,38 +8,33 @@ import torch
 from torch import Tensor, nn
 
 from .. import kinds
-from .._adapters.attach import Attachment
-from .._adapters.patch import RUNNING_MEAN, Patch, known_name
+from .._adapters.attach import RUNNING_MEAN, Attachment, Patch, entry_for
 from ..core.box_term import BoxTerm
-from .detr import Result, detr_loss, processes
-from .labels import Labels, RowLosses, own_losses
-from .rt_detr import rt_detr_loss
+from ..detection.queries.matcher import stock_losses
+from ..detection.queries.set_loss import BoxLosses, set_loss
+from .families import FAMILIES, Step, processes, rt_detr
+from .labels import Labels, gather_objects
 from .sample import trial
 
 Model = TypeVar("Model", bound=nn.Module)
-_FAMILIES = {
-    "DetrForObjectDetection": "softmax",
-    "YolosForObjectDetection": "softmax",
-    "ConditionalDetrForObjectDetection": "focal",
-    "DeformableDetrForObjectDetection": "focal",
-    "RTDetrForObjectDetection": "rt_detr",
-    "RTDetrV2ForObjectDetection": "rt_detr",
-}
-_LOSSES: dict[str, Callable[..., Result]] = {
-    "softmax": partial(detr_loss, True),
-    "focal": partial(detr_loss, False),
-    "rt_detr": rt_detr_loss,
-}
 
 
-def _giou(backend: str) -> RowLosses:
-    return lambda pred, target, _images: own_losses("giou", pred, target, backend)
+def _loss(family: Any, backend: str, chosen: BoxLosses | None = None) -> Callable[..., Any]:
+    """A function with the arguments and the result of transformers' own."""
+
+    def loss(logits: Any, labels: Any, device: Any, pred_boxes: Any, config: Any, *rest: Any, **named: Any) -> Any:
+        parts = family(Step(config, gather_objects(labels, pred_boxes), logits, pred_boxes, backend), *rest, **named)
+        total, terms = set_loss(parts, chosen or partial(stock_losses, "giou", backend), weighted=family is rt_detr)
+        earlier = zip(parts[0].logits[1:], parts[0].boxes[1:], strict=True)
+        return total, terms, [{"logits": a, "pred_boxes": b} for a, b in earlier] if config.auxiliary_loss else None
+
+    return loss
 
 
 class _LossFunction(Patch):
     def __init__(self, model: Any, stock: Callable[..., Any]) -> None:
         super().__init__(model, stock)
-        self.family = _FAMILIES[known_name(model, "transformers", _FAMILIES)]
+        self.family = entry_for(model, "transformers", FAMILIES)
         self.watched: nn.Module | None = None
         self.input_size: tuple[int, ...] | None = None
         self.pixel_mask: Tensor | None = None
@@ -50,30 +45,29 @@ class _LossFunction(Patch):
         self.model.save_pretrained = Attachment(partial(self._save_pretrained, stock), stock)
 
     def watch_input(self) -> None:
-        """On the inner model, since PEFT calls the outer one's `forward` and so passes its hooks by."""
+        """Hooks the inner model, since PEFT calls the outer model's `forward` directly, which skips its hooks."""
         if self.watched not in self.model.base_model.modules():  # a wrapper around it does no harm
             self.watched, self.input_size, self.pixel_mask = self.model.base_model, None, None
-            self.watched.register_forward_pre_hook(Attachment(self._note_input), with_kwargs=True)
+            self.watched.register_forward_pre_hook(Attachment(self._record_input), with_kwargs=True)
 
-    def check_at_start(self, chosen_kind: str | None) -> None:
-        if processes() == 1:  # among several the loss communicates, so all must compare together: at their first step
-            self._fits_on(chosen_kind, torch.device("cpu"))
+    def verify_loss(self, chosen: str | None) -> None:
+        if processes() == 1:  # otherwise the loss communicates, so all processes verify together in their first step
+            self._verify_on(chosen, torch.device("cpu"))
 
-    def _fits_on(self, chosen_kind: str | None, device: torch.device) -> bool:
-        ours = partial(_LOSSES[self.family], _giou("reference"), "reference")
+    def _verify_on(self, chosen: str | None, device: torch.device) -> bool:
         run = partial(trial, config=self.model.config, family=self.family, device=device)
-        case = processes(), self.model.config.auxiliary_loss
-        return self.fits(chosen_kind, case, partial(run, ours), partial(run, self.stock), device)
+        ours, case = _loss(self.family, "reference"), (processes(), self.model.config.auxiliary_loss)
+        return self.verify(chosen, case, partial(run, ours), partial(run, self.stock), device)
 
     @torch.compiler.disable  # the number of objects changes at every step, and scipy cannot be compiled
-    def __call__(self, logits: Tensor, labels: Labels, *arguments: Any, **options: Any) -> Result:
-        if not self._fits_on(self.chosen_kind, logits.device):
+    def __call__(self, logits: Tensor, labels: Labels, *arguments: Any, **options: Any) -> Any:
+        if not self._verify_on(self.chosen, logits.device):
             return self.stock(logits, labels, *arguments, **options)
-        rows = _giou(self.backend) if self.is_own else partial(self._chosen_losses, labels)
-        return _LOSSES[self.family](rows, self.backend, logits, labels, *arguments, **options)
+        chosen = partial(self._chosen_losses, labels) if self.chosen else None
+        return _loss(self.family, self.backend, chosen)(logits, labels, *arguments, **options)
 
-    def _note_input(self, _module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if not self.is_own:
+    def _record_input(self, _module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if self.chosen:
             pixels = arguments[0] if arguments else options.get("pixel_values")
             self.input_size = None if pixels is None else tuple(pixels.shape[-2:])
             self.pixel_mask = options.get("pixel_mask")
@@ -86,21 +80,21 @@ class _LossFunction(Patch):
             return torch.stack((self.pixel_mask[:, :, 0].sum(1), self.pixel_mask[:, 0].sum(1)), 1).to(device)
         if self.input_size is None:
             raise ValueError(
-                f'{self.term.kind.name} takes boxes in pixels: give each image\'s labels a "size". '
-                "If you replaced the inner model, patch again."
+                f'{self.term.kind.name} needs boxes in pixels, so each image\'s labels need a "size". '
+                "If you replaced the inner model, call patch again."
             )
         return torch.stack([torch.full((len(labels),), side, device=device) for side in self.input_size], 1)
 
     def _chosen_losses(self, labels: Labels, pred: Tensor, target: Tensor, images: Tensor) -> Tensor:
-        """Every kind gets pixels: fractions of an oblong image would bend angles and distances."""
+        """A kind gets pixels, since fractions of an image that is not square would distort angles and distances."""
         self.watch_input()  # forgets the sizes that a replaced inner model saw
         scale = self._image_sizes(labels, pred.device).flip(1).repeat(1, 2).float()[images]
-        return self.row_losses(pred * scale, target * scale, "cxcywh", self.input_size)
+        return self.box_losses(pred * scale, target * scale, "cxcywh", self.input_size)
 
     def _save_pretrained(
         self, stock: Callable[..., Any], save_directory: Any, is_main_process: bool = True, *others: Any, **options: Any
     ) -> Any:
-        """safetensors keeps no metadata. `Trainer` resumes from the weights, and `from_pretrained` keeps the config."""
+        """Saves the running mean twice: in the weights for `Trainer`, and in the config for `from_pretrained`."""
         if (mean := self.term.running_mean) is None:
             vars(self.model.config).pop(RUNNING_MEAN, None)
             return stock(save_directory, is_main_process, *others, **options)
@@ -110,18 +104,27 @@ class _LossFunction(Patch):
 
 
 def patch(model: Model, kind: Any = None, *, backend: str = "auto", **settings: Any) -> Model:
-    """Gives this one model the fused loss, and returns it.
+    """Gives one model a faster loss, and optionally another box loss. Then train it as before.
 
     Args:
         model: DETR, YOLOS, Conditional DETR, Deformable DETR or RT-DETR, for object detection.
-        kind: takes GIoU's place in the loss, as in `box_loss`. None keeps the model's own loss and numbers.
+        kind: the box loss that replaces GIoU, as in `box_loss`. None keeps the model's own loss and numbers.
         backend: as in `box_loss`.
-        settings: the kind's. Smooth CIoU's `diagonal` is "enclosing" here, since queries start far from their objects.
+        settings: the kind's settings. Smooth CIoU's `diagonal` defaults to "enclosing" here.
+
+    Returns:
+        The same model. Its inputs and outputs keep their names and shapes.
+
+    >>> from transformers import YolosConfig, YolosForObjectDetection
+    >>> config = YolosConfig(hidden_size=12, num_hidden_layers=1, image_size=[32, 32])
+    >>> model = patch(YolosForObjectDetection(config), kind="siou")
+    >>> labels = [{"class_labels": torch.tensor([1]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.3]])}]
+    >>> model(torch.rand(1, 3, 32, 32), labels=labels).loss.backward()
     """
-    known_name(model, "transformers", _FAMILIES)
-    chosen = kinds.resolve("giou" if kind is None else kind)
-    if chosen.name == "smooth_ciou":
+    entry_for(model, "transformers", FAMILIES)
+    resolved = kinds.resolve("giou" if kind is None else kind)
+    if resolved.name == "smooth_ciou":  # queries start far from their objects
         settings.setdefault("diagonal", "enclosing")
-    term, mean = BoxTerm.checked(chosen, settings), getattr(model.config, RUNNING_MEAN, None)
-    _LossFunction.apply(model, "loss_function", term, backend, is_own=kind is None, mean=mean)
+    term, mean = BoxTerm.checked(resolved, settings), getattr(model.config, RUNNING_MEAN, None)
+    _LossFunction.apply(model, "loss_function", term, backend, None if kind is None else resolved.name, mean)
     return model

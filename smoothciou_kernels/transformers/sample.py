@@ -1,29 +1,26 @@
-"""A made-up batch on which to hold our loss against the installed transformers'."""
+"""A sample batch on which to compare our loss with that of the installed transformers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .detr import Result
+from . import families
 
 _QUERIES = 6
 _COUNTS = (2, 0, 8, 1)  # an empty image, and one with more objects than queries
 _GROUPS = 2
 
 
-def trial(
-    loss: Callable[..., Result], config: Any, family: str, device: torch.device
-) -> tuple[dict[str, Tensor], list[Tensor]]:
-    generator = torch.Generator().manual_seed(0)  # the run's own random numbers are left alone
+def trial(loss: Any, config: Any, family: Any, device: torch.device) -> tuple[dict[str, Tensor], list[Tensor]]:
+    generator = torch.Generator().manual_seed(0)  # leaves the global random state alone
     dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu").uniform_(low, high, generator=generator).to(device)
 
     def predictions(*shape: int) -> list[Tensor]:
-        classes = config.num_labels + (family == "softmax")
+        classes = config.num_labels + (family is families.detr)
         return [uniform(-4, 1, *shape, classes).requires_grad_(), uniform(0.2, 0.6, *shape, 4).requires_grad_()]
 
     labels = [
@@ -31,8 +28,8 @@ def trial(
         for count in _COUNTS
     ]
     images, layers, options = len(labels), getattr(config, "decoder_layers", 1), {}
-    if family == "rt_detr":
-        group = 2 * max(_COUNTS)  # each object has a query near it, and a decoy
+    if family is families.rt_detr:
+        group = 2 * max(_COUNTS)  # each object has a positive and a negative query
         noisy, starts = _GROUPS * group, group * torch.arange(_GROUPS, device=device)[:, None]
         near = [(starts + torch.arange(count, device=device)).flatten() for count in _COUNTS]
         meta = {"dn_positive_idx": near, "dn_num_group": _GROUPS, "dn_num_split": [noisy, _QUERIES]}

@@ -95,7 +95,7 @@ def test_only_this_model_changes_and_its_pickle_is_stock():
     assert patch(model, "siou") is model and torch.equal(state, torch.get_rng_state())
     twin, ours = copy.deepcopy(model), model(*batch())
     assert other(*batch()) == before != ours
-    with pytest.warns(UserWarning, match="stock loss, not siou"):
+    with pytest.warns(UserWarning, match=r"stock.*siou"):
         assert reopened_without_us(model)(*batch()) == before
     patch(model, "iou")
     assert twin(*batch()) == ours != model(*batch())
@@ -129,9 +129,9 @@ def test_another_loss_than_ours_is_kept_or_refused():
     head = model.head.regression_head
     head.compute_loss = partial(doubled, head.compute_loss)
     expected = model(*batch())
-    with pytest.raises(RuntimeError, match=r"bbox_regression is .*cannot train with ciou"):
+    with pytest.raises(RuntimeError, match=r"bbox_regression.*ciou"):
         patch(model, "ciou")
-    with pytest.warns(UserWarning, match="keeps its own"):
+    with pytest.warns(UserWarning, match="differs"):
         assert patch(model)(*batch()) == expected
 
 
@@ -144,7 +144,7 @@ def test_mistakes_are_named():
         patch(tiny("fcos"), lambda_dist=2)
 
 
-def test_a_new_torchvision_transform_is_followed():
+def test_a_new_transform_is_refused_until_the_model_is_patched_again():
     class Stacking(torch.nn.Module):
         def forward(self, images, targets):
             return ImageList(torch.stack(images), [(64, 96)] * len(images)), targets
@@ -156,7 +156,11 @@ def test_a_new_torchvision_transform_is_followed():
     expected = patch(larger(tiny("fcos")), "mpdiou", image_diagonal=math.hypot(128, 192))(*batch())
     model, sharing = patch(tiny("fcos"), "mpdiou"), patch(tiny("fcos"), "mpdiou")
     model(*batch())
-    assert larger(copy.deepcopy(model))(*batch()) == larger(model)(*batch()) == expected
+    twin = larger(copy.deepcopy(model))
+    with pytest.raises(RuntimeError, match="patch again"):
+        larger(model)(*batch())
+    assert patch(twin, "mpdiou")(*batch()) == expected
+    assert larger(patch(tiny("fcos"), "siou"))(*batch()) == patch(larger(tiny("fcos")), "siou")(*batch())
     sharing.transform = model.transform
     assert patch(model, "mpdiou")(*batch()) == sharing(*batch()) == expected
 

@@ -269,7 +269,7 @@ def test_only_this_model_changes_and_its_pickle_is_stock():
     assert patch(model, "siou") is model and torch.equal(state, torch.get_rng_state())
     twin, ours = copy.deepcopy(model), run(model, batch()).loss
     assert run(other, batch()).loss == before != ours
-    with pytest.warns(UserWarning, match="stock loss, not siou"):
+    with pytest.warns(UserWarning, match=r"stock.*siou"):
         assert run(reopened_without_us(model), batch()).loss == before
     patch(model, "iou")
     assert run(twin, batch()).loss == ours
@@ -284,10 +284,10 @@ def test_another_loss_than_ours_is_kept_or_refused():
         return 2 * total, *others
 
     model.loss_function = doubled
-    with pytest.raises(RuntimeError, match=r"loss is .*cannot train with ciou"):
+    with pytest.raises(RuntimeError, match=r"differs.*ciou"):
         patch(model, "ciou")
     assert model.loss_function is doubled
-    with pytest.warns(UserWarning, match="keeps its own"):
+    with pytest.warns(UserWarning, match="differs"):
         patch(model)
     assert run(model, batch()).loss == 2 * run(tiny("detr"), batch()).loss
 

@@ -1,1 +1,1 @@
-"""The parts of DETR's loss, which first matches queries to objects."""
+"""The loss of the DETR family, on plain tensors: `matcher` pairs queries with objects, and `set_loss` scores them."""
