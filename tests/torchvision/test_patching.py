@@ -173,3 +173,16 @@ def test_a_new_transform_is_refused_until_the_model_is_patched_again():
 def test_a_function_is_not_called_on_a_batch_without_objects():
     model = patch(tiny("fcos"), lambda pair: (1 - pair.iou) / (1 - pair.iou).max())
     assert model(*batch((0, 0)))["bbox_regression"] == 0
+
+
+def test_a_method_put_on_the_head_after_the_patch_is_used_or_refused():
+    own, chosen = patch(tiny("giou")), patch(tiny("giou"), "siou")
+    for model in (own, chosen):
+        model(*batch())
+        head = model.head.regression_head
+        assert "compute_loss" not in vars(head)
+        head.compute_loss = lambda targets, outputs, *_: outputs["bbox_regression"].sum() * 0 + 7
+    with pytest.warns(UserWarning, match="differs"):
+        assert own(*batch())["bbox_regression"] == 7
+    with pytest.raises(RuntimeError, match="siou"):
+        chosen(*batch())

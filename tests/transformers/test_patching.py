@@ -345,3 +345,10 @@ def test_a_new_inner_detr_model_is_refused_until_it_is_patched():
     with pytest.raises(ValueError, match="patch again"):
         run(model, inputs)
     assert run(patch(twin, "mpdiou"), inputs).loss == expected
+
+
+def test_a_kind_without_a_running_mean_saves_none(tmp_path):
+    model = patch(tiny("yolos"), "wiou_v3", running_mean=0.3)
+    model.save_pretrained(tmp_path)
+    patch(model, "siou").save_pretrained(tmp_path)
+    assert mean_of(patch(type(model).from_pretrained(tmp_path), "wiou_v3")) == 1
