@@ -48,7 +48,8 @@ def set_loss(parts: Sequence[Layers], box_losses: BoxLosses, *, weighted: bool) 
     # One call for all parts, since a kind's running mean is updated once in a step.
     pairs = [(part.pred, part.target, part.objects.images[part.matches.objects]) for part in parts]
     losses = box_losses(*(torch.cat([rows.flatten(0, 1) for rows in side]) for side in zip(*pairs, strict=True)))
-    summands, named = [], {}
+    summands: list[Tensor] = []
+    named: dict[str, Tensor] = {}
     for part, its_losses in zip(parts, losses.split([part.rows.numel() for part in parts]), strict=True):
         part.box_losses = its_losses.view_as(part.rows)
         values = {term.name: term.compute(part) for term in part.terms}
