@@ -1,4 +1,4 @@
-"""Writing a run's files so that a kill or a full disk never leaves half of one."""
+"""Writes files so that a kill or a full disk never leaves half of one, and reads versioned JSON."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write, which then takes the file's place in one step."""
+    """Yields a temporary path to write to. Afterwards that file replaces `path` in one step."""
     draft = path.with_name(f"{path.name}.part")
     try:
         yield draft
@@ -28,7 +28,7 @@ def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
 
 
 def split_version(stored: object, source: object, *versions: int) -> tuple[int, dict[str, Any]]:
-    """The format's version, which must be one of `versions`, and the rest."""
+    """Returns the format's version, which must be one of `versions`, and the rest of the content."""
     content = dict(stored) if isinstance(stored, dict) else {}
     found = content.pop("format_version", None)
     if found not in versions:

@@ -1,12 +1,9 @@
 """`smoothciou bench`."""
 
-import logging
 import statistics
-import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
-
+from .parser import one_each
 from .train import LOSS_HELP
 
 if TYPE_CHECKING:
@@ -15,52 +12,37 @@ if TYPE_CHECKING:
 HELP = f"""\
 usage: smoothciou bench model=yolo11n.pt data=night.yaml [batch=16 imgsz=640 device=0 steps=96 ...]
 
-Times real training steps, stock Ultralytics and ours in turns, and leaves no run behind. Give it the arguments that
-you train with, less those about the run itself, such as project= and resume.
+Times real training steps with Ultralytics' criterion and with ours, in turns. Nothing is saved. Pass the arguments
+that you train with, but leave out those about the run itself, such as project= and resume.
 
   steps=               how many steps of each to time: 96 on a GPU and 12 on a CPU, rounded up to whole turns
 {LOSS_HELP}"""
 
-# No run is kept or validated, and the steps that are timed are those after the warm-up.
-_FIXED = {"save": False, "plots": False, "val": False, "warmup_epochs": 0, "verbose": False}
-_REFUSED = (*_FIXED, "project", "name", "exist_ok", "save_dir", "save_period", "resume", "time", "distill_model")
-# The loader is the limit once its pace is this near to our step's. Without workers it is once it takes half a step.
+_REFUSED = ("project", "name", "exist_ok", "save_dir", "save_period", "resume", "time", "distill_model")
+# The loader is the limit if a batch takes it this share of our step. Without workers, it is if we wait half the time.
 _NEAR = 0.9
 
 
-def measure(words: list[str]) -> "Timings":
-    from ..diagnostics.steps import Finished, TimingMixin
-    from ..yolo import patch
-    from ..yolo.arguments import check_training, load_model, pairs, read_arguments, take_loss_options
+def measure(given: list[str]) -> "Timings":
+    from ..yolo.arguments import check_training, load_model, read_pair, take_loss_options, with_cfg_file
 
-    from ultralytics.utils import LOGGER  # isort: skip  (after ours, which says how to install it)
-    from ultralytics.utils.torch_utils import unset_deterministic  # isort: skip
+    from ..diagnostics.steps import FIXED, time_steps  # isort: skip  (after yolo, which says how to install it)
 
-    if refused := [name for name, value in pairs(words) if name in _REFUSED and (name, value) not in _FIXED.items()]:
-        raise ValueError(f"bench takes no {refused[0]}=: it times plain steps, and keeps no run")
+    arguments = one_each(map(read_pair, given))
+    for name, value in arguments.items():
+        if name in _REFUSED or value != FIXED.get(name, value):
+            raise ValueError(f"bench takes no {name}=: it times plain steps, and saves no run")
     # A run's args.yaml, given as cfg=, holds all of those.
-    arguments = {name: value for name, value in read_arguments(words).items() if name not in _REFUSED}
+    arguments = {name: value for name, value in with_cfg_file(arguments).items() if name not in (*_REFUSED, *FIXED)}
     steps, options = arguments.pop("steps", None), take_loss_options(arguments)
     if steps is not None and not (type(steps) is int and steps > 0):
         raise ValueError(f"steps must be a whole number above 0, not {steps!r}")
     check_training(arguments)
     if not (arguments.get("model") and isinstance(arguments.get("data"), str)):
         raise ValueError("bench needs model= and data=, such as model=yolo11n.pt data=night.yaml")
-    model: Any = patch(load_model(arguments.pop("model"), arguments.pop("task", None)), **options)
-    base = model.task_map[model.task]["trainer"]
-    trainer = type("TimingTrainer", (TimingMixin, base), {"options": options, "steps": steps})
+    model = load_model(arguments.pop("model"), arguments.pop("task", None))
     print("Timing stock and ours in turns...", flush=True)
-    level = LOGGER.level
-    LOGGER.setLevel(max(level, logging.WARNING))
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            type(model).train(model, trainer=trainer, project=folder, **arguments, **_FIXED)
-    except Finished as finished:
-        return finished.args[0]
-    finally:
-        LOGGER.setLevel(level)
-        unset_deterministic()
-    raise RuntimeError("the trainer stopped before the steps were timed")
+    return time_steps(model, options, arguments, steps)
 
 
 def _row(title: str, stock: float | None, ours: float | None, unit: str) -> str:
@@ -72,25 +54,17 @@ def _row(title: str, stock: float | None, ours: float | None, unit: str) -> str:
 
 
 def report(timings: "Timings") -> str:
-    from ultralytics.utils.torch_utils import get_cpu_info
-
-    stock, ours = timings.arms["stock"], timings.arms["ours"]
-    step, wait = ([statistics.fmean(getattr(arm, name)) for arm in (stock, ours)] for name in ("turns", "waits"))
+    stock, ours = timings.stock, timings.ours
+    step, wait = ([statistics.fmean(getattr(times, name)) for times in (stock, ours)] for name in ("turns", "waits"))
     work = [whole - waited for whole, waited in zip(step, wait, strict=True)]
-    device = timings.device
-    names = {"cuda": lambda: torch.cuda.get_device_name(device), "cpu": lambda: f"CPU ({get_cpu_info()})"}
     lines = [
-        f"{names.get(device.type, device.__str__)()}, batch {timings.batch}, {timings.imgsz} px, "
-        f"{'AMP' if timings.amp else 'float32'}, {timings.workers} loader workers, {timings.steps} steps of each",
-        f"ours: {timings.loss}",
+        timings.conditions,
         "",
         f"{'':<30}{'stock':>13}{'ours':>13}{'ratio':>8}",
         _row("step", step[0], step[1], "ms"),
         _row("  waiting for the loader", wait[0], wait[1], "ms"),
         _row("  without the waiting", work[0], work[1], "ms"),
-        _row(
-            "criterion, forward and back", statistics.median(stock.criterion), statistics.median(ours.criterion), "ms"
-        ),
+        _row("criterion, forward and back", stock.criterion, ours.criterion, "ms"),
         _row("peak memory", stock.peak_bytes, ours.peak_bytes, "MB"),
         "",
     ]
@@ -119,5 +93,5 @@ def report(timings: "Timings") -> str:
     return "\n".join(lines)
 
 
-def main(words: list[str]) -> None:
-    print(report(measure(words)))
+def main(given: list[str]) -> None:
+    print(report(measure(given)))

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from ..compare.api import DEFAULT_LOSSES, DEFAULT_PROJECT, compare
-from ..yolo.arguments import one_each, pairs
+from .parser import one_each
 
 HELP = """\
 usage: smoothciou compare model=yolo11n.pt data=night.yaml epochs=30 [loss=... loss=...] [key=value ...]
@@ -30,14 +29,14 @@ Any other argument of `yolo train` goes to every run, such as imgsz=, batch=, de
 These are refused: seed=, name=, resume, cfg=, save=False, time= and batch=-1."""
 
 
-def main(words: list[str]) -> None:
-    if "--help" in words:
-        print(HELP)
-        return
-    given = pairs(words)
-    losses = [str(value) for name, value in given if name == "loss"]
-    imports = [module for name, value in given if name == "import" for module in re.findall(r"[^][,'\" ]+", str(value))]
-    shared = (pair for pair in given if pair[0] not in ("loss", "import"))
+def main(given: list[str]) -> None:
+    from ..compare.api import DEFAULT_LOSSES, DEFAULT_PROJECT, compare
+    from ..yolo.arguments import read_pair
+
+    pairs = [read_pair(text) for text in given]
+    losses = [str(value) for name, value in pairs if name == "loss"]
+    imports = [module for name, value in pairs if name == "import" for module in re.findall(r"[^][,'\" ]+", str(value))]
+    shared = (pair for pair in pairs if pair[0] not in ("loss", "import"))
     arguments = one_each(shared, ". For one arm, write loss=ciou,{name}={value}")
     for name in arguments.keys() & {"losses", "imports"}:
         raise ValueError(f"there is no argument {name}: write loss= for each loss, and import= for your modules")

@@ -1,7 +1,7 @@
 """`smoothciou info`."""
 
 from ..core.backends import backends
-from .check import machine
+from ..diagnostics.checks import describe_machine
 
 HELP = """\
 usage: smoothciou info
@@ -9,10 +9,10 @@ usage: smoothciou info
 Prints the versions, the GPUs, and which backends can run on each device and why the others cannot."""
 
 
-def main(words: list[str]) -> None:
-    if words:
+def main(given: list[str]) -> None:
+    if given:
         raise ValueError("info takes no arguments")
-    for name, text in machine().items():
+    for name, text in describe_machine().items():
         print(name, text)
     for name, status in backends().items():
         print(f"backend {name}")

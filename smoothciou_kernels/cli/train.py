@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from .. import kinds
+from .parser import one_each
 
 LOSS_HELP = """\
   kind=smooth_ciou     the box loss: a name below, in any letter case, or my_module:my_iou
@@ -12,7 +13,7 @@ LOSS_HELP = """\
   otherwise=ciou       and this kind on the rest; otherwise_<setting>= is a setting for it alone
   class_loss=bce       or focal or varifocal, with class_gamma= and class_alpha=
   backend=auto         or triton, native or reference
-  scope=auto           or criterion, to replace all of it, or box, for the box term alone"""
+  scope=auto           or criterion, to replace the whole criterion, or box, to replace only its box term"""
 
 
 def _with_defaults(name: str) -> str:
@@ -34,12 +35,12 @@ The kinds, with their settings:
 {KINDS_HELP}"""
 
 
-def main(words: list[str]) -> None:
+def main(given: list[str]) -> None:
     from ..yolo import patch
-    from ..yolo.arguments import check_training, load_model, read_arguments, take_loss_options
+    from ..yolo.arguments import check_training, load_model, read_pair, take_loss_options, with_cfg_file
     from ..yolo.training.record import read_record
 
-    arguments = read_arguments(words)
+    arguments = with_cfg_file(one_each(map(read_pair, given)))
     name, resume = arguments.pop("model", None), arguments.get("resume")
     if isinstance(resume, str):
         name = resume

@@ -8,7 +8,7 @@ from typing import Any
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
 from ..yolo.arguments import take_loss_options
-from ..yolo.options import MACHINERY
+from ..yolo.options import EXECUTION_OPTIONS
 from .report.report import write_report
 from .scoring.evaluation import Evaluator
 from .study.arms import Description, make_arms
@@ -61,7 +61,7 @@ def compare(
         >>> print(report["answer"])  # doctest: +SKIP
     """
     modules = import_modules([imports] if isinstance(imports, str | ModuleType) else imports)
-    shared = {name: training.pop(name) for name in MACHINERY if name in training}
+    shared = {name: training.pop(name) for name in EXECUTION_OPTIONS if name in training}
     if stray := take_loss_options({name: training[name] for name in training if name not in DEFAULT_CFG_DICT}):
         raise ValueError(f"{', '.join(stray)} belongs to one loss: write it there, as in loss=nwd,constant=20")
     arms = make_arms(losses, shared, modules)

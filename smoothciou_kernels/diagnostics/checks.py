@@ -1,21 +1,25 @@
-"""The checks of results. Each returns what it found, or raises."""
+"""The checks of `smoothciou check`. Each returns what it found as text, or raises."""
 
-from collections.abc import Callable
+import platform
+from collections.abc import Callable, Iterator
+from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import kinds
-from ..core.backends.interface import FailedError, Kernel
+from .. import __version__, kinds
+from ..core import backends
+from ..core.backends.interface import FailedError, UnusableError
 from ..core.backends.verify import require_close, sample
 from ..core.box_term import BoxTerm
 from ..detection import Head, Labels, detection_loss
 from ..functional import box_loss, box_loss_and_grad
 from ..kinds.registry import FORMULAS
+from .speed import against_eager
 
 Check = Callable[[str, torch.device], str]
-# docs/losses.md promises these. The gradient's is times the pair's shortest side.
+# docs/losses.md promises these. The gradient's error is first multiplied by the shortest side of the two boxes.
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-5
 
 
@@ -62,8 +66,8 @@ class _Step:
         pred, target, weight, mask = sample(self.rows, "cxcywh", seed)
         return [pred.half(), target, weight, mask, weight.sum()]
 
-    def load(self, seed: int) -> None:
-        for tensor, new in zip(self.tensors, self.batch(seed), strict=True):
+    def load(self, batch: list[Tensor]) -> None:
+        for tensor, new in zip(self.tensors, batch, strict=True):
             tensor.copy_(new)
 
     def run(self) -> tuple[Tensor, Tensor]:
@@ -94,7 +98,7 @@ def training_call(backend: str, device: torch.device) -> str:
     for rows in _STEP_ROWS:
         step = _Step(backend, device, rows)
         for seed in range(2):
-            step.load(seed)
+            step.load(step.batch(seed))
             step.verify(step.run(), seed)
     return "float16 with a weight, a mask and a divisor agrees with float64"
 
@@ -108,8 +112,7 @@ def side_stream(backend: str, device: torch.device) -> str:
         with torch.cuda.stream(stream):
             for _ in range(30):  # a launch on any other stream would come first, and read the old batch
                 torch.mm(busy, busy)
-            for tensor, new in zip(step.tensors, late, strict=True):
-                tensor.copy_(new)
+            step.load(late)
             found = step.run()
         torch.cuda.synchronize(device)
         step.verify(found, 1)
@@ -125,7 +128,7 @@ def graph_replay(backend: str, device: torch.device) -> str:
             with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
                 found = step.run()
             for seed in (1, 2):
-                step.load(seed)
+                step.load(step.batch(seed))
                 graph.replay()
                 step.verify(found, seed)
     return "captured once, right on new inputs"
@@ -147,12 +150,48 @@ def criterion(backend: str, device: torch.device) -> str:
     return "YOLO's whole criterion agrees with plain PyTorch"
 
 
-def checks_for(kernel: Kernel, device: torch.device) -> dict[str, Check]:
+def _check_backend(backend: str, device: torch.device, timed: bool) -> Iterator[tuple[str, str, str]]:
+    """Yields each check's name, status and detail."""
+    try:
+        kernel = backends.choose(backend, device)
+    except UnusableError as error:
+        if isinstance(error, FailedError) or device.type != "cpu" or backend != "triton":
+            yield "first use", "FAILED" if isinstance(error, FailedError) else "absent", str(error)
+        return
     checks: dict[str, Check] = {"every kind": every_kind, "training call": training_call}
-    if kernel.name == "triton":
+    if backend == "triton":
         checks["own kind"] = own_kind
-    if kernel.name != "reference":
+    if backend != "reference":
+        yield "first use", "ok", kernel.detail
         checks["criterion"] = criterion
-    if kernel.name != "reference" and device.type == "cuda":
-        checks |= {"side stream": side_stream, "graph replay": graph_replay}
-    return checks
+        if device.type == "cuda":
+            checks |= {"side stream": side_stream, "graph replay": graph_replay}
+        checks["speed"] = against_eager
+    for name, check in checks.items():
+        try:
+            if timed or name != "speed":
+                yield name, "ok", check(backend, device)
+        except Exception as error:
+            timed = False  # the speed of a wrong result means nothing
+            yield name, "FAILED", str(error) if isinstance(error, FailedError) else f"{type(error).__name__}: {error}"
+
+
+def run_checks(timed: bool) -> Iterator[dict[str, str]]:
+    """Checks each backend on each device. A status is "ok", "FAILED", or "absent" if the backend is not installed."""
+    for device in backends.devices():
+        for backend in ("triton", "native", "reference"):
+            for check, status, text in _check_backend(backend, device, timed):
+                detail = " ".join(text.split())
+                yield {"device": str(device), "backend": backend, "check": check, "status": status, "detail": detail}
+
+
+def describe_machine() -> dict[str, str]:
+    found = {"python": f"{platform.python_version()} on {platform.platform()}", "smoothciou_kernels": __version__}
+    for package in ("torch", "triton", "triton-windows", "numpy", "ultralytics"):
+        for installed in metadata.distributions(name=package):
+            found.setdefault(package, installed.version)
+    for device in backends.devices()[1:]:
+        major, minor = torch.cuda.get_device_capability(device)
+        toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"sm_{major}{minor}, CUDA {torch.version.cuda}"
+        found[str(device)] = f"{torch.cuda.get_device_name(device)}, {toolkit}"
+    return found

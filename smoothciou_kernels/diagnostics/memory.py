@@ -14,7 +14,7 @@ def cpu_profiler() -> profile:
 
 
 def cpu_peak_bytes(profiler: profile) -> int:
-    """Of what was allocated while this `cpu_profiler` ran."""
+    """The peak of the memory that was allocated while this `cpu_profiler` ran."""
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(trace))

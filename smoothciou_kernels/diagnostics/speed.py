@@ -1,4 +1,4 @@
-"""Smooth CIoU's forward and backward, fused and as a user would write it."""
+"""Times Smooth CIoU's forward and backward passes: fused, and written in eager PyTorch."""
 
 from collections.abc import Callable
 from functools import partial

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import statistics
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,99 +11,77 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from ultralytics.utils.torch_utils import unwrap_model
+from torch.utils._pytree import tree_leaves, tree_map_only
+from ultralytics.utils.torch_utils import get_cpu_info, unset_deterministic, unwrap_model
 
-from ..yolo.criterion.criterion import make_criterion
+from ..yolo import compat, make_criterion, patch
 from ..yolo.criterion.live import check_labels
-from ..yolo.training.contrast import with_contrast
+from ..yolo.options import LossSettings
+from ..yolo.training.resume import Job
+from ..yolo.training.trainer import SafeTrainer
 from .memory import cpu_peak_bytes, cpu_profiler
 
-ARMS = ("stock", "ours")
+# Nothing is saved or validated, and the steps are like those after the warm-up.
+FIXED = {"save": False, "plots": False, "val": False, "warmup_epochs": 0, "verbose": False}
+_NAMES = ("stock", "ours")
 _SAMPLE_BATCHES = 2
 _ENDLESS = 10**6  # epochs
 
 
 @dataclass
-class Arm:
-    """Times are in seconds."""
+class Costs:
+    """What training costs with one criterion. Times are in seconds."""
 
-    turns: list[float] = field(default_factory=list)  # each one's mean step, waiting included
-    waits: list[float] = field(default_factory=list)  # and its mean wait for the loader
-    criterion: list[float] = field(default_factory=list)
+    turns: list[float] = field(default_factory=list)  # the mean step of each turn, with its waiting
+    waits: list[float] = field(default_factory=list)  # the mean wait for the loader in each turn
+    criterion: float | None = None  # the median of its forward and backward passes
     peak_bytes: int | None = None
 
 
 @dataclass
 class Timings:
-    arms: dict[str, Arm]
-    steps: int  # of each arm
+    stock: Costs
+    ours: Costs
     loader_pace: float | None  # the workers' time for a batch when nothing else runs, if there are workers
-    loss: str
-    device: torch.device
-    batch: int
-    imgsz: int
-    workers: int
-    amp: bool
+    conditions: str
 
 
-class Finished(Exception):
-    """Leaves the trainer's loop before it validates or saves."""
+class _Finished(Exception):
+    """Carries the Timings out of the trainer's loop, before it validates or saves."""
 
 
-def _detached(outputs: Any, leaves: list[Tensor]) -> Any:
-    """A head's nested outputs, cut from the network. `leaves` collects those that take a gradient."""
-    if isinstance(outputs, dict):
-        return {name: _detached(part, leaves) for name, part in outputs.items()}
-    if isinstance(outputs, list | tuple):
-        return type(outputs)(_detached(part, leaves) for part in outputs)
-    if isinstance(outputs, Tensor) and outputs.requires_grad:
-        leaves.append(outputs.detach().requires_grad_())
-        return leaves[-1]
-    return outputs
+def time_steps(model: Any, options: dict[str, Any], arguments: dict[str, Any], steps: int | None) -> Timings:
+    """Trains an `ultralytics.YOLO` with these training arguments. `options` are those of `patch`."""
+    base = patch(model, **options).task_map[model.task]["trainer"]
+    members = {"job": Job(LossSettings(**options), None, None), "options": options, "steps": steps}
+    trainer = type("TimingTrainer", (_TimingTrainer, base), members)
+    try:
+        with tempfile.TemporaryDirectory() as folder, compat.only_warnings():
+            type(model).train(model, trainer=trainer, project=folder, **arguments, **FIXED)
+    except _Finished as finished:
+        return finished.args[0]
+    finally:
+        unset_deterministic()
+    raise RuntimeError("the trainer stopped before the steps were timed")
 
 
-class TimingMixin:
-    """Goes in front of an Ultralytics trainer, and raises Finished with the Timings.
-
-    Both criteria train the one network from the one loader, so that they differ in nothing else.
-    """
-
-    options: dict[str, Any]
-    steps: int | None
-    # The trainer's own attributes.
-    accumulate: int
-    amp: bool
-    args: Any
-    batch_size: int
-    data: dict[str, Any]
-    device: torch.device
-    epochs: int
-    model: Any
-    optimizer: Any
-    scaler: Any
-    train_loader: Any
-    world_size: int
-
-    @property
-    def _stock(self) -> Any:
-        return super()
+class _TimingTrainer(SafeTrainer):
+    """Both criteria train the same network from the same loader, so that nothing else differs between them."""
 
     def train(self) -> Any:
         if self.world_size > 1:
             raise ValueError("bench times one GPU: give device= one of them, and batch= its share of the batch")
-        return self._stock.train()
-
-    def build_dataset(self, *args: Any, **kwargs: Any) -> Any:
-        dataset = self._stock.build_dataset(*args, **kwargs)
-        return dataset if self.options.get("contrast_below") is None else with_contrast(dataset)
+        return super().train()
 
     def run_callbacks(self, event: str) -> None:
-        """Calls none of Ultralytics' own, which would log a run to the user's experiment trackers."""
+        """Skips Ultralytics' own callbacks, which would log a run to the user's experiment trackers."""
         if event == "on_train_start":
             self._start()
         elif event == "on_train_epoch_start":
             if self.batch_size != self._batch_size:
-                raise ValueError(f"batch={self._batch_size} ran out of memory with the {self._arm} criterion: lower it")
+                raise ValueError(
+                    f"batch={self._batch_size} ran out of memory with the {self._in_use} criterion: lower it"
+                )
             self._ended = self._now()
         elif event == "on_train_batch_start":
             self._began = time.perf_counter()
@@ -124,53 +104,59 @@ class TimingMixin:
         self._batch_size = self.batch_size
         self._samples: list[dict[str, Any]] = []
         self._crowded: dict[str, Any] = {"cls": ()}
-        # The epochs have chosen the optimizer. Now they must not run out, and mosaic must stay as it began.
+        # `epochs` was needed to choose the optimizer. From now on training must not end, and mosaic must not stop.
         self.args.close_mosaic = _ENDLESS * (self.epochs <= self.args.close_mosaic)
         self.epochs = _ENDLESS
         self._script = self._measure()
         next(self._script)
 
     def preprocess_batch(self, batch: dict[str, Any]) -> Any:
-        if self._arm == "ours":
+        if self._in_use == "ours":
             check_labels(batch, self.data["nc"])  # as a patched trainer does
         self._is_full = len(batch["img"]) == self.train_loader.batch_size
         if self._is_full:
             self._samples = [*self._samples, dict(batch)][-_SAMPLE_BATCHES:]
             self._crowded = max(self._samples[-1], self._crowded, key=lambda sample: len(sample["cls"]))
-        return self._stock.preprocess_batch(batch)
+        return super().preprocess_batch(batch)
 
-    def _use(self, arm: str) -> None:
-        self._arm = arm
-        unwrap_model(self.model).criterion = self._criteria[arm]
+    def _use(self, name: str) -> None:
+        self._in_use = name
+        unwrap_model(self.model).criterion = self._criteria[name]
 
     def _measure(self) -> Iterator[None]:
         """Each `yield` lets the trainer take one step."""
         on_cpu = self.device.type == "cpu"
-        # A turn holds whole rounds of gradient accumulation, or one arm would get more of the optimizer's steps.
+        # A turn holds whole rounds of gradient accumulation, so that both criteria get as many optimizer steps.
         length = self.accumulate * (1 if on_cpu else math.ceil(4 / self.accumulate))
         rounds = max(math.ceil((self.steps or (12 if on_cpu else 96)) / length), 2)
-        for arm in ARMS:  # kernels compile, and the optimizer makes its state
-            self._use(arm)
+        for name in _NAMES:  # kernels compile, and the optimizer makes its state
+            self._use(name)
             yield from itertools.repeat(None, math.ceil(length / 2) if on_cpu else 2 * length)
-        pace = self._loader_pace()
-        arms = {name: Arm() for name in ARMS}
+        pace, costs = self._loader_pace(), {name: Costs() for name in _NAMES}
         for number in range(rounds):
-            for arm in ARMS[:: -1 if number % 2 else 1]:
-                self._use(arm)
+            for name in _NAMES[:: -1 if number % 2 else 1]:
+                self._use(name)
                 step = wait = 0.0
                 for _ in range(length):
                     yield
                     step, wait = step + self._times[0], wait + self._times[1]
-                arms[arm].turns.append(step / length)
-                arms[arm].waits.append(wait / length)
-        self._measure_on_the_same_batches(arms, repeats=2 if on_cpu else 10)
-        conditions = self.device, self.train_loader.batch_size, self.args.imgsz, self.train_loader.num_workers, self.amp
-        if hasattr(self.train_loader, "close"):  # in 8.3 the workers stop when the loader is collected
-            self.train_loader.close()
-        raise Finished(Timings(arms, rounds * length, pace, self._criteria["ours"].description, *conditions))
+                costs[name].turns.append(step / length)
+                costs[name].waits.append(wait / length)
+        self._measure_on_the_same_batches(costs, repeats=2 if on_cpu else 10)
+        compat.close_loader(self.train_loader)
+        raise _Finished(Timings(costs["stock"], costs["ours"], pace, self._conditions(rounds * length)))
+
+    def _conditions(self, steps: int) -> str:
+        device = f"CPU ({get_cpu_info()})" if self.device.type == "cpu" else self.device
+        return (
+            f"{torch.cuda.get_device_name(self.device) if self.device.type == 'cuda' else device}, "
+            f"batch {self.train_loader.batch_size}, {self.args.imgsz} px, {'AMP' if self.amp else 'float32'}, "
+            f"{self.train_loader.num_workers} loader workers, {steps} steps of each\n"
+            f"ours: {self._criteria['ours'].description}"
+        )
 
     def _loader_pace(self) -> float | None:
-        """In turns, the quicker arm eats the batches that piled up in the slower one's, which hides the loader."""
+        """Measured alone, because batches pile up during the slower criterion's turn, and would hide a slow loader."""
         workers = self.train_loader.num_workers
         if not workers:
             return None
@@ -189,34 +175,37 @@ class TimingMixin:
                 return unwrap_model(self.model).loss(batch, self.model(batch["img"]))[0].sum()
             return self.model(batch)[0].sum()
 
-    def _measure_on_the_same_batches(self, arms: dict[str, Arm], repeats: int) -> None:
+    def _measure_on_the_same_batches(self, costs: dict[str, Costs], repeats: int) -> None:
         """The criterion's time and the step's memory depend on the objects, and timing a part takes extra syncs."""
-        crowded = self._stock.preprocess_batch(dict(self._crowded))
-        for name, arm in arms.items():
-            self._use(name)
-            self.optimizer.zero_grad()
-            arm.peak_bytes = self._peak_bytes(crowded)
+        crowded = super().preprocess_batch(dict(self._crowded))
+        times: dict[str, list[float]] = {name: [] for name in _NAMES}
         for sample in self._samples:
-            batch = self._stock.preprocess_batch(dict(sample))
-            outputs, leaves = self._head_outputs(batch)
-            for _, (name, arm) in itertools.product(range(repeats), arms.items()):
+            batch = super().preprocess_batch(dict(sample))
+            inputs = self._criterion_inputs(batch)
+            leaves = [part for part in tree_leaves(inputs) if isinstance(part, Tensor) and part.requires_grad]
+            for name in _NAMES * repeats:
                 began = self._now()
                 with self._autocast():
-                    loss = self._criteria[name](outputs, batch)[0].sum()
+                    loss = self._criteria[name](*inputs)[0].sum()
                 torch.autograd.grad(self.scaler.scale(loss), leaves, allow_unused=True)
-                arm.criterion.append(self._now() - began)
+                times[name].append(self._now() - began)
+        del batch, inputs, leaves, loss  # they would count as the step's memory
+        for name in _NAMES:
+            self._use(name)
+            self.optimizer.zero_grad()
+            costs[name].criterion, costs[name].peak_bytes = statistics.median(times[name]), self._peak_bytes(crowded)
 
-    def _head_outputs(self, batch: dict[str, Any]) -> tuple[Any, list[Tensor]]:
-        leaves: list[Tensor] = []
+    def _criterion_inputs(self, batch: dict[str, Any]) -> Any:
+        """What the network passes to its criterion, cut off from the network's graph."""
         found = []
 
-        def capture(outputs: Any, _batch: Any) -> tuple[Tensor]:
-            found.append(_detached(outputs, leaves))
+        def capture(*inputs: Any) -> tuple[Tensor]:
+            found.append(tree_map_only(Tensor, lambda part: part.detach().requires_grad_(part.requires_grad), inputs))
             return (torch.zeros(()),)
 
         unwrap_model(self.model).criterion = capture
         self._loss(batch)
-        return found[0], leaves
+        return found[0]
 
     def _peak_bytes(self, batch: dict[str, Any]) -> int | None:
         def step() -> None:

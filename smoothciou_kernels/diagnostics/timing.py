@@ -1,4 +1,4 @@
-"""Times contenders in turns."""
+"""Times several functions in turns."""
 
 import statistics
 import time
@@ -31,7 +31,7 @@ def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
 
 
 def take_turns(contenders: Mapping[str, Work], device: torch.device, budget: float) -> dict[str, Timing]:
-    """Each gets about `budget` seconds, in 5 to 300 turns, so that a drift of the machine hits all alike."""
+    """Each gets about `budget` seconds, in 5 to 300 turns, so that a change in the machine's load affects all."""
     once = {name: seconds(work, device) for name, work in contenders.items()}
     turns = max(5, min(300, int(budget / max(*once.values(), _SHORTEST_TURN))))
     samples: dict[str, list[float]] = {name: [] for name in contenders}

@@ -1,4 +1,4 @@
-"""Reads a command's key=value words, and names what is wrong with them."""
+"""Reads and checks the arguments of a training run, and separates ours from those of Ultralytics."""
 
 import pickle
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 from ultralytics import YOLO
-from ultralytics.cfg import DEFAULT_CFG_DICT, TASKS, get_cfg, merge_equals_args, parse_key_value_pair
+from ultralytics.cfg import DEFAULT_CFG_DICT, TASKS, get_cfg, parse_key_value_pair
 from ultralytics.nn.tasks import guess_model_task
 from ultralytics.utils import YAML
 from ultralytics.utils.checks import check_yaml
@@ -17,34 +17,19 @@ from .. import kinds
 from ..kinds.registry import BUILT_IN_SETTINGS
 from .options import COMMON, OTHERWISE
 
-# For a name that both a kind and Ultralytics have, such as `scale`.
+# Prefixes for a name that both a kind and Ultralytics have, such as `scale`.
 _OURS, _THEIRS = "kind_", "yolo_"
 
 
-def pairs(words: list[str]) -> list[tuple[str, Any]]:
-    """Reads key=value as `yolo` does. A bare switch, such as `resume`, is true."""
-    found: list[tuple[str, Any]] = []
-    for word in merge_equals_args(words):
-        word = word.removeprefix("--").removesuffix(",")
-        if word in TASKS:
-            found.append(("task", word))
-        elif isinstance(DEFAULT_CFG_DICT.get(word), bool):
-            found.append((word, True))
-        elif all(part.strip() for part in word.partition("=")):
-            found.append(parse_key_value_pair(word))
-        else:
-            raise ValueError(f"{word!r} must be key=value")
-    return found
-
-
-def one_each(given: Iterable[tuple[str, Any]], advice: str = "") -> dict[str, Any]:
-    """Refuses a name with two values. `advice` ends that message, and may hold {name} and {value}."""
-    arguments: dict[str, Any] = {}
-    for name, value in given:
-        if arguments.setdefault(name, value) != value:
-            cure = advice.format(name=name, value=value)
-            raise ValueError(f"{name} is given twice, as {arguments[name]} and {value}{cure}")
-    return arguments
+def read_pair(text: str) -> tuple[str, Any]:
+    """Reads `key=value` as `yolo` does. A task's name may stand alone, and so may a switch such as `resume`."""
+    if text in TASKS:
+        return "task", text
+    if isinstance(DEFAULT_CFG_DICT.get(text), bool):
+        return text, True
+    if not all(part.strip() for part in text.partition("=")):
+        raise ValueError(f"{text!r} must be key=value")
+    return parse_key_value_pair(text)
 
 
 def read_cfg(file: object) -> dict[str, Any]:
@@ -57,14 +42,13 @@ def read_cfg(file: object) -> dict[str, Any]:
     return {str(name): value for name, value in content.items() if name != "cfg"}
 
 
-def read_arguments(words: list[str]) -> dict[str, Any]:
-    """The words, over those of the file that `cfg=` names."""
-    arguments = one_each(pairs(words))
-    if file := arguments.pop("cfg", None):
-        # In a file, which is often a run's args.yaml, Ultralytics' names are its own.
-        shared = _settings_of_named_kinds(read_cfg(file) | arguments) & set(DEFAULT_CFG_DICT)
-        arguments = {_THEIRS * (name in shared) + name: value for name, value in read_cfg(file).items()} | arguments
-    return arguments
+def with_cfg_file(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Adds the arguments in the file that `cfg=` names, except for those that are already given."""
+    file = arguments.pop("cfg", None)
+    stored = read_cfg(file) if file else {}
+    # The file is often a run's args.yaml, so there a name such as `scale` means Ultralytics' argument.
+    shared = _settings_of_named_kinds(stored | arguments) & set(DEFAULT_CFG_DICT)
+    return {_THEIRS + name if name in shared else name: value for name, value in stored.items()} | arguments
 
 
 def _settings_of_named_kinds(arguments: dict[str, Any]) -> set[str]:
@@ -88,19 +72,19 @@ def take_loss_options(arguments: dict[str, Any], also: Iterable[str] = ()) -> di
         ):
             value = options[name.removeprefix(_OURS)] = arguments.pop(name)
             if value is None and name != "contrast_below":
-                cure = "kind=ciou is Ultralytics' own loss" if name == "kind" else "leave it out for its default"
-                raise ValueError(f"{name}=none means nothing: {cure}")
+                advice = "kind=ciou is Ultralytics' own loss" if name == "kind" else "leave it out for its default"
+                raise ValueError(f"{name}=none is not allowed: {advice}")
     return options
 
 
 def check_training(arguments: dict[str, Any]) -> None:
-    """Raises a ValueError for what Ultralytics' trainer would refuse, or would take and ignore."""
+    """Raises a ValueError for what Ultralytics' trainer would refuse, or would accept and then ignore."""
     if arguments.get("mode", "train") != "train":
         raise ValueError(f"mode={arguments['mode']} does not train: use `yolo {arguments['mode']}`, or leave mode out")
     for name in arguments:
         if name in (*COMMON, *BUILT_IN_SETTINGS) and name not in DEFAULT_CFG_DICT:
-            raise ValueError(f"{name} is a setting of the loss, not of training: give it to patch")
-    # With the names as its base, Ultralytics renames those that it once had, and checks only the values.
+            raise ValueError(f"{name} is a setting of the loss, not of training: pass it to patch")
+    # Called like this, get_cfg checks the values and updates old names, but lets unknown names through.
     try:
         renamed = vars(get_cfg(DEFAULT_CFG_DICT | arguments))
     except TypeError as error:
@@ -108,7 +92,8 @@ def check_training(arguments: dict[str, Any]) -> None:
     for name in renamed:
         if name not in (*DEFAULT_CFG_DICT, "augmentations", "save_dir"):
             similar = get_close_matches(name, [*DEFAULT_CFG_DICT, *COMMON, *BUILT_IN_SETTINGS])
-            raise ValueError(f"there is no argument {name}" + f": did you mean {' or '.join(similar)}?" * bool(similar))
+            hint = f": did you mean {' or '.join(similar)}?" if similar else ""
+            raise ValueError(f"there is no argument {name}{hint}")
 
 
 def load_model(name: object, task: str | None = None) -> Any:
@@ -122,11 +107,12 @@ def load_model(name: object, task: str | None = None) -> Any:
         if path.suffix not in (".yaml", ".yml"):
             raise ValueError(f"model={name} is not an Ultralytics checkpoint") from error
         if error.args[0] in ("backbone", "head"):
-            hint = ". It looks like a data set, which goes in data=" * (path.is_file() and "train" in read_cfg(path))
+            is_data = path.is_file() and "train" in read_cfg(path)
+            hint = ". It looks like a data set, which goes in data=" if is_data else ""
             raise ValueError(f"model={name} describes no model: it has no {error.args[0]}{hint}") from error
         raise ValueError(f"model={name} needs {error}, which is not in the file or in Ultralytics") from error
     except (AssertionError, EOFError, RuntimeError, TypeError, pickle.UnpicklingError, yaml.YAMLError) as error:
         raise ValueError(f"model={name} cannot be loaded: {error}") from error
     if task and task != guess_model_task(model.model):
-        raise ValueError(f"task={task} does not fit {name}, which is a {model.task} model")
+        raise ValueError(f"task={task} does not match {name}, which is a {model.task} model")
     return model

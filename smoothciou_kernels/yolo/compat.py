@@ -1,11 +1,18 @@
 """Every difference between the releases of Ultralytics, and every place where we replace one of its names."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from ultralytics.cfg import get_save_dir
+from ultralytics.engine import trainer as engine
+from ultralytics.utils import LOGGER
 from ultralytics.utils.loss import v8DetectionLoss
+from ultralytics.utils.torch_utils import unwrap_model
 
 from ..detection import Assigner, Head
 
@@ -110,3 +117,77 @@ def _task_losses(stock: Any, targets: Any, batch: dict[str, Any], outputs: list[
     pred = stock.kpts_decode(points, outputs[0].mT.unflatten(2, stock.kpt_shape))
     where, seen = stock.calculate_keypoints_loss(foreground, place, truth, image, strides, boxes / strides, pred)
     return [where * stock.hyp.pose, seen * stock.hyp.kobj if isinstance(seen, Tensor) else torch.zeros_like(where)]
+
+
+def pick_folder(arguments: Any) -> Path:
+    """Chooses the run's folder, and stores the choice: 8.3 creates a new folder each time that it is asked."""
+    arguments.save_dir = str(get_save_dir(arguments))
+    return Path(arguments.save_dir)
+
+
+def resume_from(model: Any, path: str) -> dict[str, Any]:
+    """Returns the arguments that make `model.train` resume `path`. 8.3 would resume the model's own file instead."""
+    model.ckpt_path = path
+    return {"resume": path}
+
+
+def close_loader(loader: Any) -> None:
+    if hasattr(loader, "close"):  # in 8.3 the workers stop when the loader is collected
+        loader.close()
+
+
+@contextmanager
+def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
+    """Gives these names other values for a while. `names` is `os.environ`, or the `vars()` of an object."""
+    earlier = {name: names[name] for name in values if name in names}
+    names.update(values)
+    try:
+        yield
+    finally:
+        names.update(earlier)
+        for name in values.keys() - earlier.keys():
+            names.pop(name, None)
+
+
+def with_uncompiled_model(trainer: Any) -> AbstractContextManager[None]:
+    """When 8.3 builds a data set, it evaluates `if self.model`, which raises for a compiled model."""
+    return replaced(vars(trainer), model=unwrap_model(trainer.model))
+
+
+def saving_into(trainer: Any, folder: Path) -> AbstractContextManager[None]:
+    """`save_model` takes no argument for where to write. It reads these three attributes."""
+    return replaced(vars(trainer), wdir=folder, last=folder / trainer.last.name, best=folder / trainer.best.name)
+
+
+def without_tracker_features(predictor: Any) -> AbstractContextManager[None]:
+    """`postprocess` would look up a tracker's features by the numbers of our rows, which are not their anchors."""
+    return replaced(vars(predictor), _feats=None)
+
+
+@contextmanager
+def stripping_with(strip: Callable[..., Any], trainer: Any) -> Iterator[None]:
+    """Makes `final_eval` call `strip` in place of `strip_optimizer`, which overwrites a checkpoint in place.
+
+    The calls are in the middle of that method, so nothing can be overridden. The module's name is restored after the
+    last of them, before the method goes on to validate.
+    """
+
+    def strip_and_restore(path: Path, **options: Any) -> Any:
+        if path == trainer.best or not trainer.best.exists():
+            stack.close()
+        return strip(path, **options)
+
+    with ExitStack() as stack:
+        stack.enter_context(replaced(vars(engine), strip_optimizer=strip_and_restore))
+        yield
+
+
+@contextmanager
+def only_warnings() -> Iterator[None]:
+    """Hides the ordinary lines of Ultralytics' log."""
+    level = LOGGER.level
+    LOGGER.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        LOGGER.setLevel(level)

@@ -1,4 +1,4 @@
-"""The errors for a criterion that ours cannot stand in for, and whose doing that is."""
+"""Errors raised when we cannot replace the criterion, with the likely cause."""
 
 import ultralytics
 
@@ -10,25 +10,24 @@ class UnsupportedError(UnusableError):
     """The model, or this release of Ultralytics, cannot be trained with the loss that was asked for."""
 
 
-def blame() -> str:
-    """For a difference that nothing in this process explains."""
+def likely_cause() -> str:
     if ultralytics.__version__ in KNOWN_RELEASES:
         return (
-            f"Ultralytics {ultralytics.__version__} fits as it was released, so its code or the model's criterion has "
-            "been modified: look at utils/loss.py, utils/tal.py and bbox_iou in utils/metrics.py."
+            f"Ultralytics {ultralytics.__version__} works as it was released, so its code or the model's criterion has "
+            "been modified. Look at utils/loss.py, utils/tal.py and bbox_iou in utils/metrics.py."
         )
     return (
-        f"Either Ultralytics {ultralytics.__version__} differs from {' and '.join(KNOWN_RELEASES)}, which are known "
-        "to fit, or its code has been modified."
+        f"Either Ultralytics {ultralytics.__version__} differs from the tested releases, "
+        f"{' and '.join(KNOWN_RELEASES)}, or its code has been modified."
     )
 
 
-def misfit(what: str) -> UnsupportedError:
-    return UnsupportedError(f"smoothciou_kernels does not fit this model's criterion: {what}. {blame()}")
+def mismatch_error(what: str) -> UnsupportedError:
+    return UnsupportedError(f"smoothciou_kernels cannot replace this model's criterion: {what}. {likely_cause()}")
 
 
-def two_box_losses(what: str) -> UnsupportedError:
+def edited_box_loss_error(what: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{what}, and smoothciou_kernels would put its own box loss in that one's place. Undo the change, give your "
-        "loss as kind=my_function, or assign criterion.bbox_loss once ours is installed, as in on_train_start."
+        f"{what}. That change would be lost, because smoothciou_kernels replaces the box loss. Undo it and pass your "
+        "loss as kind=my_function, or assign criterion.bbox_loss after ours is installed, as in on_train_start."
     )

@@ -1,4 +1,4 @@
-"""Which loss a YOLO model trains with."""
+"""The options of `patch`, which say which loss a YOLO model trains with."""
 
 from collections.abc import Callable, Iterator
 from numbers import Real
@@ -10,49 +10,43 @@ from .. import kinds
 from ..codegen.identity import identities
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
-from ..core.options import BACKENDS
+from ..core.options import BACKENDS, check_choice
 from ..detection.dense import class_term
 
 SCOPES = ("auto", "criterion", "box")
 # What every loss takes, beside the settings of its kinds.
 COMMON = ("kind", "backend", "scope", "contrast_below", "otherwise", "class_loss", "class_gamma", "class_alpha")
 # These say how the loss is computed, not which loss it is, so a resumed run may change them.
-MACHINERY = ("backend", "scope")
+EXECUTION_OPTIONS = ("backend", "scope")
 OTHERWISE = "otherwise_"
 
 KindLike = str | Callable[..., Any]
 
 
-def _choice(name: str, value: object, choices: Any) -> str:
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-    return value.lower()
-
-
-def _recordable_term(found: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
-    """A run's record must be able to hold its settings as plain data. A schedule is a pair (first, last)."""
-    if taken := [name for name in found.defaults if name in COMMON or name.startswith(OTHERWISE)]:
-        raise ValueError(f"{found.name} has a setting named {taken[0]}, which is one of patch's own: rename it")
+def _recordable_term(kind: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
+    """Checks the kind and its settings, which must be plain data so that a checkpoint can store them."""
+    if taken := [name for name in kind.defaults if name in COMMON or name.startswith(OTHERWISE)]:
+        raise ValueError(f"{kind.name} has a setting named {taken[0]}, and patch has an option of that name: rename it")
     for name, value in given.items():
         is_plain = all(
             isinstance(end, str | Real | None)
-            for end in (value if isinstance(value, tuple | list) and name in found.numbers else [value])
+            for end in (value if isinstance(value, tuple | list) and name in kind.numbers else [value])
         )
-        if name in found.defaults and not (is_plain or found.choices.get(name)):
+        if name in kind.defaults and not (is_plain or kind.choices.get(name)):
             raise ValueError(f"{name} must be a number, text or a bool, so that the run can record it, not {value}")
     try:
-        term = BoxTerm.checked(found, given, schedules=True)
+        term = BoxTerm.checked(kind, given, schedules=True)
     except TypeError as error:
         raise ValueError(error) from error
     if term.running_mean is not None:
         raise ValueError("running_mean cannot be set: the criterion keeps it as it trains")
-    term.settings |= {name: float(value) for name in found.numbers if torch.is_tensor(value := term.settings.get(name))}
+    term.settings |= {name: float(value) for name in kind.numbers if torch.is_tensor(value := term.settings.get(name))}
     check_kind(term)
     return term
 
 
 def _recorded_settings(term: BoxTerm, prefix: str = "") -> dict[str, Any]:
-    """Without defaults that are not plain data."""
+    """The term's settings, without any default that is not plain data."""
     settings = term.settings | {name: list(ends) for name, ends in term.scheduled.items()}
     plain = (
         name for name, value in settings.items() if name in term.kind.numbers or isinstance(value, str | Real | None)
@@ -60,28 +54,10 @@ def _recorded_settings(term: BoxTerm, prefix: str = "") -> dict[str, Any]:
     return {prefix + name: settings[name] for name in plain}
 
 
-def _fingerprint(term: BoxTerm) -> list[float]:
-    with torch.inference_mode(False), torch.enable_grad():
-        # Near and far pairs of many shapes, from a sequence that no release of torch can change.
-        spread = (torch.arange(1, 129, dtype=torch.float64, device="cpu").square() * 0.618034 % 1).view(2, 16, 4)
-        target = 4 + 60 * spread[0]
-        error = torch.logspace(-2, 0.5, 16, dtype=torch.float64, device="cpu")[:, None] * (2 * spread[1] - 1)
-        pred = (target * error.exp()).requires_grad_()
-        losses = term(pred, target, "cxcywh", "none", "reference")
-        (gradient,) = torch.autograd.grad(losses.sum(), pred)
-    return torch.cat((losses.detach().view(4, 4).sum(1), gradient.abs().sum(0))).tolist()
-
-
-def _identities(term: BoxTerm) -> Iterator[str]:
-    formula, numbers = term.kind.bind(term.settings)
-    return identities(formula, [float(number) for number in numbers])
-
-
 class LossSettings:
     """The arguments of `patch`, checked and with their defaults filled in.
 
-    A setting goes to `kind` and, under the contrast rule, to `otherwise` if that has it. `otherwise_<setting>` goes
-    to `otherwise` alone.
+    A setting goes to `kind`, and also to the kind `otherwise` if that has it. `otherwise_<setting>` goes only there.
     """
 
     def __init__(
@@ -97,7 +73,9 @@ class LossSettings:
         class_alpha: float | None = None,
         **settings: Any,
     ) -> None:
-        self.backend, self.scope = _choice("backend", backend, BACKENDS), _choice("scope", scope, SCOPES)
+        self.backend, self.scope = str(backend).lower(), str(scope).lower()
+        check_choice("backend", self.backend, BACKENDS)
+        check_choice("scope", self.scope, SCOPES)
         self.class_loss, gamma, alpha = class_term.checked_class_loss(class_loss, class_gamma, class_alpha)
         self.class_gamma = None if self.class_loss == "bce" else gamma
         self.class_alpha = None if self.class_loss == "bce" else alpha
@@ -120,7 +98,7 @@ class LossSettings:
         self.scheduled = [name for name, value in self.options().items() if isinstance(value, list)]
 
     def terms_at(self, epoch: int, epochs: int) -> list[BoxTerm]:
-        """The term of `kind` in this epoch, counted from 0, and under the contrast rule that of `otherwise`."""
+        """The term of `kind` in this epoch, counted from 0, and with `contrast_below` that of `otherwise`."""
         terms = [self.term] if self.contrast_below is None else [self.term, self.other_term]
         return [term.at(min(epoch / max(epochs - 1, 1), 1.0)) for term in terms]
 
@@ -130,9 +108,9 @@ class LossSettings:
         return (self.kind, self.otherwise, self.class_loss) == ("ciou", "ciou", "bce")
 
     def options(self, *, named: bool = False) -> dict[str, Any]:
-        """Arguments that make these settings again.
+        """The options of `patch` that give these settings.
 
-        They are plain data, but for a function that its name does not lead to. `named` gives its name even so.
+        They are plain data, except for a function that cannot be imported by name. With `named`, that is a name too.
         """
         options = {name: getattr(self, name) for name in COMMON if getattr(self, name) is not None}
         if named:
@@ -152,7 +130,7 @@ class LossSettings:
         return {name: value for name, value in options.items() if name != "kind" and value != defaults.get(name)}
 
     def replace(self, **changes: Any) -> "LossSettings":
-        """A copy with these changes, and without the settings of whatever they take away."""
+        """A copy with these changes. Settings that no longer apply, such as those of a replaced kind, are dropped."""
         options = self.options()
         if changes.get("contrast_below", self.contrast_below) is None:
             changes = {"otherwise": "ciou"} | changes
@@ -166,29 +144,24 @@ class LossSettings:
         gone += [OTHERWISE + name for name in changes if name not in self.term.settings]
         return LossSettings(**{name: value for name, value in options.items() if name not in gone} | changes)
 
-    def _own_terms(self) -> list[BoxTerm]:
+    def own_terms(self) -> list[BoxTerm]:
+        """The terms whose kind is a user's function, ready to run on sample boxes."""
         return [term.on_samples() for term in self.terms_at(0, 1) if not term.kind.built_in]
+
+    def _identities(self) -> list[Iterator[str]]:
+        bound = (term.kind.bind(term.settings) for term in self.own_terms())
+        return [identities(formula, [float(number) for number in numbers]) for formula, numbers in bound]
 
     def identity(self) -> list[str]:
         """A digest of what each of the user's own functions computes. Empty for the built-in kinds."""
-        return [next(_identities(term)) for term in self._own_terms()]
+        return [next(digests) for digests in self._identities()]
 
     def has_identity(self, stored: list[str]) -> bool:
-        terms = self._own_terms()
-        return len(terms) == len(stored) and all(stored[at] in _identities(term) for at, term in enumerate(terms))
-
-    def fingerprint(self) -> list[float]:
-        """What the user's own functions give on some fixed boxes. Records of version 1 have this, and no identity."""
-        return [value for term in self._own_terms() for value in _fingerprint(term)]
+        found = self._identities()
+        return len(found) == len(stored) and all(stored[at] in digests for at, digests in enumerate(found))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LossSettings) and self.options() == other.options()
-
-    def __hash__(self) -> int:
-        return hash((self.name, self.class_loss, self.contrast_below))
-
-    def __repr__(self) -> str:
-        return f"LossSettings({', '.join(f'{name}={value!r}' for name, value in self.options().items())})"
 
     def __str__(self) -> str:
         text = str(self.term)

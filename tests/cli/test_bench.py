@@ -6,7 +6,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from ..yolo.helpers import TINY, as_words, make_data
 
@@ -16,7 +15,7 @@ from ultralytics.utils.loss import v8DetectionLoss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.cli.bench import measure, report
-from smoothciou_kernels.diagnostics import steps as timing
+from smoothciou_kernels.diagnostics import steps
 from smoothciou_kernels.yolo.criterion.criterion import Criterion
 
 
@@ -39,10 +38,10 @@ def test_it_prints_every_ratio_and_leaves_no_run(device, words, tmp_path, monkey
     assert not [file for pattern in ("*.pt", "args.yaml", "results.csv") for file in Path().rglob(pattern)]
 
 
-def test_each_time_goes_to_its_own_arm(words, monkeypatch):
+def test_each_time_goes_to_its_own_criterion(words, monkeypatch):
     """On a clock that only the loader and the two criteria move."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(timing, "time", clock)
+    monkeypatch.setattr(steps, "time", clock)
 
     def costing(owner, name, seconds):
         real = getattr(owner, name)
@@ -60,11 +59,11 @@ def test_each_time_goes_to_its_own_arm(words, monkeypatch):
     costing(v8DetectionLoss, "__call__", 7)
     costing(Criterion, "__call__", 2)
     timings = measure([*words, "device=cpu", "epochs=1"])
-    stock, ours = timings.arms.values()
-    assert timings.steps == 6 and (stock.turns, ours.turns) == ([107] * 3, [102] * 3)
-    assert {*stock.waits, *ours.waits} == {100} and (set(stock.criterion), set(ours.criterion)) == ({7}, {2})
+    stock, ours = timings.stock, timings.ours
+    assert " 6 steps" in timings.conditions and (stock.turns, ours.turns) == ([107] * 3, [102] * 3)
+    assert {*stock.waits, *ours.waits} == {100} and (stock.criterion, ours.criterion) == (7, 2)
     assert stock.peak_bytes > 1e5 and ours.peak_bytes > 1e5
-    assert "The loader is the limit: 98% of our step" in report(timings) and "3.50x" in report(timings)
+    assert "98%" in report(timings) and "3.50x" in report(timings)
 
 
 def test_the_pace_of_the_loader_s_workers_is_measured(words, monkeypatch):
@@ -76,18 +75,17 @@ def test_the_pace_of_the_loader_s_workers_is_measured(words, monkeypatch):
 
     monkeypatch.setattr(DetectionTrainer, "_setup_train", with_a_worker)
     timings = measure([*words, "device=cpu"])
-    assert timings.workers == 1 and timings.loader_pace > 0
+    assert " 1 loader worker" in timings.conditions and timings.loader_pace > 0
 
 
 @pytest.mark.parametrize(
     ("ours", "pace", "verdict"),
     [
-        ([0.040, 0.040, 0.040], 0.010, "Our step is 1.50x as fast as stock's, give or take 0.00."),
+        ([0.040, 0.040, 0.040], 0.010, r"1\.50x as fast.* 0\.00\.$"),
         ([0.040, 0.075, 0.060], 0.010, "no clear difference"),
-        ([0.040, 0.040, 0.040], 0.050, "The loader is the limit: it makes a batch in 50.0 ms"),
-        ([0.040, 0.040, 0.040], 0.050, "Expect 1.20x in a whole run, and 1.50x once it keeps up"),
+        ([0.040, 0.040, 0.040], 0.050, r"loader.* 50\.0 ms.* 1\.20x.* 1\.50x"),
     ],
 )
 def test_the_verdict(ours, pace, verdict):
-    arms = {name: timing.Arm(turns, [0] * 3, [0.01]) for name, turns in (("stock", [0.06] * 3), ("ours", ours))}
-    assert verdict in report(timing.Timings(arms, 12, pace, "ciou", torch.device("mps"), 16, 640, 8, False))
+    costs = (steps.Costs(turns, [0] * 3, 0.01) for turns in ([0.06] * 3, ours))
+    assert re.search(verdict, report(steps.Timings(*costs, pace, "")))

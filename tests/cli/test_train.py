@@ -20,15 +20,15 @@ from smoothciou_kernels.yolo import patch
 MODEL = f"model={TINY}"
 
 
-def mistake(*words):
+def mistake(*given):
     with pytest.raises(SystemExit) as raised:
-        main(list(words))
+        main(list(given))
     assert str(raised.value).startswith("smoothciou: ") and "\n" not in str(raised.value)
     return str(raised.value)
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("given", "message"),
     [
         (["fit"], "no command 'fit'"),
         (["train", "data=x.yaml"], "needs model="),
@@ -51,13 +51,16 @@ def mistake(*words):
         (["train", "resume=missing.pt"], "missing.pt is not a file"),
         (["train", MODEL, "resume"], "is not a checkpoint"),
         (["train", "model=yolo11n-obb.yaml"], "OBB models are not supported"),
+        (["train", MODEL, "classes=[0,", "1"], "classes=[0,1"),
+        (["train", MODEL, "--lambda_dist", "=", "True"], "a number or a pair"),
+        (["check", "--fast"], "--no-speed, not fast"),
         (["bench", MODEL], "needs model= and data="),
         (["bench", MODEL, "project=runs"], "takes no project="),
         (["bench", MODEL, "steps=0"], "steps must be"),
     ],
 )
-def test_a_mistake_in_the_words(words, message):
-    assert message in mistake(*words)
+def test_a_mistake_in_the_arguments(given, message):
+    assert message in mistake(*given)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +91,14 @@ def test_ultralytics_refusals_get_one_line_and_a_fault_its_traceback(arguments, 
         main(["train", MODEL, *as_words(arguments)])
 
 
+@pytest.mark.parametrize("command", ["train", "bench"])
+def test_a_data_set_that_ultralytics_refuses_gets_one_line(command, arguments):
+    for image in Path("data/images").iterdir():
+        image.write_text("no image")
+    project = [f"project={arguments['project']}"] if command == "train" else []
+    assert "No valid images" in mistake(command, MODEL, f"data={arguments['data']}", "imgsz=64", *project)
+
+
 def test_a_folder_that_cannot_be_written(arguments, monkeypatch):
     assert "data.yaml is a file" in mistake("train", MODEL, *as_words(arguments | {"project": arguments["data"]}))
 
@@ -105,25 +116,24 @@ def test_resuming_a_finished_run(arguments, tmp_path):
     assert "is from a finished run" in mistake("train", f"model={last}", "resume")
 
 
-@pytest.mark.parametrize(
-    ("given", "message"), [({"mode": "val"}, "does not train"), ({"ratio": 1}, "give it to patch")]
-)
+@pytest.mark.parametrize(("given", "message"), [({"mode": "val"}, "does not train"), ({"ratio": 1}, "ratio.*patch")])
 def test_a_patched_model_refuses_what_it_would_ignore(given, message, arguments):
     with pytest.raises(ValueError, match=message):
         patch(YOLO(TINY)).train(**arguments, **given)
 
 
 @pytest.mark.parametrize(
-    ("words", "text"),
+    ("given", "text"),
     [
         ([], "usage: smoothciou <command>"),
         (["--version"], f"smoothciou {smoothciou_kernels.__version__}\n"),
         (["train", MODEL, "--help"], "ratio=0.7"),
         (["help", "bench"], "steps="),
+        (["check", "--help"], "--no-speed"),
         (["info", "-h"], "usage: smoothciou info"),
         (["info"], "backend native\n  cpu: usable (C++"),
     ],
 )
-def test_help_version_and_info(words, text, capsys):
-    main(words)
+def test_help_version_and_info(given, text, capsys):
+    main(given)
     assert text in capsys.readouterr().out

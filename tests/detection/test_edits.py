@@ -15,7 +15,7 @@ from .stock import AS_DICT, TWO_BRANCHES, from_8_4, loss, ours_for, stand_in_mod
 pytest.importorskip("ultralytics")
 from ultralytics.utils import LOGGER, tal
 
-from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
+from smoothciou_kernels.yolo.errors import UnsupportedError
 
 HEAD = scenes.untrained_head(2, 3, SQUARE)
 HEAD.class_logits.data += 3  # where float32 BCE is accurate
@@ -203,7 +203,7 @@ def test_a_setting_that_would_not_be_used_is_refused(warnings):
     with pytest.raises(AttributeError, match=r"use criterion\.one2many\.assigner"):
         ours.assigner.topk = 13
     ours.lamda_dist = 2.0
-    assert len(warnings) == 1 and "lamda_dist is new" in warnings[0]
+    assert len(warnings) == 1 and "lamda_dist" in warnings[0]
 
 
 @pytest.mark.parametrize("name", ["bce", "bbox_loss", "hyp", pytest.param("class_weights", marks=from_8_4)])

@@ -33,14 +33,14 @@ def log(caplog):
 
 @pytest.fixture
 def uses(monkeypatch):
-    """(whether training, the options) for each use of our loss by a model, which leaves out the probe's."""
+    """(whether training, the options) for each use of our loss by a model, which leaves out the start-up comparison."""
     from smoothciou_kernels.yolo.criterion.criterion import Criterion
     from smoothciou_kernels.yolo.criterion.live import LiveLoss
 
     seen, call, use = [], Criterion.__call__, LiveLoss.terms
 
     def recorded_use(live, mean):
-        seen.append((torch.is_grad_enabled(), {"kind": live.settings.kind, **live.box_terms()[0].settings}))
+        seen.append((torch.is_grad_enabled(), {"kind": live.settings.kind, **live.box_terms[0].settings}))
         return use(live, mean)
 
     def recorded_call(*arguments):

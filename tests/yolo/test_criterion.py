@@ -1,4 +1,4 @@
-"""make_criterion on real models, and the probe that guards it."""
+"""make_criterion on real models, and the start-up comparison with stock."""
 
 import copy
 import json
@@ -20,8 +20,8 @@ from ultralytics.nn.tasks import DetectionModel, PoseModel, SegmentationModel, y
 from ultralytics.utils import loss, tal
 
 from smoothciou_kernels.yolo import make_criterion
-from smoothciou_kernels.yolo.criterion import edits
-from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
+from smoothciou_kernels.yolo.criterion import source
+from smoothciou_kernels.yolo.errors import UnsupportedError
 
 HAS_YOLO26 = hasattr(loss, "E2ELoss")
 
@@ -241,8 +241,8 @@ def small_boxes_dropped(original):
         ("forward", small_boxes_dropped),
     ],
 )
-def test_a_changed_assigner_trips_the_probe(method, change, monkeypatch, log):
-    monkeypatch.setattr(edits, "replaced_code", lambda _: [])  # as if it had been changed in its file
+def test_a_changed_assigner_fails_the_comparison(method, change, monkeypatch, log):
+    monkeypatch.setattr(source, "replaced_code", lambda _: [])  # as if it had been changed in its file
     monkeypatch.setattr(tal.TaskAlignedAssigner, method, change(getattr(tal.TaskAlignedAssigner, method)))
     model, batch = network(), batch_of()
     criterion, outputs = make_criterion(model, kind="ciou"), model(batch["img"])
@@ -251,21 +251,21 @@ def test_a_changed_assigner_trips_the_probe(method, change, monkeypatch, log):
 
 
 @pytest.mark.parametrize(
-    ("release", "in_its_file", "blamed"),
+    ("release", "in_its_file", "cause"),
     [
         ("8.4.190", False, r"^ultralytics.utils.loss.bbox_iou is replaced by tests\..*kind=my_function"),
-        ("8.4.190", True, "not the CIoU and DFL.*fits as it was released, so .* modified.*bbox_iou"),
+        ("8.4.190", True, "not the CIoU and DFL.*8.4.190.*modified.*bbox_iou"),
         ("9.0.0", True, "not the CIoU and DFL.*Either Ultralytics 9.0.0 differs"),
     ],
 )
-def test_another_box_loss_is_refused_with_the_right_blame(release, in_its_file, blamed, monkeypatch):
+def test_another_box_loss_is_refused_with_the_likely_cause(release, in_its_file, cause, monkeypatch):
     iou = loss.bbox_iou
     monkeypatch.setattr(loss, "bbox_iou", lambda *boxes, **_: iou(*boxes, xywh=False, GIoU=True))
     monkeypatch.setattr("ultralytics.__version__", release)
     if in_its_file:
         for name in ("replaced_code", "unpublished_box_code"):  # as if it had been released so
-            monkeypatch.setattr(edits, name, lambda _: [])
-    with pytest.raises(UnsupportedError, match=blamed):
+            monkeypatch.setattr(source, name, lambda _: [])
+    with pytest.raises(UnsupportedError, match=cause):
         make_criterion(network())
 
 

@@ -18,7 +18,7 @@ from ultralytics.utils import loss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import patch
-from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
+from smoothciou_kernels.yolo.errors import UnsupportedError
 from smoothciou_kernels.yolo.options import LossSettings
 from smoothciou_kernels.yolo.patching import keep_stock
 from smoothciou_kernels.yolo.training.record import load_checkpoint, read_record

@@ -15,8 +15,8 @@ from ultralytics.cfg import get_cfg
 from ultralytics.models.yolo.detect import DetectionPredictor
 
 from smoothciou_kernels.nms import Decay
-from smoothciou_kernels.yolo import patch, postprocessing, use_soft_nms
-from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
+from smoothciou_kernels.yolo import patch, soft_nms, use_soft_nms
+from smoothciou_kernels.yolo.errors import UnsupportedError
 
 IMAGE = np.zeros((640, 640, 3), np.uint8)
 # Centre, size and the two classes' scores. Their IoU is 0.5.
@@ -85,8 +85,8 @@ def test_a_tracker_gets_each_box_s_own_features(detect):
 
 @pytest.mark.parametrize("prepare", [use_soft_nms, lambda model: patch(use_soft_nms(model))], ids=["stock", "patched"])
 def test_validation_uses_it_in_training_after_a_resume_and_alone(prepare, arguments, monkeypatch):
-    decays, suppress = [], postprocessing.suppress
-    monkeypatch.setattr(postprocessing, "suppress", lambda *given: decays.append(given[3]) or suppress(*given))
+    decays, suppress = [], soft_nms.suppress
+    monkeypatch.setattr(soft_nms, "suppress", lambda *given: decays.append(given[3]) or suppress(*given))
     last = interrupt(prepare(YOLO(TINY)), **arguments, iou=0.2)
     assert decays == [Decay("gaussian", 0.5, 0.2)]
     with pytest.raises(ValueError, match="another Soft-NMS"):
@@ -115,10 +115,10 @@ def test_on_a_gpu_a_batch_is_at_most_twenty_launches(validating):
     output = torch.cat((10 + 40 * torch.rand(3, 4, 50), torch.rand(3, 2, 50)), 1).half()
     settings = get_cfg(overrides={"conf": 0.3, "max_det": 20}), Decay("gaussian", 0.5, 0.0), validating
     on_gpu = output.cuda()
-    postprocessing._detections(on_gpu, *settings)
+    soft_nms._detections(on_gpu, *settings)
     with Launches() as launches:
-        rows, _ = postprocessing._detections(on_gpu, *settings)
+        rows, _ = soft_nms._detections(on_gpu, *settings)
     assert len(launches.ops) + 1 <= 20
-    expected, _ = postprocessing._detections(output, *settings)
+    expected, _ = soft_nms._detections(output, *settings)
     torch.testing.assert_close(rows.cpu()[..., 4], expected[..., 4])
     torch.testing.assert_close(rows.cpu()[expected[..., 4] > 0], expected[expected[..., 4] > 0])

@@ -25,7 +25,7 @@ from ultralytics.utils import YAML, loss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import make_criterion, patch
-from smoothciou_kernels.yolo.criterion.criterion import UnsupportedError
+from smoothciou_kernels.yolo.errors import UnsupportedError
 from smoothciou_kernels.yolo.training.contrast import with_contrast
 
 pytestmark = pytest.mark.slow
@@ -168,7 +168,7 @@ def test_a_mosaic_has_the_mean_contrast_of_its_images_in_a_worker_too(arguments,
 def test_a_callback_cannot_start_the_contrast_rule(arguments):
     model = patch(YOLO(TINY))
     model.add_callback("on_train_start", lambda trainer: setattr(trainer.model.criterion, "contrast_below", 0.15))
-    with pytest.raises(UnsupportedError, match="only if patch has it"):
+    with pytest.raises(UnsupportedError, match=r"contrast_below.*patch"):
         model.train(**arguments)
 
 
@@ -214,6 +214,34 @@ def test_a_callback_may_make_the_criterion_anew(edit, recorded, arguments, tmp_p
     assert model.ckpt["smoothciou"]["edits"] == [f"{recorded} is the user's"]
     for column in ("train/box_loss", "train/cls_loss"):
         assert logged(tmp_path / "ours", column) == pytest.approx(logged(tmp_path / "stock", column), rel=1e-4)
+
+
+def running_mean(trainer):
+    return trainer.fused_criterion.state_dict()["running_means"][0]
+
+
+def test_a_criterion_that_is_made_anew_keeps_the_running_mean(arguments):
+    model, means = patch(YOLO(TINY), kind="wiou_v3"), []
+    model.add_callback("on_train_epoch_end", lambda trainer: means.append(running_mean(trainer)))
+    model.add_callback("on_train_epoch_end", lambda trainer: setattr(trainer.model, "criterion", None))
+    model.add_callback("on_fit_epoch_end", lambda trainer: means.append(running_mean(trainer)))
+    model.train(**arguments | {"epochs": 1})
+    assert means[0] == means[1] < 1
+
+
+def test_the_running_mean_goes_back_with_the_weights_after_a_nan(arguments):
+    model, at_start, at_end = patch(YOLO(TINY), kind="wiou_v3"), [], []
+
+    def spoil_the_second_epoch(trainer):
+        at_end.append(running_mean(trainer))
+        if len(at_end) == 2:
+            trainer.loss = torch.tensor(torch.nan)
+            trainer.validate = lambda: (delattr(trainer, "validate"), (trainer.metrics, np.nan))[1]
+
+    model.add_callback("on_train_epoch_start", lambda trainer: at_start.append(running_mean(trainer)))
+    model.add_callback("on_train_epoch_end", spoil_the_second_epoch)
+    model.train(**arguments)
+    assert at_start == [1, at_end[0], at_end[0]] and at_end[1] != at_end[0]
 
 
 @pytest.mark.parametrize(

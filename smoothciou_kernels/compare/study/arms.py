@@ -10,8 +10,8 @@ from typing import Any
 
 from ... import kinds
 from ...core import backends
-from ...yolo.arguments import check_training, pairs, take_loss_options
-from ...yolo.options import MACHINERY, LossSettings
+from ...yolo.arguments import check_training, read_pair, take_loss_options
+from ...yolo.options import EXECUTION_OPTIONS, LossSettings
 from .recipe import WEIGHTS
 
 STOCK = "stock"
@@ -44,7 +44,9 @@ def loss_name(loss: LossSettings | None) -> str:
     """The kind and its settings that are not defaults, such as "nwd,constant=20". Stored studies depend on it."""
     if loss is None:
         return STOCK
-    changed = (_name_part(name, value, "to") for name, value in loss.differences().items() if name not in MACHINERY)
+    changed = (
+        _name_part(name, value, "to") for name, value in loss.differences().items() if name not in EXECUTION_OPTIONS
+    )
     return ",".join([loss.name, *changed])
 
 
@@ -55,7 +57,7 @@ def _parsed(text: str) -> dict[str, Any]:
         if "=" in before and re.fullmatch(r"[-+.\d][-+.\de]*", part):
             name, _, first = before.partition("=")
             raise ValueError(f'a pair needs brackets, as in "loss={name}=({first},{part})"')
-    given = dict(pairs([part if "=" in part else f"kind={part}" for part in parts]))
+    given = dict(read_pair(part if "=" in part else f"kind={part}") for part in parts)
     if len(given) < len(parts):
         raise ValueError("it gives a setting twice: write one loss= for each loss")
     return given

@@ -1,4 +1,7 @@
-"""One branch of an Ultralytics criterion with our loss: fused as a whole, or term by term where it has been edited."""
+"""Gives our loss to one branch of a criterion. YOLOv10 and YOLO26 have two branches, and other models have one.
+
+A branch is fused as a whole. If the user has edited it, Ultralytics' own code runs, with only our terms inside it.
+"""
 
 import copy
 import functools
@@ -15,48 +18,38 @@ from ...core.backends.interface import UnusableError
 from ...core.backends.verify import attempt
 from ...detection import describe_backend
 from ..compat import dtype_of
-from ..errors import UnsupportedError, blame, misfit, two_box_losses
+from ..errors import UnsupportedError, edited_box_loss_error, likely_cause, mismatch_error
 from ..options import LossSettings
-from . import edits, verify
-from . import source as releases
+from . import edits, source, verify
 from .fused import Fusion
 from .live import LiveLoss
 from .terms import BboxLossModule, BceModule
 
-# What calling a criterion the way we know it raises, once its internals have changed.
-_MISFITS = (AttributeError, TypeError, KeyError, IndexError, ValueError, RuntimeError)
-_NO_MISFITS = (UnusableError, torch.OutOfMemoryError)
+# What a criterion raises when we call it, if its internals are not as we know them.
+_MISMATCH_ERRORS = (AttributeError, TypeError, KeyError, IndexError, ValueError, RuntimeError)
 
 
 class Branch:
-    """Called like `stock`, a v8DetectionLoss. It looks at `stock` anew at every call, so that no edit is missed."""
+    """Called like `stock`, a v8DetectionLoss. It checks `stock` again at every call, so that no edit is missed."""
 
     @torch.inference_mode(False)
     def __init__(self, stock: Any, live: LiveLoss) -> None:
+        box_loss = getattr(stock, "bbox_loss", stock)
+        if not (edits.is_stock(box_loss) and edits.is_plain(box_loss)):
+            raise edited_box_loss_error(f"The criterion's box loss is a modified one, {edits.name_of(box_loss)}")
         try:
             self.stock_box_loss, self.box_term = stock.bbox_loss, BboxLossModule(live, stock)
             self.fixed = {name: getattr(stock, name) for name in edits.FIXED_ATTRIBUTES}
         except AttributeError as error:
-            if not edits.is_stock(getattr(stock, "bbox_loss", stock)):
-                raise two_box_losses(f"The criterion's box loss is {_box_loss_name(stock)}") from error
-            raise misfit(f"its box loss cannot be replaced ({error})") from error
-        if not (edits.is_stock(stock.bbox_loss) and edits.is_plain(stock.bbox_loss)):
-            raise two_box_losses(f"The criterion's box loss is a modified one, {_box_loss_name(stock)}")
+            raise mismatch_error(f"its box loss cannot be replaced ({error})") from error
         if live.settings.class_loss != "bce" and not edits.is_plain_bce(stock.bce):
-            raise UnsupportedError(
-                f"The criterion's bce has been modified, and class_loss={live.settings.class_loss!r} would take its "
-                "place. Keep one of the two."
-            )
+            name = live.settings.class_loss
+            raise UnsupportedError(f"The criterion's bce has been modified, and class_loss={name!r} would replace it")
         self.stock, self.live, self.class_term = stock, live, BceModule(live)
         self.strides = tuple(int(stride) for stride in stock.stride.tolist())
-        self.code: list[int] = []
-        self.replaced_code: list[str] = []
-        self.unpublished_files: list[str] = []
-        self.box_term_fits = False
-        self.small_box_rule: str | None = None
+        self.code: list[int] = []  # the ids of Ultralytics' functions when `_read_source` last ran
         self.compared_dtypes: set[torch.dtype] = set()
-        self.mismatch: str | None = None
-        self.told: set[str] = set()
+        self.warnings: set[str] = set()
         self.last_fused: edits.Snapshot | None = None
         stock.bbox_loss = self.box_term
         if live.settings.class_loss != "bce":
@@ -64,22 +57,20 @@ class Branch:
         self.is_fused()
 
     def follow_settings(self, earlier: LossSettings) -> None:
-        """Of a setting and a module of the user's for the same term, the one that was assigned last is used."""
+        """Applies new settings. If the user has also assigned a module for the same term, the later choice wins."""
         now, stock, self.last_fused = self.live.settings, self.stock, None
         if any(getattr(now, name) != getattr(earlier, name) for name in ("class_loss", "class_gamma", "class_alpha")):
             stock.bce = nn.BCEWithLogitsLoss(reduction="none") if now.class_loss == "bce" else self.class_term
         if now.kind != earlier.kind:
             stock.bbox_loss = self.box_term
         elif stock.bbox_loss is not self.box_term:
-            self._tell(
-                f"the kind's settings count only if {_box_loss_name(stock)} calls the bbox_loss that it replaced."
-            )
+            self._warn_once("the kind's settings have an effect only if your bbox_loss calls the one that it replaced.")
 
     def edits(self) -> list[str]:
         """What a user has changed beyond the numbers that the fused criterion reads."""
         stock, found = self.stock, [*self.replaced_code, *edits.edits(self.stock, self.fixed)]
         if stock.bbox_loss is not self.box_term:
-            found.append(f"bbox_loss is {_box_loss_name(stock)}, in place of our kind")
+            found.append(f"bbox_loss is {edits.name_of(stock.bbox_loss)}, in place of our kind")
         elif not (edits.is_plain(self.box_term) and self._has_stock_dfl()):
             found.append("bbox_loss has the user's hooks or dfl_loss")
         if self.live.settings.class_loss == "bce":
@@ -97,20 +88,20 @@ class Branch:
         vars(twin).update(self.fixed, bbox_loss=self.stock_box_loss, bce=nn.BCEWithLogitsLoss(reduction="none"))
         return twin
 
-    def _probed(self, question: Callable[..., Any], backend: str, *more: Any) -> tuple[Any, str]:
-        """The probe's answer, and what went wrong if there is none."""
+    def _compare(self, comparison: Callable[..., Any], backend: str, *more: Any) -> tuple[Any, str]:
+        """Runs a function of `verify`. Returns its result, and the cause to report if that is a mismatch."""
         try:
-            return question(self._unedited(), self.strides, backend, *more), "the results differ"
-        except _NO_MISFITS:
+            return comparison(self._unedited(), self.strides, backend, *more), "the results differ"
+        except (UnusableError, torch.OutOfMemoryError):
             raise
-        except _MISFITS as error:
+        except _MISMATCH_ERRORS as error:
             return None, f"{type(error).__name__}: {error}"
 
     def _uses_triton(self) -> bool:
         return backends.choose(self.live.settings.backend, self.box_term.running_mean.device).name == "triton"
 
     def _compare_kernels(self, dtype: torch.dtype) -> None:
-        """Compares the Triton criterion with stock. Only a step shows its dtype, and each dtype has its own kernels."""
+        """Compares the Triton criterion with stock. Each dtype has its own kernels, and is known only in a step."""
         device = self.box_term.running_mean.device
         if gpu.is_capturing(device):
             return
@@ -121,56 +112,47 @@ class Branch:
         self.compared_dtypes.add(dtype)
 
     def _find_small_box_rule(self, backend: str, *more: Any) -> None:
-        self.small_box_rule, cause = self._probed(verify.small_box_rule, backend, *more)
+        self.small_box_rule, cause = self._compare(verify.small_box_rule, backend, *more)
         if self.small_box_rule is None:
-            self.mismatch = f"the fused criterion does not match the installed one ({cause}). {blame()}"
+            self.mismatch = f"the fused criterion does not match the installed one ({cause}). {likely_cause()}"
 
     def _read_source(self) -> None:
-        """Refuses an edit of the box term, which no scope can keep."""
-        self.replaced_code = edits.replaced_code(self.stock)
-        self.unpublished_files = edits.unpublished_files(self._unedited())
-        self.box_term_fits, self.small_box_rule, self.mismatch = False, None, None
+        """Starts the checks again, because this is the first call or one of Ultralytics' functions was replaced."""
+        self.replaced_code = source.replaced_code(self.stock)
+        self.unpublished_files = source.unpublished_files(self._unedited())
+        self.small_box_rule: str | None = None
+        self.mismatch: str | None = None
         self.compared_dtypes.clear()
-        names = " and ".join(edits.unpublished_box_code(self.stock_box_loss))
-        if not names:
-            # Its source is known, so a fork's criterion need not be run, which could move its counters or state.
-            self.box_term_fits = bool(self.unpublished_files)
-        elif self.replaced_code:
-            raise two_box_losses("; ".join(self.replaced_code))
-        elif not releases.is_newer_than_known():
-            raise two_box_losses(f"The source of {names} in {releases.PACKAGE} has been edited")
-        elif self.live.settings.scope == "auto":
-            raise UnsupportedError(
-                f"smoothciou_kernels replaces {names}, and cannot tell whether the source in {releases.PACKAGE} has "
-                "been edited there. If it has not, set scope='box' or 'criterion'. If it has, undo the change and "
-                "give your loss as kind=my_function."
-            )
+        if names := source.unpublished_box_code(self.stock_box_loss):
+            source.refuse_edited_box_code(names, self.replaced_code, self.live.settings.scope)
+        # If the box term's source is known, a fork's criterion is not run for a test: that could change its state.
+        self.box_term_agrees = bool(self.unpublished_files) and not names
 
     def _wants_fusion(self) -> bool:
         scope = self.live.settings.scope
         if scope != "auto":
             return scope == "criterion"
         if self.unpublished_files:
-            self._tell(
-                f"cannot show that {' and '.join(self.unpublished_files)} is from a published release. So that any "
-                "edit takes effect, only the box term is replaced, and the step is slower. If the detection loss and "
-                "its assigner are not edited, set scope='criterion' to replace all of it."
+            self._warn_once(
+                f"{' and '.join(self.unpublished_files)} may have been edited. To keep any edit, only the box term is "
+                "replaced, which is slower. If you have not edited the detection loss or its assigner, set "
+                "scope='criterion' to replace the whole criterion."
             )
             return False
         # On Apple's GPUs torch keeps a graph for each tensor shape, and our assigner makes new shapes at every step.
         return self.stock.device.type != "mps"
 
     def _check_box_term(self) -> None:
-        self.box_term_fits, cause = self._probed(verify.box_term_agrees, self.live.settings.backend)
-        if self.box_term_fits:
+        self.box_term_agrees, cause = self._compare(verify.box_term_agrees, self.live.settings.backend)
+        if self.box_term_agrees:
             return
         if self.replaced_code:
-            raise two_box_losses("; ".join(self.replaced_code))
-        raise misfit(f"its box loss is not the CIoU and DFL that ours replaces ({cause})")
+            raise edited_box_loss_error("; ".join(self.replaced_code))
+        raise mismatch_error(f"its box loss is not the CIoU and DFL that ours replaces ({cause})")
 
-    def _tell(self, message: str) -> None:
-        if message not in self.told:
-            self.told.add(message)
+    def _warn_once(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.add(message)
             LOGGER.warning(f"smoothciou: {message}")
 
     def is_fused(self, dtype: torch.dtype | None = None) -> bool:
@@ -190,12 +172,12 @@ class Branch:
             if self.small_box_rule is not None:
                 self.last_fused = edits.Snapshot(self.stock)
                 return True
-        if not self.box_term_fits:
+        if not self.box_term_agrees:
             self._check_box_term()
         if changes:
-            self._tell(f"{'; '.join(changes)}. That is used, in Ultralytics' own criterion, whose step is slower.")
+            self._warn_once(f"{'; '.join(changes)}. To keep that, Ultralytics' own slower criterion is used.")
         elif self.mismatch:
-            self._tell(f"{self.mismatch} The loss is the one asked for, in Ultralytics' own slower criterion.")
+            self._warn_once(f"{self.mismatch} Your loss still runs, inside Ultralytics' own slower criterion.")
         return False
 
     def __call__(self, method: str, outputs: Any, batch: dict[str, Any]) -> Any:
@@ -207,18 +189,14 @@ class Branch:
             result = getattr(type(self.stock), method)(self.stock, outputs, batch)
             if self.stock.bce is self.class_term and not self.class_term.was_called:
                 raise UnsupportedError(
-                    f"class_loss={self.live.settings.class_loss!r} takes the place of the criterion's bce, which this "
+                    f"class_loss={self.live.settings.class_loss!r} replaces the criterion's bce, which this "
                     "criterion does not call. Leave class_loss out to keep the criterion's own class loss."
                 )
             return result
 
 
-def _box_loss_name(stock: Any) -> str:
-    return edits.name_of(getattr(stock, "bbox_loss", stock))
-
-
 class BranchView:
-    """What a user and Ultralytics see of a branch: the attributes of its stock criterion, and our call."""
+    """A branch as users and Ultralytics see it: it has the stock criterion's attributes, but calling it runs ours."""
 
     _branch: Branch
 
@@ -249,4 +227,4 @@ class BranchView:
 
 
 def warn_of_unknown(name: str) -> None:
-    LOGGER.warning(f"smoothciou: criterion.{name} is new, and no setting of ours or of Ultralytics' criterion.")
+    LOGGER.warning(f"smoothciou: criterion.{name} is not a setting of ours or of Ultralytics. Is it misspelled?")

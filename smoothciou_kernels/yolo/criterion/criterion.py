@@ -7,13 +7,11 @@ from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import unwrap_model
 
 from ...detection import describe_backend
-from ..errors import UnsupportedError, misfit
-from ..options import COMMON, MACHINERY, LossSettings
+from ..errors import UnsupportedError
+from ..options import COMMON, EXECUTION_OPTIONS, LossSettings
 from . import edits
 from .branches import Branch, BranchView, warn_of_unknown
 from .live import LiveLoss, check_labels
-
-__all__ = ["Criterion", "UnsupportedError", "check_model", "make_criterion", "misfit"]
 
 _REFUSED = {
     "OBBModel": "OBB",
@@ -31,7 +29,7 @@ def check_model(network: Any) -> None:
     refused = next((_REFUSED[name] for name in ancestry if name in _REFUSED), None)
     if refused or "DetectionModel" not in ancestry:
         raise UnsupportedError(
-            f"{refused or ancestry[0]} models are not supported: the loss serves YOLO detection, segment and pose"
+            f"{refused or ancestry[0]} models are not supported. YOLO detect, segment and pose models are."
         )
 
 
@@ -39,26 +37,25 @@ class Criterion:
     """An Ultralytics criterion with our loss in each of its branches. It is called, read and edited like one."""
 
     live: LiveLoss
-    stock: Any  # the one branch's view, or Ultralytics' object that weighs two
+    stock: Any  # the only branch, or Ultralytics' object that adds up two branches
     _device: torch.device
     _first_settings: LossSettings
     _first_numbers: list[dict[str, Any]]
 
     def __init__(self, stock: Any, settings: LossSettings, device: torch.device) -> None:
         vars(self).update(live=LiveLoss(settings), _device=device, _first_settings=settings)
-        vars(self)["_first_numbers"] = [edits.numbers(branch.stock) for branch in self._wrap(stock)]
+        self.take_over(stock)
+        vars(self)["_first_numbers"] = [edits.numbers(branch.stock) for branch in self._branches()]
 
-    def _wrap(self, stock: Any) -> list[Branch]:
+    def take_over(self, stock: Any) -> None:
+        """Puts our loss into this Ultralytics criterion. The running means of any earlier one are kept."""
+        earlier = self._branches() if "stock" in vars(self) else []
         vars(self)["stock"] = stock if hasattr(stock, "one2many") else BranchView(Branch(stock, self.live))
-        return self._branches()
-
-    def take_in(self, stock: Any) -> None:
-        """Goes on with the same loss, in another of Ultralytics' criteria."""
-        for earlier, branch in zip(self._branches(), self._wrap(stock), strict=False):
-            branch.box_term.running_mean.copy_(earlier.box_term.running_mean)
+        for old, new in zip(earlier, self._branches(), strict=False):
+            new.box_term.running_mean.copy_(old.box_term.running_mean)
 
     def _branches(self) -> list[Branch]:
-        """Takes in any that a user has put in place of ours."""
+        """Also gives our loss to any branch that a user has replaced."""
         if isinstance(self.stock, BranchView):
             return [self.stock._branch]
         for name in _TWO_BRANCHES:
@@ -88,7 +85,7 @@ class Criterion:
 
     def set_epoch(self, epoch: int, epochs: int) -> None:
         """Moves each scheduled setting to this epoch, counted from 0."""
-        self.live.epoch, self.live.epochs, self.live.knows_epoch = epoch, epochs, True
+        self.live.use(self.settings, (epoch, epochs))
 
     def update(self) -> None:
         """Ends an epoch of the model's own schedule, which YOLOv10 and YOLO26 have."""
@@ -114,16 +111,17 @@ class Criterion:
         if len(means) != len(branches):
             raise ValueError(f"the state is of a criterion with {len(means)} branches, and this has {len(branches)}")
         if state["assigned"]:
-            # A kind that its name does not lead to, such as a closure, is known only from this run's own settings.
+            # A function that cannot be imported by name, such as a closure, must come from the current settings.
             names, own = self.settings.options(named=True), self.settings.options()
-            kept = [name for name in own if name in MACHINERY or names[name] == state["assigned"].get(name)]
+            kept = [name for name in own if name in EXECUTION_OPTIONS or names[name] == state["assigned"].get(name)]
             self._use(LossSettings(**state["assigned"] | {name: own[name] for name in kept}))
         for branch, mean in zip(branches, means, strict=True):
             branch.box_term.running_mean.fill_(mean)
 
     def _use(self, settings: LossSettings) -> None:
         describe_backend(settings.backend, self._device, settings.scope != "box", dtype=None)  # raises if it cannot run
-        earlier, self.live.settings = self.settings, settings
+        earlier = self.settings
+        self.live.use(settings, self.live.progress)
         for branch in self._branches():
             branch.follow_settings(earlier)
 
@@ -167,9 +165,23 @@ def _one_in_each_branch(name: str) -> AttributeError:
 
 @torch.inference_mode(False)
 def make_criterion(detection_model: Any, **options: Any) -> Criterion:
-    """For a hand-written loop: what `detection_model.init_criterion()` gives, with our loss.
+    """Makes the fused criterion for your own training loop. It is used like `detection_model.init_criterion()`.
 
-    The options are those of `patch`. Make it once the model is on its device and has its `args`.
+    Args:
+        detection_model: An Ultralytics network, such as `YOLO(...).model`. It must be on its device and have `args`.
+        **options: The options of `patch`. If one is a schedule, call `set_epoch(epoch, epochs)` before each epoch.
+
+    Returns:
+        A criterion. Called with the network's outputs and the batch, it returns the losses and their values to log.
+
+    Example:
+        >>> from ultralytics import YOLO, cfg
+        >>> network = YOLO("yolo11n.yaml").model
+        >>> network.args = cfg.get_cfg()
+        >>> criterion = make_criterion(network, kind="siou")
+        >>> batch = {"batch_idx": torch.zeros(1), "cls": torch.zeros(1, 1), "bboxes": torch.full((1, 4), 0.5)}
+        >>> losses, logged = criterion(network(torch.rand(2, 3, 64, 64)), batch)
+        >>> losses.sum().backward()
     """
     settings, network = LossSettings(**options), unwrap_model(detection_model)
     check_model(network)

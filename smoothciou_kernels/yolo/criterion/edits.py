@@ -1,12 +1,13 @@
-"""Notices what a user has changed in an Ultralytics criterion that the fused one would pass over."""
+"""Finds what a user has changed in a live Ultralytics criterion, which the fused criterion would otherwise ignore.
 
-import inspect
+Checkpoints store the descriptions of these edits, and a resume compares them, so their words must not change.
+"""
+
 import itertools
 import operator
 import os
 from collections.abc import Iterator
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from torch import Tensor, nn
 from ultralytics.utils import loss, tal
 
 from ...detection.dense.types import METRIC_EPS
-from . import source as releases
 
 _LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (ultralytics, torch))
 _HELPERS = ("bbox_iou", "bbox2dist", "dist2bbox", "make_anchors", "xywh2xyxy")
@@ -37,52 +37,18 @@ def is_stock(thing: Any) -> bool:
 
 
 def detection_code(stock: Any) -> Iterator[tuple[Any, str, Any]]:
-    """The owner, name and value of each function that the fused criterion stands in for."""
+    """The owner, name and value of each function that the fused criterion replaces."""
     assigners = [cls for cls in type(stock.assigner).__mro__ if cls.__module__ == tal.__name__]
     for cls in (loss.v8DetectionLoss, loss.BboxLoss, loss.DFLoss, *assigners):
         yield from ((cls, name, value) for name, value in vars(cls).items() if callable(value) and name != "__init__")
-    if is_stock(stock) and "__call__" in vars(type(stock)) and type(stock) is not loss.v8DetectionLoss:  # 8.3's tasks
+    if is_stock(stock) and "__call__" in vars(type(stock)) and type(stock) is not loss.v8DetectionLoss:
         yield type(stock), "__call__", vars(type(stock))["__call__"]
     for module in (loss, tal):
         yield from ((module, name, vars(module)[name]) for name in _HELPERS if name in vars(module))
 
 
-def replaced_code(stock: Any) -> list[str]:
-    return [
-        f"{owner.__name__}.{name} is replaced by {name_of(value)}"
-        for owner, name, value in detection_code(stock)
-        if not is_stock(value)
-    ]
-
-
-def unpublished_files(stock: Any) -> list[str]:
-    """Ultralytics' files that hold code of this criterion, and that we cannot show to be a published release's."""
-    parts = stock, stock.assigner, stock.bbox_loss, stock.bbox_loss.dfl_loss
-    modules = [loss, tal, *(inspect.getmodule(cls) for part in parts for cls in type(part).__mro__)]
-    files = {getattr(module, "__file__", None) or "" for module in modules}
-    for _, _, value in detection_code(stock):
-        functions = value, inspect.unwrap(value)
-        files |= {function.__code__.co_filename for function in functions if hasattr(function, "__code__")}
-    inside = (file for file in sorted(files) if Path(file).is_relative_to(releases.PACKAGE))
-    return [file for file in inside if not releases.is_published(file)]
-
-
-def unpublished_box_code(box_loss: nn.Module) -> list[str]:
-    """The names of the box term's functions that we cannot show to be a published release's."""
-    functions = {
-        f"{cls.__name__}.{name}": value
-        for cls in type(box_loss).__mro__
-        if cls not in nn.Module.__mro__
-        for name, value in vars(cls).items()
-        if name in ("forward", "__call__")
-    }
-    called = getattr(box_loss.forward, "__globals__", {})
-    functions |= {name: called[name] for name in ("bbox_iou", "bbox2dist") if name in called}
-    return [name for name, function in functions.items() if not releases.is_published_box_function(function)]
-
-
 def is_plain(module: nn.Module) -> bool:
-    """Whether it has no hooks and no methods of its own."""
+    """Whether nobody has added a hook to this module, or assigned it a method."""
     return not any(value if "hook" in name else callable(value) for name, value in vars(module).items())
 
 
@@ -112,7 +78,7 @@ def is_ultralytics_criterion(criterion: Any) -> bool:
 
 
 def numbers(stock: Any) -> dict[str, Any]:
-    """What the fused criterion reads anew at each step. `hyp` is the run's arguments, unless it has been replaced."""
+    """The values that the fused criterion reads at every step. `hyp` is normally the run's arguments."""
     found = {f"assigner.{name}": getattr(stock.assigner, name, None) for name in ("topk", "topk2", "alpha", "beta")}
     found |= {"hyp": stock.hyp, "class_weights": getattr(stock, "class_weights", None)}
     return {name: value.tolist() if isinstance(value, Tensor) else value for name, value in found.items()}
@@ -123,7 +89,7 @@ def _same(value: Any, earlier: Any) -> bool:
 
 
 def edits(stock: Any, fixed: dict[str, Any]) -> Iterator[str]:
-    """Those that only Ultralytics' own code can honour. `bce` and `bbox_loss` are for the caller to judge."""
+    """The edits that only Ultralytics' own code can apply. The caller checks `bce` and `bbox_loss`."""
     if not is_stock(stock):
         yield f"the criterion is {name_of(stock)}"
     if edit := _assigner_edit(stock.assigner):
@@ -140,7 +106,7 @@ def edits(stock: Any, fixed: dict[str, Any]) -> Iterator[str]:
 
 
 class Snapshot:
-    """All that the checks in this file read of a criterion. Comparing it takes a tenth of their time."""
+    """Everything that this file's checks read. Comparing it with the criterion is ten times quicker than they are."""
 
     def __init__(self, stock: Any) -> None:
         modules = stock.bce, stock.bbox_loss, getattr(stock.bbox_loss, "dfl_loss", None)
@@ -148,7 +114,7 @@ class Snapshot:
         tables = [vars(owner) for owner in {owner for owner, _, _ in detection_code(stock)}]
         for part in self.parts:  # a module keeps its hooks, buffers and children in tables of its own
             tables += [vars(part), *(value for value in vars(part).values() if isinstance(value, dict))]
-        self.views = [table.values() for table in tables]  # they show later changes
+        self.views = [table.values() for table in tables]  # a view shows later changes
         self.seen = self._now()
 
     def _now(self) -> list[Any]:

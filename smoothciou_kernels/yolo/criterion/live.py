@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.box_term import BoxTerm
 from ...detection import Terms, image_contrast
 from ...detection.upload import upload
 from ...kinds.registry import BUILT_IN_SETTINGS
@@ -18,7 +17,7 @@ from ..training import contrast
 
 
 def check_labels(batch: dict[str, Any], classes: int) -> None:
-    """Labels on a GPU are not read, since that would cost a sync. A bad one makes the losses NaN there."""
+    """Raises for a bad label. Labels on a GPU are skipped to avoid a sync: there a bad one makes the losses NaN."""
     if not batch["cls"].is_cpu:
         return
     categories, boxes = batch["cls"].flatten(), batch["bboxes"].cpu()
@@ -43,24 +42,27 @@ def _contrast_of(batch: dict[str, Any]) -> Tensor:
 
 
 class LiveLoss:
+    """The settings in the current epoch, and what is known of the current step."""
+
     def __init__(self, settings: LossSettings) -> None:
-        self.settings = settings
-        self.epoch, self.epochs = 0, 1
-        self.knows_epoch = False
         self.calls = 0
-        self._when: tuple[Any, ...] = (None,)
-        self._box_terms: list[BoxTerm] = []
         self._training: bool | None = None  # None between steps
         self._contrast: Tensor | None = None
+        self.use(settings, None)
+
+    def use(self, settings: LossSettings, progress: tuple[int, int] | None) -> None:
+        """`progress` is the epoch and the number of epochs, or None if nobody has told us yet."""
+        self.settings, self.progress = settings, progress
+        self.box_terms = settings.terms_at(*progress or (0, 1))
 
     @contextmanager
     def step(self, outputs: Any, batch: dict[str, Any]) -> Iterator[None]:
-        """The outermost one looks at the batch, once for all branches."""
+        """Marks one step. If these blocks are nested, only the outermost reads the batch, once for all branches."""
         if self._training is not None:
             yield
             return
         training = torch.is_grad_enabled() and not is_evaluation(outputs)
-        if training and not self.knows_epoch and (scheduled := self.settings.scheduled):
+        if training and not self.progress and (scheduled := self.settings.scheduled):
             raise ValueError(
                 f"the schedule of {' and '.join(scheduled)} needs criterion.set_epoch(epoch, epochs) before each epoch"
             )
@@ -72,26 +74,19 @@ class LiveLoss:
         finally:
             self._training = self._contrast = None
 
-    def box_terms(self) -> list[BoxTerm]:
-        """As `LossSettings.terms_at` in this epoch."""
-        when = self.settings, self.epoch, self.epochs
-        if when[0] is not self._when[0] or when[1:] != self._when[1:]:
-            self._when, self._box_terms = when, self.settings.terms_at(self.epoch, self.epochs)
-        return self._box_terms
-
     def is_setting(self, name: str) -> bool:
-        """Another kind's counts too, so that it is refused."""
+        """Also true for the setting of another kind, so that assigning it is refused."""
         known = name in COMMON or name in BUILT_IN_SETTINGS or name.startswith(OTHERWISE)
-        return known or any(name in term.kind.defaults for term in self.box_terms())
+        return known or any(name in term.kind.defaults for term in self.box_terms)
 
     def current_settings(self) -> dict[str, Any]:
-        """Both kinds', in this epoch, by the names that `patch` takes."""
-        own, *others = (term.settings for term in self.box_terms())
+        """The settings of both kinds in this epoch, under the names that `patch` takes."""
+        own, *others = (term.settings for term in self.box_terms)
         other = others[0] if others else {}
         return other | {OTHERWISE + name: value for name, value in other.items()} | own
 
     def terms(self, running_mean: Tensor) -> Terms:
-        settings, boxes = self.settings, [term.with_mean(running_mean) for term in self.box_terms()]
+        settings, boxes = self.settings, [term.with_mean(running_mean) for term in self.box_terms]
         self.calls += 1
         if settings.contrast_below is not None and self._contrast is None:
             raise ValueError("contrast_below needs the batch's images: call the criterion, not a part of it")

@@ -1,6 +1,6 @@
-"""Tells the code of a published Ultralytics release from a fork's.
+"""Checks whether Ultralytics' source is that of a published release, or has been edited.
 
-Comparing results cannot do that: an edit may wait for a training argument, or for a later step.
+Comparing results is not enough: an edit may act only with some training argument, or from a later step on.
 """
 
 import ast
@@ -16,9 +16,13 @@ from types import CodeType
 from typing import Any
 
 import ultralytics
+from torch import nn
+from ultralytics.utils import loss, tal
 from ultralytics.utils.checks import parse_version
 
 from ..compat import KNOWN_BOX_FUNCTIONS, KNOWN_RELEASES
+from ..errors import UnsupportedError, edited_box_loss_error
+from .edits import detection_code, is_stock, name_of
 
 PACKAGE = Path(ultralytics.__file__ or "").parent
 _DISTRIBUTIONS = ("ultralytics", "ultralytics-opencv-headless")
@@ -31,7 +35,7 @@ def _digest(content: bytes) -> str:
 
 
 def _record_from_index() -> str:
-    """The installed files' hashes, or nothing if they may be a fork's, or if we have the release's own."""
+    """The hashes that the installer recorded. Empty if this may be a fork, or if we know the release's own hashes."""
     for found in importlib.metadata.distributions(path=[str(PACKAGE.parent)]):
         if found.name in _DISTRIBUTIONS and found.version not in KNOWN_RELEASES:
             # Installers note a folder, a repository or a file as a direct URL. Conda's packages are built from one.
@@ -54,7 +58,7 @@ def is_published(file: str) -> bool:
 
 
 def function_digest(source: str) -> str:
-    """Layout, comments, annotations, the docstring and the release of Python do not change it."""
+    """A hash of a function's code. It ignores layout, comments, annotations, the docstring and Python's version."""
     function = ast.parse(textwrap.dedent(source)).body[0]
     if not isinstance(function, ast.FunctionDef):
         return ""
@@ -64,7 +68,7 @@ def function_digest(source: str) -> str:
 
 
 def is_published_box_function(function: Any) -> bool:
-    """The rest of its file may have been edited."""
+    """Whether this function is as it was released, even if the rest of its file is not."""
     code = getattr(function, "__code__", None)
     if not isinstance(code, CodeType):
         return False
@@ -74,5 +78,48 @@ def is_published_box_function(function: Any) -> bool:
         return False
 
 
-def is_newer_than_known() -> bool:
-    return parse_version(ultralytics.__version__) > max(map(parse_version, KNOWN_RELEASES))
+def replaced_code(stock: Any) -> list[str]:
+    return [
+        f"{owner.__name__}.{name} is replaced by {name_of(value)}"
+        for owner, name, value in detection_code(stock)
+        if not is_stock(value)
+    ]
+
+
+def unpublished_files(stock: Any) -> list[str]:
+    """Ultralytics' files that hold code of this criterion, and that we cannot show to be a published release's."""
+    parts = stock, stock.assigner, stock.bbox_loss, stock.bbox_loss.dfl_loss
+    modules = [loss, tal, *(inspect.getmodule(cls) for part in parts for cls in type(part).__mro__)]
+    files = {getattr(module, "__file__", None) or "" for module in modules}
+    for _, _, value in detection_code(stock):
+        functions = value, inspect.unwrap(value)
+        files |= {function.__code__.co_filename for function in functions if hasattr(function, "__code__")}
+    inside = (file for file in sorted(files) if Path(file).is_relative_to(PACKAGE))
+    return [file for file in inside if not is_published(file)]
+
+
+def unpublished_box_code(box_loss: nn.Module) -> list[str]:
+    """The names of the box term's functions that we cannot show to be a published release's."""
+    functions = {
+        f"{cls.__name__}.{name}": value
+        for cls in type(box_loss).__mro__
+        if cls not in nn.Module.__mro__
+        for name, value in vars(cls).items()
+        if name in ("forward", "__call__")
+    }
+    called = getattr(box_loss.forward, "__globals__", {})
+    functions |= {name: called[name] for name in ("bbox_iou", "bbox2dist") if name in called}
+    return [name for name, function in functions.items() if not is_published_box_function(function)]
+
+
+def refuse_edited_box_code(names: list[str], replaced: list[str], scope: str) -> None:
+    """No scope can keep an edit of the box term. But in a release newer than ours, it may not be an edit at all."""
+    if replaced:
+        raise edited_box_loss_error("; ".join(replaced))
+    if parse_version(ultralytics.__version__) <= max(map(parse_version, KNOWN_RELEASES)):
+        raise edited_box_loss_error(f"The source of {' and '.join(names)} in {PACKAGE} has been edited")
+    if scope == "auto":
+        raise UnsupportedError(
+            f"smoothciou_kernels replaces {' and '.join(names)}, and cannot tell whether you have edited that code in "
+            f"{PACKAGE}. If not, set scope='box' or 'criterion'. If so, undo it and pass your loss as kind=my_function."
+        )

@@ -1,4 +1,4 @@
-"""The contrast of the images that a sample is made from. Mosaic, padding and jitter would change the sample's own."""
+"""Measures contrast on the images that a sample is made from, before mosaic, padding and jitter change it."""
 
 import statistics
 from typing import Any
@@ -11,7 +11,7 @@ KEY = "contrast"
 
 
 class _Sources:
-    """Sees each image that the data set loads. It is no closure, since a loader's workers may get it by pickle."""
+    """Sees each image that the data set loads. It is a class so that it can be pickled for the loader's workers."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -35,7 +35,7 @@ class _Sources:
 
 
 def with_contrast(dataset: Any) -> Any:
-    """Makes a loader's batches from this Ultralytics data set hold each sample's contrast, under KEY."""
+    """Adds each sample's contrast, under KEY, to the batches of this Ultralytics data set."""
     if hasattr(type(dataset), "get_image_and_label"):
         sources = _Sources(dataset)
         dataset.get_image_and_label, dataset.__getitems__ = sources.load, sources.samples

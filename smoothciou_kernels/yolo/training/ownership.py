@@ -1,4 +1,4 @@
-"""Finds the files in a folder that a resume would change, and that it cannot show to be its own run's.
+"""Finds the files in a folder that a resume would overwrite, and that may belong to another run.
 
 Each checkpoint holds a copy of its run's results.csv. A row has the epoch's time and losses, so two runs never share
 one. A file that does not name its run, such as a plot, belongs to the run of the results.csv or args.yaml beside it.
@@ -27,7 +27,7 @@ Rows = set[tuple[str, ...]]
 
 
 def _rows(table: Iterable[Iterable[Any]]) -> Rows:
-    """With the six digits that Ultralytics logs. A row that is not all numbers is left out."""
+    """Rounds to the six digits that Ultralytics logs. A row that is not all numbers is left out."""
     rows = set()
     for row in table:
         with suppress(TypeError, ValueError):

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from ..._files import replacing, split_version, version_and_content, write_versioned
+from ...core.box_term import BoxTerm
 from ...nms import Decay
-from ..options import MACHINERY, LossSettings
+from ..options import EXECUTION_OPTIONS, LossSettings
 
 KEY = "smoothciou"
 _DECAY_KEY = "smoothciou_soft_nms"
@@ -21,7 +22,7 @@ FILE_NAME = "smoothciou.json"
 FILE_VERSION = 2
 _SMOOTH_SETTINGS = ("lambda_dist", "eps_shape", "diagonal")
 _VERSION_1_NAMES = ("kind", *_SMOOTH_SETTINGS, "backend", "scope")
-# More than lies between two small files when a folder is copied, and less than any run takes.
+# Longer than it takes to copy two small files, and shorter than any run.
 _COPYING_SECONDS = 0.1
 
 
@@ -29,15 +30,18 @@ _COPYING_SECONDS = 0.1
 class Record:
     """Plain data, so that it loads without this package and without the user's own kind."""
 
-    loss: dict[str, Any]  # LossSettings' options
+    loss: dict[str, Any] = field(default_factory=dict)  # LossSettings' options
     identity: list[str] = field(default_factory=list)  # of the user's own functions
     fingerprint: list[float] = field(default_factory=list)  # what version 1 has instead
     state: dict[str, Any] | None = None  # the criterion's
     edits: list[str] = field(default_factory=list)  # what callbacks have changed in the criterion, in any epoch
     resumed: bool = False
     resumed_at: list[int] = field(default_factory=list)  # the epochs done at each resume that is on record
-    unrecorded_epochs: int = 0  # trained before the loss was named on a resume, with whichever loss
+    unrecorded_epochs: int = 0  # trained with an unknown loss, before a resume named one
     given: dict[str, str] | None = None  # the first training arguments, some of which Ultralytics rewrites
+
+    def of(self, settings: LossSettings) -> "Record":
+        return replace(self, loss=settings.options(named=True), identity=settings.identity(), fingerprint=[])
 
     def settings(self) -> LossSettings:
         return LossSettings(**self.loss)
@@ -45,7 +49,7 @@ class Record:
     def conflicts(self, settings: LossSettings) -> list[str]:
         """How `settings` differs from this loss."""
         wanted = settings.options(named=True)
-        different = [name for name in wanted if name not in MACHINERY and wanted[name] != self.loss.get(name)]
+        different = [name for name in wanted if name not in EXECUTION_OPTIONS and wanted[name] != self.loss.get(name)]
         different += [name for name in self.loss if name not in wanted]
         return [
             f"{name}={_shown(wanted.get(name))} (the run has {_shown(self.loss.get(name))})"
@@ -55,7 +59,7 @@ class Record:
     def has_functions_of(self, settings: LossSettings) -> bool:
         if not self.fingerprint:
             return settings.has_identity(self.identity)
-        found = settings.fingerprint()
+        found = [value for term in settings.own_terms() for value in _fingerprint(term)]
         return len(found) == len(self.fingerprint) and np.allclose(found, self.fingerprint, 1e-6, 0, equal_nan=True)
 
     def matches(self, settings: LossSettings) -> bool:
@@ -70,9 +74,22 @@ class Record:
         return {KEY: {"format_version": RECORD_VERSION, **asdict(self)}}
 
     def write_beside(self, run: Path) -> None:
-        """For people and their scripts. It is never read back: another trainer may use the folder next."""
+        """Writes a copy for people and their scripts. We never read it, since another trainer may reuse the folder."""
         notes = {name: value for name in ("edits", "unrecorded_epochs") if (value := getattr(self, name))}
         write_versioned(run / FILE_NAME, FILE_VERSION, self.loss | notes)
+
+
+def _fingerprint(term: BoxTerm) -> list[float]:
+    """What a user's function gives on some fixed boxes. Records of version 1 have this in place of an identity."""
+    with torch.inference_mode(False), torch.enable_grad():
+        # Near and far pairs of many shapes, from a sequence that no release of torch can change.
+        spread = (torch.arange(1, 129, dtype=torch.float64, device="cpu").square() * 0.618034 % 1).view(2, 16, 4)
+        target = 4 + 60 * spread[0]
+        error = torch.logspace(-2, 0.5, 16, dtype=torch.float64, device="cpu")[:, None] * (2 * spread[1] - 1)
+        pred = (target * error.exp()).requires_grad_()
+        losses = term(pred, target, "cxcywh", "none", "reference")
+        (gradient,) = torch.autograd.grad(losses.sum(), pred)
+    return torch.cat((losses.detach().view(4, 4).sum(1), gradient.abs().sum(0))).tolist()
 
 
 def _shown(value: object) -> str:
@@ -80,7 +97,7 @@ def _shown(value: object) -> str:
 
 
 def decay_entry(decay: Decay) -> dict[str, Any]:
-    """Says that Soft-NMS chose the run's best epoch."""
+    """The checkpoint's entry that says that the run was validated with Soft-NMS."""
     return {_DECAY_KEY: {"format_version": _DECAY_VERSION, **decay._asdict()}}
 
 
@@ -126,7 +143,7 @@ def read_record(path: Path, checkpoint: dict[str, Any] | None = None) -> Record 
     if path.resolve().parent.name != "weights" or not file.exists():
         return None
     version, stored = version_and_content(file, 1, FILE_VERSION)
-    # Whatever writes version 2 also puts the record into its checkpoints, so this one is another trainer's.
+    # Releases that write version 2 also put the record into each checkpoint, so this one is another trainer's.
     if version != 1 or _trained_over(file, path):
         return None
     return Record(_from_version_1(stored, file).options(), resumed=bool(checkpoint["train_args"].get("resume")))
@@ -143,7 +160,7 @@ def _trained_over(file: Path, checkpoint: Path) -> bool:
 def _from_version_1(stored: dict[str, Any], file: Path) -> LossSettings:
     if set(stored) != set(_VERSION_1_NAMES):
         raise ValueError(f"{file} must hold exactly {', '.join(_VERSION_1_NAMES)}, not {', '.join(stored)}")
-    # It held Smooth CIoU's settings beside every kind, and the others paid them no heed.
+    # Version 1 stored Smooth CIoU's settings for every kind, although the other kinds ignored them.
     unused = () if stored["kind"] == "smooth_ciou" else _SMOOTH_SETTINGS
     try:
         return LossSettings(**{name: value for name, value in stored.items() if name not in unused})
