@@ -68,6 +68,10 @@ def time_steps(model: Any, options: dict[str, Any], arguments: dict[str, Any], s
 class _TimingTrainer(SafeTrainer):
     """Both criteria train the same network from the same loader, so that nothing else differs between them."""
 
+    epochs: int
+    _batch_size: int
+    _script: Iterator[None]
+
     def train(self) -> Any:
         if self.world_size > 1:
             raise ValueError("bench times one GPU: give device= one of them, and batch= its share of the batch")

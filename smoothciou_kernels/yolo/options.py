@@ -28,11 +28,11 @@ def _recordable_term(kind: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
     if taken := [name for name in kind.defaults if name in COMMON or name.startswith(OTHERWISE)]:
         raise ValueError(f"{kind.name} has a setting named {taken[0]}, and patch has an option of that name: rename it")
     for name, value in given.items():
-        is_plain = all(
-            isinstance(end, str | Real | None)
-            for end in (value if isinstance(value, tuple | list) and name in kind.numbers else [value])
-        )
-        if name in kind.defaults and not (is_plain or kind.choices.get(name)):
+        if name in kind.numbers:
+            ends = value if isinstance(value, tuple | list) else [value]
+            if not all(isinstance(end, Real | None) and not isinstance(end, bool) for end in ends):
+                raise ValueError(f"{name} must be a number or a pair (first, last), not {value!r}")
+        elif name in kind.defaults and not (isinstance(value, str | Real | None) or kind.choices.get(name)):
             raise ValueError(f"{name} must be a number, text or a bool, so that the run can record it, not {value}")
     try:
         term = BoxTerm.checked(kind, given, schedules=True)

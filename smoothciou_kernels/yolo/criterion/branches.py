@@ -32,6 +32,9 @@ _MISMATCH_ERRORS = (AttributeError, TypeError, KeyError, IndexError, ValueError,
 class Branch:
     """Called like `stock`, a v8DetectionLoss. It checks `stock` again at every call, so that no edit is missed."""
 
+    small_box_rule: str | None  # the one with which the fused criterion agrees with `stock`, once that is known
+    mismatch: str | None  # why there is none
+
     @torch.inference_mode(False)
     def __init__(self, stock: Any, live: LiveLoss) -> None:
         box_loss = getattr(stock, "bbox_loss", stock)
@@ -120,8 +123,7 @@ class Branch:
         """Starts the checks again, because this is the first call or one of Ultralytics' functions was replaced."""
         self.replaced_code = source.replaced_code(self.stock)
         self.unpublished_files = source.unpublished_files(self._unedited())
-        self.small_box_rule: str | None = None
-        self.mismatch: str | None = None
+        self.small_box_rule = self.mismatch = None
         self.compared_dtypes.clear()
         if names := source.unpublished_box_code(self.stock_box_loss):
             source.refuse_edited_box_code(names, self.replaced_code, self.live.settings.scope)
