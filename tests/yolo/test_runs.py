@@ -21,6 +21,7 @@ from smoothciou_kernels.yolo import patch
 from smoothciou_kernels.yolo.errors import UnsupportedError
 from smoothciou_kernels.yolo.options import LossSettings
 from smoothciou_kernels.yolo.patching import keep_stock
+from smoothciou_kernels.yolo.training import checkpoints
 from smoothciou_kernels.yolo.training.record import load_checkpoint, read_record
 
 pytestmark = pytest.mark.slow
@@ -281,6 +282,31 @@ def test_a_closure_must_be_given_again_and_unedited(arguments, tmp_path):
         patch(YOLO(last), kind=closure(0.51)).train(resume=True)
     patch(YOLO(last), kind=closure(0.5)).train(resume=True)
     assert logged(tmp_path / "run", "epoch") == [1, 2]
+
+
+def test_every_resume_is_recorded_and_so_are_edits_that_were_undone(arguments):
+    model = patch(YOLO(TINY), kind="ciou")
+    model.add_callback(
+        "on_train_epoch_start",
+        lambda trainer: setattr(trainer.model.criterion, "kind", "ciou" if trainer.epoch else "giou"),
+    )
+    last = interrupt(model, **arguments | {"epochs": 3})
+    interrupt(model, at_epoch=2, resume=True)
+    model.train(resume=True)
+    record = read_record(last)
+    assert record.resumed_at == [1, 2] and record.edits == ["kind='giou'"] and record.state["assigned"] is None
+
+
+def test_last_is_saved_after_the_other_checkpoints_of_its_epoch(arguments, monkeypatch):
+    saved, save = [], checkpoints.save_checkpoint
+    monkeypatch.setattr(checkpoints, "save_checkpoint", lambda *given: saved.append(given[1].name) or save(*given))
+    interrupt(patch(YOLO(TINY)), **arguments, save_period=1)
+    assert len(saved) == 3 and saved[-1] == "last.pt"
+
+
+def test_a_model_of_another_task_cannot_resume_the_run(last):
+    with pytest.raises(ValueError, match=r"detect run.*pose model"):
+        patch(YOLO("yolo11n-pose.yaml")).train(resume=str(last))
 
 
 def test_a_callback_s_edits_are_recorded_and_not_lost_on_a_resume(arguments, tmp_path):

@@ -48,6 +48,14 @@ def test_a_better_box_of_another_class_takes_no_place(detect):
         torch.testing.assert_close(detect(use_soft_nms(YOLO(TINY)), output, classes=[0], max_det=1), without_nms[1:])
 
 
+@pytest.mark.parametrize(("agnostic", "score"), [(False, 0.8), (True, 0.4)])
+def test_a_box_lowers_another_class_only_with_agnostic_nms(agnostic, score, detect):
+    output = NESTED.clone()
+    output[4:, 1] = output[4:, 1].flip(0)
+    found = detect(use_soft_nms(YOLO(TINY), method="linear"), output, agnostic_nms=agnostic)
+    assert found[1, 4:].tolist() == pytest.approx([score, 1])
+
+
 @pytest.mark.parametrize("row", [0, 3, 4])
 def test_a_nan_takes_no_place(row, detect):
     output = NESTED.clone()
