@@ -97,8 +97,10 @@ class _TimingTrainer(SafeTrainer):
 
     def _now(self) -> float:
         # The trainer reads each step's losses for its progress bar, so this adds no wait of its own.
-        if self.device.type != "cpu":
-            getattr(torch, self.device.type).synchronize(*[self.device] * (self.device.type != "mps"))
+        if self.device.type == "mps":
+            torch.mps.synchronize()
+        else:
+            getattr(torch, self.device.type).synchronize(self.device)
         return time.perf_counter()
 
     def _start(self) -> None:
