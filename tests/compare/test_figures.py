@@ -13,7 +13,7 @@ pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")
 from smoothciou_kernels import kinds
 from smoothciou_kernels.compare.report import figures
-from smoothciou_kernels.compare.report.tables import as_text, write_csv
+from smoothciou_kernels.compare.report.spreadsheet import as_text, write_csv
 from smoothciou_kernels.compare.scoring import verdicts
 from smoothciou_kernels.compare.scoring.detections import matched, prediction_options
 from smoothciou_kernels.compare.scoring.metrics import METRICS, Scorer
@@ -162,9 +162,17 @@ def test_each_row_of_the_spreadsheet_has_its_own_seeds_figures():
     run = dict.fromkeys(("resumed", "epochs", "batch", "seconds", "cpu_seconds", "peak_bytes"), 0)
     whole = {"by": "all", "objects": 3, "losses": {"a": figures}}
     write_csv(
-        {"seeds": 2, "slices": [whole], "soft_nms": {"a": figures}, "arms": {"a": {"runs": [run] * 2}}}, Path("a")
+        {
+            "seeds": 2,
+            "slices": [whole],
+            "soft_nms": {"a": figures},
+            "results": {"a": {"recall": {"by_seed": [3, 4]}}},
+            "arms": {"a": {"runs": [run] * 2}},
+        },
+        Path("a"),
     )
-    rows = csv.DictReader(Path("a").read_text(encoding="utf-8-sig").splitlines())
+    rows = list(csv.DictReader(Path("a").read_text(encoding="utf-8-sig").splitlines()))
+    assert [(row["recall"], row["recall at best F1"]) for row in rows] == [("10", "3"), ("20", "4")]
     assert [(row["AP"], row["Soft-NMS AP"], row["detections"]) for row in rows] == [
         ("10", "10", "1"),
         ("20", "20", "2"),

@@ -335,6 +335,21 @@ def test_weights_that_must_be_fetched_and_the_class_names_that_they_go_by(interr
 
 
 @pytest.mark.slow
+def test_a_study_of_the_second_release_gets_the_table_of_results_without_training(words, no_plots, log):
+    file, checkpoint = Path("study/ciou/seed0/scores.json"), Path("study/ciou/seed0/weights/last.pt")
+    stored, written = json.loads(file.read_text()), checkpoint.stat().st_mtime_ns
+    file.write_text(json.dumps({key: value for key, value in stored.items() if key != "results"}))
+    main(words[:-1])
+    assert json.loads(file.read_text()) == stored and checkpoint.stat().st_mtime_ns == written
+    YOLO(checkpoint).val(plots=False, project=Path.cwd())
+    parameters = re.findall(r"\(fused\): \d+ layers, ([\d,]+) parameters", log.text)[-1]
+    results = report_of()[0]["results"]["ciou"]
+    assert f"{results['parameters']['mean']:,.0f}" == parameters
+    assert results["GFLOPs"]["mean"] == pytest.approx(YOLO(checkpoint).fuse().info()[3])
+    assert "{ciou} & " in Path("study/report.tex").read_text()
+
+
+@pytest.mark.slow
 def test_unequal_training_is_shown(words, no_plots):
     edit_checkpoint("study/ciou/seed0", lambda saved: saved["train_args"].update(batch=2))  # as when memory runs out
     file = Path("study/ciou/seed0/run.json")
@@ -371,7 +386,7 @@ def test_a_users_own_layer_and_kind_from_python(interrupted, monkeypatch, no_plo
             "wiou_v3,alpha=1.9to1.7",
         ]
         assert torch.load("study/wise/seed0/weights/last.pt", weights_only=False)["train_args"]["box"] == 10
-        assert "| wise | wiou_v3,alpha=1.9to1.7 | box=10 |" in report_of()[1]
+        assert re.search(r"\| wise \| wiou_v3, alpha=1.9 to 1.7, delta=3.*, box=10 \|", report_of()[1])
         assert "\n'=mine,0,all," in Path("study/report.csv").read_text(encoding="utf-8")
         sent = pickle.dumps(Layers.of([sys.modules["own_parts"]]))  # as to the ranks of several GPUs
         del tasks.Doubled

@@ -16,7 +16,7 @@ from ..scoring.detections import Detections
 from ..scoring.statistics import HIGHER, LOWER
 from ..study.data import Split
 from .figures import COORDINATES
-from .text import counted
+from .tables import counted
 
 _CLASS_COLOURS = colormaps["Set1"]([0, 2, 4, 5, 7, 3, 6, 1])
 _MOST_SCORES = 40

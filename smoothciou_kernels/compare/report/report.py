@@ -17,8 +17,9 @@ from ..study.recipe import WEIGHTS
 from ..study.runs import Run
 from ..study.study import Study
 from .figures import hard_images, histograms, loss_curves
+from .latex import latex
 from .plots import write_plots
-from .tables import write_csv
+from .spreadsheet import write_csv
 from .text import markdown
 
 FORMAT_VERSION = 2
@@ -45,7 +46,9 @@ def _training(study: Study, runs: list[Run]) -> tuple[dict[str, Any], list[dict[
         facts.append(conditions(saved, record))
         curves.append(loss_curves(saved["train_results"]))
     costs = {name: spread([fact[name] for fact in facts]) for name in ("seconds", "cpu_seconds", "peak_bytes")}
-    return {"loss": runs[0].recipe["loss"], "training": _shown(runs[0].arm.training), "runs": facts, **costs}, curves
+    arm = runs[0].arm
+    described = {"loss": runs[0].recipe["loss"], "training": _shown(arm.training), "settings": arm.settings}
+    return {**described, "runs": facts, **costs}, curves
 
 
 def _shown(arguments: dict[str, Any]) -> dict[str, str]:
@@ -68,6 +71,10 @@ def _unequal_arms(study: Study, arms: dict[str, Any]) -> list[str]:
     ignored = {"epochs": None} if any(run.argument("patience") for run in study.runs) else {}  # early stopping
     deviations = {name: [run["deviations"] | ignored for run in arm["runs"]] for name, arm in arms.items()}
     return [name for name in arms if deviations[name] != deviations[study.arms[0].name]]
+
+
+def _results(seeds: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: spread([seed["results"][name] for seed in seeds]) for name in seeds[0]["results"]}
 
 
 def _mean_precision(seeds: list[dict[str, Any]]) -> dict[str, list[float]]:
@@ -101,6 +108,7 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
         "images": len(split.samples),
         "baseline": study.arms[0].name,
         "arms": arms,
+        "results": {name: _results(scores[name]) for name in runs},
         "slices": slices,
         "soft_nms": {name: _over_seeds([seed["soft_nms"] for seed in scores[name]], overall[name]) for name in runs},
         "precision": {name: _mean_precision(overall[name]) for name in runs},
@@ -114,5 +122,6 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
         write_versioned(folder / "report.json", FORMAT_VERSION, report)
         write_csv(report, folder / "report.csv")
         write_plots(report, split, hard, first_seed, folder)
+        (folder / "report.tex").write_text(latex(report), encoding="utf-8")
         (folder / "report.md").write_text(markdown(report), encoding="utf-8")
     return {"format_version": FORMAT_VERSION, **report}

@@ -15,6 +15,7 @@ from ..study.digests import digest, file_digest
 from ..study.runs import Run
 from .detections import Detections, detect, prediction_options
 from .metrics import Scorer
+from .overview import at_best_f1, model_size
 
 FORMAT_VERSION = 1
 
@@ -29,7 +30,7 @@ class Evaluator:
             self.basis.append(digests["arrays"])
 
     def __call__(self, run: Run) -> dict[str, Any]:
-        """Returns the metrics of the "slices", the overall ones with "soft_nms", and the "confident" detections."""
+        """Returns the run's "results", the metrics of the "slices" and with "soft_nms", and "confident" detections."""
         options = prediction_options(run.arguments, self.split.samples)
         labels = {name: run.arguments.get(name) for name in ("classes", "single_cls")}
         key = digest([self.basis, file_digest(run.checkpoint), options, labels])
@@ -37,7 +38,7 @@ class Evaluator:
         with FileLock(path.with_suffix(".lock")):
             with suppress(FileNotFoundError, ValueError):
                 stored = read_versioned(path, FORMAT_VERSION)
-            if stored.get("key") != key:
+            if stored.get("key") != key or "results" not in stored:  # release 0.2 did not compute those
                 LOGGER.info(f"smoothciou: scoring {run.arm.name}, seed {run.seed}")
                 stored = {"key": key, **self._scores(run, options)}
                 write_versioned(path, FORMAT_VERSION, stored)
@@ -46,8 +47,11 @@ class Evaluator:
 
     def _scores(self, run: Run, options: dict[str, Any]) -> dict[str, Any]:
         found, softened = (detect(run, self.split, options, soft) for soft in (False, True))
+        slices = self.scorer.score(found)
+        ap = {name: slices[0][name] for name in ("AP50", "AP75", "AP")}
         return {
-            "slices": self.scorer.score(found),
+            "results": at_best_f1(self.split.samples, found) | ap | model_size(run),
+            "slices": slices,
             "soft_nms": self.scorer.score(softened, overall_only=True)[0],
             "confident": [np.round(column[found.confident], 4).tolist() for column in found],
         }

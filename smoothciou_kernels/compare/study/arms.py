@@ -32,12 +32,26 @@ class Arm:
     def folder_name(self) -> str:
         return re.sub(r"[^\w,=+. -]|^[. ]|[. ]$", "_", self.name)
 
+    @property
+    def settings(self) -> str:
+        """For the report: the kind with all its settings, any other option that is not a default, and `training`."""
+        parts = [STOCK]
+        if self.loss:
+            shown, options = {*self.loss.term.settings, *self.loss.differences()}, self.loss.options(named=True)
+            parts = [self.loss.name, *(_name_part(name, options[name], " to ") for name in options if name in shown)]
+        return ", ".join([*parts, *_training_parts(self.loss, self.training)])
+
 
 def _name_part(name: str, value: Any, separator: str) -> str:
     if name in ("model", *WEIGHTS):
         value = Path(str(value)).name
     items = value if isinstance(value, tuple | list) else (value,)
     return f"{name}={separator.join(str(item).removesuffix('.0') for item in items)}"
+
+
+def _training_parts(loss: LossSettings | None, training: dict[str, Any]) -> list[str]:
+    taken = loss.options() if loss else ()
+    return [_name_part(f"yolo_{key}" if key in taken else key, training[key], "+") for key in sorted(training)]
 
 
 def loss_name(loss: LossSettings | None) -> str:
@@ -84,9 +98,7 @@ def _arm(description: Description, name: str | None, shared: dict[str, Any], mod
         raise ValueError(f"stock is Ultralytics' own loss, and has no setting {', '.join(options)}")
     check_training(training)
     loss = None if stock else LossSettings(**shared | options)
-    taken = loss.options() if loss else ()
-    parts = (_name_part(f"yolo_{key}" if key in taken else key, training[key], "+") for key in sorted(training))
-    return Arm(name or ",".join([loss_name(loss), *parts]), loss, training)
+    return Arm(name or ",".join([loss_name(loss), *_training_parts(loss, training)]), loss, training)
 
 
 def make_arms(

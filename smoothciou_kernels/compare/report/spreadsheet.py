@@ -1,0 +1,44 @@
+"""Writes report.csv, which has a row for each arm, seed and slice."""
+
+import csv
+import re
+from pathlib import Path
+from typing import Any
+
+from ..scoring.metrics import METRICS
+
+_OF_THE_RUN = ("resumed", "epochs", "batch", "seconds", "cpu_seconds", "peak_bytes")
+_COCO_RESULTS = ("AP", "AP50", "AP75")  # these already have columns
+_TITLES = {"precision": "precision at best F1", "recall": "recall at best F1"}
+# What a spreadsheet may take for a formula, a number, a truth value or a date.
+_NOT_TEXT = re.compile(r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.I)
+
+
+def as_text(name: str) -> str:
+    return f"'{name}" if _NOT_TEXT.match(name) else name
+
+
+def _row(report: dict[str, Any], arm: str, seed: int, part: dict[str, Any]) -> dict[str, Any]:
+    overall, figures = part["by"] == "all", part["losses"][arm]
+    soft = {metric: report["soft_nms"][arm][metric]["by_seed"][seed] if overall else None for metric in METRICS}
+    results = {name: figure for name, figure in report["results"][arm].items() if name not in _COCO_RESULTS}
+    return {
+        "arm": as_text(arm),
+        "seed": seed,
+        "slice": "all" if overall else f"{part['by']} {part['name']}",  # "class 007" stays text, as "007" would not
+        "objects": part["objects"],
+        "detections": figures["detections"][seed],
+        **{metric: figures[metric]["by_seed"][seed] for metric in METRICS},
+        **{f"Soft-NMS {metric}": value for metric, value in soft.items()},
+        **{name: report["arms"][arm]["runs"][seed][name] for name in _OF_THE_RUN},
+        **{_TITLES.get(name, name): results[name]["by_seed"][seed] if overall else None for name in results},
+    }
+
+
+def write_csv(report: dict[str, Any], path: Path) -> None:
+    seeds, slices = range(report["seeds"]), report["slices"]
+    rows = [_row(report, arm, seed, part) for arm in report["arms"] for seed in seeds for part in slices]
+    with path.open("w", newline="", encoding="utf-8-sig") as file:  # Excel needs the BOM to read UTF-8
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
