@@ -109,5 +109,5 @@ def test_chinese_names_are_drawn_with_ultralytics_font(names, arm, tmp_path, mon
     found = detections.matched(split.samples, [np.array([[5, 5, 30, 30, 0.9, 0]])])
     with warnings.catch_warnings(), rc_context(plots.text_settings([arm, *names])):
         warnings.filterwarnings("error", "Glyph .* missing")
-        plots.save(plots.images_with_boxes(split, [0], {arm: found}), Path("images.png"))
+        plots.save(plots.images_with_boxes(split, [0], {arm: found}), Path("images"))
     assert Path("images.png").read_bytes().startswith(b"\x89PNG")

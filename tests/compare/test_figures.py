@@ -12,7 +12,7 @@ from PIL import Image
 pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")
 from smoothciou_kernels import kinds
-from smoothciou_kernels.compare.report import figures
+from smoothciou_kernels.compare.report import figures, plots
 from smoothciou_kernels.compare.report.spreadsheet import as_text, write_csv
 from smoothciou_kernels.compare.scoring import verdicts
 from smoothciou_kernels.compare.scoring.detections import matched, prediction_options
@@ -86,6 +86,16 @@ def test_every_kind_has_its_gradients_shown(kind):
     shown = figures.histograms(run, [found], samples, [0.1, 0.1])
     assert shown["shape error"]["median_size"] == pytest.approx(-np.log(37 / 21 / 2))
     assert sum(shown["gradient y"]["counts"]) == 2 and 0 < shown["gradient y"]["median_size"] < 10
+
+
+def test_ap_by_epoch_is_the_mean_of_the_seeds_and_has_no_line_without_validation():
+    def logged(*values, validated=True):
+        return figures.logged_curves({"epoch": [1, 2, 3][: len(values)], "metrics/mAP50(B)": values}, validated)
+
+    curves = {"a": [logged(0, 0.2, 0.3), logged(0, 0.4)], "b": [logged(0, 0, 0.5, validated=False)] * 2}
+    arms = {"a": {"validated": True}, "b": {"validated": False}}
+    figure = plots.ap_by_epoch({"seeds": 2, "baseline": "a", "arms": arms, "curves": curves})
+    assert [line.get_xydata().tolist() for line in figure.axes[0].lines] == [[[1, 0], [2, 30]], [[3, 50]]]
 
 
 def test_intervals_pair_runs_by_seed():

@@ -165,6 +165,9 @@ def test_a_study_goes_on_after_a_kill_and_reports(words, log, capsys):
     assert "| 007 | 8 |" in text and r"a\|b \<i\> \$\\x\$ \*c\*" in text and "<br>" not in text
     for plot in ("differences", "precision_recall", "loss_curves", "shape_error", "gradients", "hard_images"):
         assert f"({plot}.png)" in text and Path(f"study/{plot}.png").read_bytes().startswith(b"\x89PNG")
+        assert Path(f"study/{plot}.pdf").read_bytes().startswith(b"%PDF")
+    assert list(report["curves"]["ciou"][0]["metrics/mAP50(B)"]) == ["2"]
+    assert "val=False, only" in text and "ap_by_epoch.png" not in text
     with Path("study/report.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert len({(row["arm"], row["seed"], row["slice"]) for row in rows}) == len(rows) == 6 * len(report["slices"])

@@ -13,20 +13,26 @@ from ..study.data import Sample
 from ..study.recipe import DEFAULTS
 from ..study.runs import Run
 
+AP_PREFIX = "metrics/mAP"
 COORDINATES = ("x", "y", "w", "h")
 SHAPE_EDGES = np.linspace(-0.8, 0.8, 41)
 GRADIENT_EDGES = np.logspace(-3, 1, 41)
 HARD_IMAGES = 4
 
 
-def loss_curves(log: dict[str, list[Any]]) -> dict[str, dict[str, float]]:
-    """Each loss term in a checkpoint's log, by epoch. A 0 is left out: it marks a skipped validation."""
-    curves: dict[str, dict[str, float]] = {}
+def logged_curves(log: dict[str, list[Any]], validated: bool) -> dict[str, dict[str, float]]:
+    """Each loss term and each AP (in percent) by epoch. `log` is the copy of results.csv in a checkpoint.
+
+    With val=False only the last epoch is validated. The log has zeros or old values for the others.
+    """
+    found: dict[str, dict[str, float]] = {}
     for name, values in log.items():
         for epoch, value in zip(log["epoch"], values, strict=True):
             if name.endswith("_loss") and value and 0 < float(value) < np.inf:
-                curves.setdefault(name, {})[str(epoch)] = float(value)
-    return curves
+                found.setdefault(name, {})[str(epoch)] = float(value)
+            elif name.startswith(AP_PREFIX) and value is not None and (validated or epoch == log["epoch"][-1]):
+                found.setdefault(name, {})[str(epoch)] = 100 * float(value)
+    return found
 
 
 def _hits(found: Detections, scales: np.ndarray) -> tuple[torch.Tensor, ...]:

@@ -15,11 +15,12 @@ from ultralytics.utils.checks import check_font
 from ..scoring.detections import Detections
 from ..scoring.statistics import HIGHER, LOWER
 from ..study.data import Split
-from .figures import COORDINATES
+from .figures import AP_PREFIX, COORDINATES
 from .tables import counted
 
 _CLASS_COLOURS = colormaps["Set1"]([0, 2, 4, 5, 7, 3, 6, 1])
 _MOST_SCORES = 40
+_LOGGED_OUTPUTS = {"(B)": "boxes", "(M)": "masks", "(P)": "keypoints"}
 
 
 def text_settings(texts: Iterable[str]) -> Any:
@@ -30,7 +31,8 @@ def text_settings(texts: Iterable[str]) -> Any:
         if file := check_font("Arial.Unicode.ttf"):
             font_manager.fontManager.addfont(file)
             families.append(font_manager.get_font(file).family_name)
-    return {"text.parse_math": False, "axes.formatter.use_mathtext": False, "font.family": families}
+    # Publishers refuse PDFs with Type 3 fonts, which are matplotlib's default.
+    return {"pdf.fonttype": 42, "text.parse_math": False, "axes.formatter.use_mathtext": False, "font.family": families}
 
 
 def _grid(rows: int, columns: int, width: float = 3.6, height: float = 3.2, **shared: Any) -> tuple[Figure, Any]:
@@ -39,12 +41,13 @@ def _grid(rows: int, columns: int, width: float = 3.6, height: float = 3.2, **sh
 
 
 def save(figure: Figure, path: Path) -> None:
-    """Adds one legend for all panels, and saves the figure."""
+    """Adds one legend for all panels, and saves the figure as PNG and as PDF. `path` has no suffix."""
     pairs = (pair for axes in figure.axes for pair in zip(*axes.get_legend_handles_labels(), strict=True))
     if legend := {label: handle for handle, label in pairs}:
         columns = max(1, min(len(legend), int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, legend))))))
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns, fontsize=9, frameon=False)
-    figure.savefig(path, dpi=100)
+    figure.savefig(f"{path}.png", dpi=100)
+    figure.savefig(f"{path}.pdf", dpi=200)
 
 
 def _style(arm: int, name: str) -> dict[str, Any]:
@@ -87,10 +90,31 @@ def _precision(report: dict[str, Any]) -> Figure:
     return figure
 
 
+def ap_by_epoch(report: dict[str, Any]) -> Figure:
+    """A panel for each AP in Ultralytics' log. Each arm is the mean of its seeds, in a band from worst to best."""
+    metrics = [name for name in report["curves"][report["baseline"]][0] if name.startswith(AP_PREFIX)]
+    figure, panels = _grid(max(len(metrics) // 2, 1), 2, width=4.8, height=3.6)
+    for axes, metric in zip(panels.flat, metrics, strict=False):
+        for arm, (name, runs) in enumerate(report["curves"].items()):
+            curves = [run.get(metric, {}) for run in runs]
+            epochs = [int(epoch) for epoch in curves[0] if all(epoch in curve for curve in curves)]
+            values = np.array([[curve[str(epoch)] for epoch in epochs] for curve in curves])
+            style = _style(arm, name if report["arms"][name]["validated"] else f"{name} (last epoch only)")
+            axes.plot(epochs, values.mean(0), marker="o" if len(epochs) == 1 else None, **style)
+            axes.fill_between(epochs, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0)
+        title = "AP" if "50-95" in metric else "AP50"
+        axes.set(xlabel="epoch", ylabel=f"{title} of the {_LOGGED_OUTPUTS[metric[-3:]]}, %")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+    figure.suptitle(f"Validation during training: mean and range of {counted(report['seeds'], 'seed')}")
+    return figure
+
+
 def _loss_curves(report: dict[str, Any]) -> Figure:
     """A panel for each loss term. Each run is one line, in its arm's colour."""
     every = (pair for runs in report["curves"].values() for run in runs for pair in run.items())
-    terms = list(dict.fromkeys(term for term, curve in every if len(curve) > 1 or term.startswith("train")))
+    shown = (term for term, curve in every if len(curve) > 1 or term.startswith("train"))
+    terms = [term for term in dict.fromkeys(shown) if not term.startswith(AP_PREFIX)]
     figure, panels = _grid(max(-(-len(terms) // 3), 1), 3)
     for axes, term in zip(panels.flat, terms, strict=False):
         for arm, (name, runs) in enumerate(report["curves"].items()):
@@ -159,9 +183,10 @@ def write_plots(report: dict[str, Any], split: Split, hard: list[int], models: d
     """Writes every plot. The `hard` images are drawn with the detections of one model for each arm."""
     gradients = {f"gradient {name}": f"|dL/d{name}| times the object's size" for name in COORDINATES}
     with rc_context(text_settings([*models, *split.names.values(), *report["hard_images"]])):
-        save(_differences(report), folder / "differences.png")
-        save(_precision(report), folder / "precision_recall.png")
-        save(_loss_curves(report), folder / "loss_curves.png")
-        save(_histograms(report, {"shape error": "error in ln(w/h)"}), folder / "shape_error.png")
-        save(_histograms(report, gradients), folder / "gradients.png")
-        save(images_with_boxes(split, hard, models), folder / "hard_images.png")
+        save(_differences(report), folder / "differences")
+        save(ap_by_epoch(report), folder / "ap_by_epoch")
+        save(_precision(report), folder / "precision_recall")
+        save(_loss_curves(report), folder / "loss_curves")
+        save(_histograms(report, {"shape error": "error in ln(w/h)"}), folder / "shape_error")
+        save(_histograms(report, gradients), folder / "gradients")
+        save(images_with_boxes(split, hard, models), folder / "hard_images")

@@ -16,7 +16,7 @@ from ..study.provenance import verified_record
 from ..study.recipe import WEIGHTS
 from ..study.runs import Run
 from ..study.study import Study
-from .figures import hard_images, histograms, loss_curves
+from .figures import hard_images, histograms, logged_curves
 from .latex import latex
 from .plots import write_plots
 from .spreadsheet import write_csv
@@ -35,7 +35,7 @@ def _over_seeds(seeds: list[dict[str, Any]], baseline: list[dict[str, Any]] | No
 
 
 def _training(study: Study, runs: list[Run]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Returns how an arm was trained, and the loss curves of each of its runs."""
+    """Returns how an arm was trained, and the logged curves of each of its runs."""
     facts, curves = [], []
     for run in runs:
         with FileLock(run.lock):
@@ -44,11 +44,11 @@ def _training(study: Study, runs: list[Run]) -> tuple[dict[str, Any], list[dict[
         if "weights" not in record:
             raise ValueError(f"{run.folder} no longer holds a finished run. Run the same command again.")
         facts.append(conditions(saved, record))
-        curves.append(loss_curves(saved["train_results"]))
+        curves.append(logged_curves(saved["train_results"], run.argument("val")))
     costs = {name: spread([fact[name] for fact in facts]) for name in ("seconds", "cpu_seconds", "peak_bytes")}
     arm = runs[0].arm
     described = {"loss": runs[0].recipe["loss"], "training": _shown(arm.training), "settings": arm.settings}
-    return {**described, "runs": facts, **costs}, curves
+    return {**described, "validated": runs[0].argument("val"), "runs": facts, **costs}, curves
 
 
 def _shown(arguments: dict[str, Any]) -> dict[str, str]:

@@ -70,6 +70,15 @@ def _notes(report: dict[str, Any]) -> str:
     return "\n".join(f"- {literal(note)}" for note in notes)
 
 
+def _ap_by_epoch(report: dict[str, Any]) -> Iterable[str]:
+    yield "### AP by epoch"
+    yield "These are Ultralytics' own figures on the val split, so they can differ from the table's."
+    if unvalidated := [literal(name) for name, arm in report["arms"].items() if not arm["validated"]]:
+        yield f"With val=False, only the last epoch is validated. So there is no curve for: {'; '.join(unvalidated)}."
+    if len(unvalidated) < len(report["arms"]):
+        yield "![AP by epoch](ap_by_epoch.png)"
+
+
 def _slices(report: dict[str, Any]) -> Iterable[str]:
     for by, note in _SLICINGS.items():
         yield from (f"### By {by}", note, _table(tables.slices(report, by, "AP")))
@@ -107,7 +116,8 @@ def markdown(report: dict[str, Any]) -> str:
         _notes(report),
         "## Results",
         _table(tables.results(report)),
-        f"{tables.results_caption(report)} report.tex has this table for LaTeX.",
+        f"{tables.results_caption(report)} report.tex has this table for LaTeX. Each plot is also saved as PDF.",
+        *_ap_by_epoch(report),
         "## Exploratory",
         "The figures below get no verdict, because among so many some will stand out by chance. If one of them looks "
         "promising, test it in a new study.",
