@@ -18,6 +18,8 @@ Trains each loss with the same seeds, and writes <project>/report.md. Run it aga
                        "loss=lambda_dist=(5,2)"           a schedule, here for the default kind, smooth_ciou
                        loss=ciou,box=10                   with training arguments of its own
                        loss=my_module:my_iou              your own kind
+                       loss=nwd,name=ours                 with a name for the report; renaming does not retrain
+                       loss=nwd,sweep_constant=8/12/20    one arm for each value
   seeds=3            runs for each arm
   project=study      the folder
   split=val          the images that are scored: val or test
@@ -26,7 +28,7 @@ Trains each loss with the same seeds, and writes <project>/report.md. Run it aga
   conf=, iou=, max_det=, agnostic_nms=      for the scoring
 
 Any other argument of `yolo train` goes to every run, such as imgsz=, batch=, device=, classes= or single_cls.
-These are refused: seed=, name=, resume, cfg=, save=False, time= and batch=-1."""
+These are refused: seed=, resume, cfg=, save=False, time= and batch=-1."""
 
 
 def main(given: list[str]) -> None:

@@ -11,7 +11,8 @@ from ..yolo.arguments import take_loss_options
 from ..yolo.options import EXECUTION_OPTIONS
 from .report.report import write_report
 from .scoring.evaluation import Evaluator
-from .study.arms import Description, make_arms
+from .study.arms import make_arms
+from .study.descriptions import SWEEP, Description
 from .study.models import Layers, import_modules
 from .study.study import Study
 
@@ -40,6 +41,7 @@ def compare(
         losses: Two or more losses. The first is the baseline. Each one is text, such as "stock" (Ultralytics' own
             loss), "siou" or "nwd,constant=20,box=10"; a dict, such as {"kind": "nwd", "constant": 20, "box": 10}; or
             your own function. Pass a dict of losses to name them. If you pass a list, the names are generated.
+            A sweep, such as {"kind": "nwd", "sweep_constant": [8, 12, 20]}, makes an arm for each value.
         seeds: The number of runs for each arm. A confidence interval needs at least two.
         project: The folder for the runs and the report.
         imports: Modules, or their names, that define your own layers and kinds.
@@ -62,7 +64,8 @@ def compare(
     """
     modules = import_modules([imports] if isinstance(imports, str | ModuleType) else imports)
     shared = {name: training.pop(name) for name in EXECUTION_OPTIONS if name in training}
-    if stray := take_loss_options({name: training[name] for name in training if name not in DEFAULT_CFG_DICT}):
+    unknown = {name: training[name] for name in training if name not in DEFAULT_CFG_DICT}
+    if stray := [*take_loss_options(unknown), *(name for name in unknown if name.startswith(SWEEP))]:
         raise ValueError(f"{', '.join(stray)} belongs to one loss: write it there, as in loss=nwd,constant=20")
     arms = make_arms(losses, shared, modules)
     study = Study(Path(project), arms, seeds, {"model": model, "data": data, **training}, Layers.of(modules))

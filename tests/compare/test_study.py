@@ -28,7 +28,7 @@ from smoothciou_kernels import cli
 from smoothciou_kernels.compare import api, compare
 from smoothciou_kernels.compare.scoring import detections, evaluation, verdicts
 from smoothciou_kernels.compare.study import meter, runs
-from smoothciou_kernels.compare.study.arms import make_arms
+from smoothciou_kernels.compare.study.arms import folder_name, make_arms
 from smoothciou_kernels.compare.study.data import load_split
 from smoothciou_kernels.compare.study.models import Layers
 from smoothciou_kernels.compare.study.study import Study
@@ -456,6 +456,13 @@ def test_segment_and_pose_models_are_scored_on_their_boxes(task, head, labels, c
         (["loss=ciou", "loss=giou,seed=3"], "does not take seed"),
         (["loss=ciou", "loss=giou,batch=-1"], "give a number"),
         (["loss=ciou,model=a/tiny.yaml", "loss=ciou,model=b/tiny.yaml"], "would share a folder"),
+        (["loss=ciou,name=a", "loss=giou,name=A"], "would share a folder"),
+        (["loss=nwd,sweep_constant=8,12"], "sweep_constant=8/12"),
+        (["loss=nwd,sweep_constant=8//12"], "sweep_constant="),
+        (["loss=nwd,constant=4,sweep_constant=8/12"], "constant both"),
+        (["loss=ciou", "loss=nwd,sweep_constant=[]"], "no values"),
+        (["sweep_box=5/10"], "belongs to one loss"),
+        (["name=ours"], "loss=ciou,name="),
         (["epochs=3.5"], "epochs=3.5"),
         (["lambda_dist=5"], "belongs to one loss"),
         (["seeds=0"], "seeds must be"),
@@ -555,7 +562,61 @@ def test_arms_take_every_kind_with_settings_and_training_arguments():
         ("stock,box=9", None, {"box": 9}),
         ("smooth_ciou,contrast_below=0.15,class_loss=focal", LossSettings(contrast_below=0.15, class_loss="focal"), {}),
     ]
-    assert [arm.folder_name for arm in make_arms({"../a:b": "iou"}, {}, [])] == ["_._a_b"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "names"),
+    [
+        ("nwd,name=007", ["007"]),
+        ("nwd,name=None", ["None"]),
+        ("nwd,sweep_constant=8/20", ["nwd,constant=8", "nwd,constant=20"]),
+        ({"kind": "nwd", "sweep_constant": (8, 20), "name": "small"}, ["small,constant=8", "small,constant=20"]),
+        ("sweep_lambda_dist=(5,2)/4", ["smooth_ciou,lambda_dist=5to2", "smooth_ciou,lambda_dist=4"]),
+        ("sweep_kind=iou/stock,sweep_box=5/9", ["iou,box=5", "iou,box=9", "stock,box=5", "stock,box=9"]),
+        ("iou,sweep_model=['a/n.pt','a/s.pt']", ["iou,model=n.pt", "iou,model=s.pt"]),
+    ],
+)
+def test_an_arm_can_be_named_and_swept(loss, names):
+    assert [arm.name for arm in make_arms([loss], {}, [])] == names
+
+
+def test_folder_names_are_valid_on_windows():
+    plain = [SCHEDULED, "small objects", "夜", "auxiliary", "ciou,assign_with=nwd,assign_constant=8,assign_top_k=13"]
+    assert [folder_name(name) for name in plain] == plain
+    changed = {"../a:b": "_._a_b", "0.7*ciou+0.3*nwd": "0.7_ciou+0.3_nwd", "Aux": "_Aux", "nul.a": "_nul.a", "a.": "a_"}
+    assert {name: folder_name(name) for name in changed} == changed
+    first, second = (folder_name("夜" * 200 + end) for end in "ab")
+    assert first != second and len(first.encode()) < 150
+
+
+def folders_of(losses, data):
+    arguments = QUICK | {"model": TINY, "data": data, "epochs": 2, "val": False}
+    study = Study(Path("study"), make_arms(losses, {}, []), 1, arguments, Layers({}))
+    return {run.arm.name: (run.folder.parent.name, run not in study.pending) for run in study.runs}
+
+
+@pytest.mark.slow
+def test_a_renamed_arm_keeps_its_runs(words, interrupted, no_plots):
+    swapped = folders_of({"ciou": "stock", "stock": "ciou", "new": "ciou,box=9"}, interrupted.data)
+    assert swapped == {"ciou": ("stock", True), "stock": ("ciou", True), "new": ("new", False)}
+    assert folders_of({"a": "ciou", "ciou": "giou"}, interrupted.data) == {
+        "a": ("ciou", True),
+        "ciou": ("ciou_", False),
+    }
+    Path("study/ciou").rename("study/first name")
+    other_backend = folders_of({"a": "ciou,backend=reference", "b": "ciou"}, interrupted.data)
+    assert other_backend == {"a": ("a", False), "b": ("first name", True)}
+    main(command(interrupted.data, "loss=stock,name=YOLO", "loss=ciou,name=ours"))
+    assert {name: arm["folder"] for name, arm in report_of()[0]["arms"].items()} == {
+        "YOLO": "stock",
+        "ours": "first name",
+    }
+
+
+@pytest.mark.slow
+def test_an_arm_of_the_first_release_can_be_named(words, interrupted):
+    as_release_wrote_it(interrupted.data)
+    assert folders_of({"a": "ciou", "b": "giou"}, interrupted.data) == {"a": ("ciou", True), "b": ("b", False)}
 
 
 def test_a_second_process_cannot_change_the_training_before_a_checkpoint_exists(tmp_path):

@@ -48,7 +48,13 @@ def _training(study: Study, runs: list[Run]) -> tuple[dict[str, Any], list[dict[
     costs = {name: spread([fact[name] for fact in facts]) for name in ("seconds", "cpu_seconds", "peak_bytes")}
     arm = runs[0].arm
     described = {"loss": runs[0].recipe["loss"], "training": _shown(arm.training), "settings": arm.settings}
-    return {**described, "validated": runs[0].argument("val"), "runs": facts, **costs}, curves
+    return {
+        **described,
+        "folder": runs[0].folder.parent.name,
+        "validated": runs[0].argument("val"),
+        "runs": facts,
+        **costs,
+    }, curves
 
 
 def _shown(arguments: dict[str, Any]) -> dict[str, str]:

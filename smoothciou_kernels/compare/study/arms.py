@@ -1,36 +1,42 @@
-"""Reads and checks the arms of a study. An arm is one loss, with any training arguments of its own."""
+"""Makes and checks the arms of a study. An arm is one loss, with any training arguments of its own."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import combinations, pairwise
+from itertools import combinations
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ... import kinds
 from ...core import backends
-from ...yolo.arguments import check_training, read_pair, take_loss_options
+from ...yolo.arguments import check_training, take_loss_options
 from ...yolo.options import EXECUTION_OPTIONS, LossSettings
+from .descriptions import Description, expand
+from .digests import digest
 from .recipe import WEIGHTS
 
 STOCK = "stock"
 # These decide what is scored, so they must be the same for all arms.
 _SAME_FOR_ALL = ("data", "split", "task", "classes", "single_cls")
-
-# "ciou,box=10", a user's own kind, or {"kind": "ciou", "box": 10}.
-Description = str | Callable[..., Any] | Mapping[str, Any]
+_KIND_OPTIONS = ("kind", "otherwise", "assign_with")
+_LONGEST_FOLDER_NAME = 150  # in bytes; Windows allows 260 characters for a whole path
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Arm:
-    name: str
+    given_name: str | None
     loss: LossSettings | None  # None is Ultralytics' own criterion
     training: dict[str, Any]
 
     @property
-    def folder_name(self) -> str:
-        return re.sub(r"[^\w,=+. -]|^[. ]|[. ]$", "_", self.name)
+    def name(self) -> str:
+        return self.given_name or self.generated_name
+
+    @property
+    def generated_name(self) -> str:
+        return ",".join([loss_name(self.loss), *_training_parts(self.loss, self.training)])
 
     @property
     def settings(self) -> str:
@@ -40,6 +46,14 @@ class Arm:
             shown, options = {*self.loss.term.settings, *self.loss.differences()}, self.loss.options(named=True)
             parts = [self.loss.name, *(_name_part(name, options[name], " to ") for name in options if name in shown)]
         return ", ".join([*parts, *_training_parts(self.loss, self.training)])
+
+
+def folder_name(name: str) -> str:
+    """A form of an arm's name that is a valid folder name on Linux, macOS and Windows."""
+    safe = re.sub(r"[^\w,=+. -]|^[. ]|[. ]$", "_", name)
+    if len(safe.encode()) > _LONGEST_FOLDER_NAME:
+        safe = f"{safe.encode()[:100].decode(errors='ignore')}-{digest(name)}"
+    return f"_{safe}" if _WINDOWS_DEVICE.match(safe) else safe
 
 
 def _name_part(name: str, value: Any, separator: str) -> str:
@@ -64,19 +78,6 @@ def loss_name(loss: LossSettings | None) -> str:
     return ",".join([loss.name, *changed])
 
 
-def _parsed(text: str) -> dict[str, Any]:
-    """Parses text such as "ciou" or "lambda_dist=(5,2),eps_shape=0.3"."""
-    parts = [part.strip() for part in re.split(r",(?![^(\[]*[)\]])", text)]
-    for before, part in pairwise(parts):
-        if "=" in before and re.fullmatch(r"[-+.\d][-+.\de]*", part):
-            name, _, first = before.partition("=")
-            raise ValueError(f'a pair needs brackets, as in "loss={name}=({first},{part})"')
-    given = dict(read_pair(part if "=" in part else f"kind={part}") for part in parts)
-    if len(given) < len(parts):
-        raise ValueError("it gives a setting twice: write one loss= for each loss")
-    return given
-
-
 def _own_kind(kind: Any, modules: list[ModuleType]) -> Any:
     """Looks up a name that is not a built-in kind in the user's modules."""
     if not isinstance(kind, str) or kind.lower() in kinds.KINDS:
@@ -84,34 +85,40 @@ def _own_kind(kind: Any, modules: list[ModuleType]) -> Any:
     return next((getattr(module, kind) for module in modules if hasattr(module, kind)), kind)
 
 
-def _arm(description: Description, name: str | None, shared: dict[str, Any], modules: list[ModuleType]) -> Arm:
-    if isinstance(description, str):
-        training = _parsed(description)
-    else:
-        training = dict(description) if isinstance(description, Mapping) else {"kind": description}
+def _arm(training: dict[str, Any], name: str | None, shared: dict[str, Any], modules: list[ModuleType]) -> Arm:
     stock = str(training.get("kind")).lower() == STOCK
     if stock:
         del training["kind"]
-    training |= {role: _own_kind(training[role], modules) for role in ("kind", "otherwise") if role in training}
+    training |= {role: _own_kind(training[role], modules) for role in _KIND_OPTIONS if role in training}
     options = take_loss_options(training)
     if stock and options:
         raise ValueError(f"stock is Ultralytics' own loss, and has no setting {', '.join(options)}")
     check_training(training)
     loss = None if stock else LossSettings(**shared | options)
-    return Arm(name or ",".join([loss_name(loss), *_training_parts(loss, training)]), loss, training)
+    return Arm(name, loss, training)
+
+
+def _named_settings(description: Description, key: object) -> Iterator[tuple[dict[str, Any], str | None]]:
+    """Yields each arm's settings and name. In a sweep that has a name, the swept values are added to it."""
+    for fixed, swept in expand(description):
+        if "name" in fixed and key is not None:
+            raise ValueError(f"it is already named {key}: leave out name=")
+        name = fixed.pop("name", key)
+        parts = (_name_part(setting, getattr(value, "__name__", value), "to") for setting, value in swept.items())
+        yield fixed | swept, None if name in (None, "") else ",".join([str(name), *parts])
 
 
 def make_arms(
     losses: Mapping[str, Description] | Iterable[Description], shared: dict[str, Any], modules: list[ModuleType]
 ) -> list[Arm]:
-    """Makes an arm of each loss. The keys of a mapping are their names. Every loss gets the `shared` options."""
+    """Makes an arm of each loss or swept value. A mapping's keys are the names. All get the `shared` options."""
     if isinstance(losses, str) or callable(losses):
         losses = [losses]
     named = losses.items() if isinstance(losses, Mapping) else [(None, description) for description in losses]
     arms = []
-    for name, description in named:
+    for key, description in named:
         try:
-            arms.append(_arm(description, None if name is None else str(name), shared, modules))
+            arms += [_arm(settings, name, shared, modules) for settings, name in _named_settings(description, key)]
         except (TypeError, ValueError) as error:
             raise ValueError(f"loss={description}: {error}") from error
     return arms
@@ -119,14 +126,13 @@ def make_arms(
 
 def check_arms(arms: list[Arm]) -> None:
     """Raises if these arms cannot form one study."""
-    names = [arm.name for arm in arms]
-    if len(arms) < 2 or any((a.loss, a.training) == (b.loss, b.training) for a, b in combinations(arms, 2)):
-        raise ValueError(f"a study needs two or more different losses, not {names}")
-    if len({arm.folder_name.casefold() for arm in arms}) < len(arms):
-        raise ValueError(
-            f"two of {names} would share a folder, because a generated name leaves out `backend`, `scope` and the "
-            "folders of files. Rename a file, or name the arms with a dict in Python."
-        )
+    if len(arms) < 2:
+        raise ValueError(f"a study needs two or more different losses, not {[arm.name for arm in arms]}")
+    for a, b in combinations(arms, 2):
+        if (a.loss, a.training) == (b.loss, b.training):
+            raise ValueError(f"{a.name} and {b.name} are the same: a study needs two or more different losses")
+        if folder_name(a.name).casefold() == folder_name(b.name).casefold():
+            raise ValueError(f"{a.name} and {b.name} would share a folder: rename one, as in loss=ciou,name=first")
     for arm in arms:
         if shared := [name for name in _SAME_FOR_ALL if name in arm.training]:
             raise ValueError(f"{arm.name} cannot have its own {shared[0]}=: all arms are scored on the same labels")

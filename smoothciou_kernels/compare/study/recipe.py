@@ -28,6 +28,8 @@ def checked_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     for name in ("model", "data"):
         if not isinstance(arguments.get(name), str):
             raise ValueError(f"compare needs {name}=, written as for `yolo train`")
+    if "name" in arguments:
+        raise ValueError("compare does not take name=. Use project= for the folder, or loss=ciou,name=... for an arm.")
     for name, value in arguments.items():
         if name in _SET_FOR_EACH_RUN or (name == "save" and not value):
             raise ValueError(f"compare does not take {name}={value}: it starts, names and saves each run itself")

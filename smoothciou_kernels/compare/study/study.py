@@ -19,6 +19,7 @@ from ...yolo import patch
 from ...yolo.training.record import is_finished
 from .arms import Arm, check_arms, loss_name
 from .data import load_split
+from .folders import arm_folders
 from .models import Layers, model_digest, starting_model
 from .provenance import verified_record
 from .recipe import (
@@ -60,9 +61,10 @@ class Study:
         self.warnings = [f"In the {name} split, {text}" for name in splits for text in splits[name].warnings()]
         self.recipe: dict[str, Any] = {"training": normalized(self.arguments), "model": model} | self.training.digests()
         plans = [(arm, *self._plan(arm)) for arm in arms]
+        folders = arm_folders(self.project, arms, [recipe for _, _, recipe in plans])
         # Seed by seed, so that all arms of an unfinished study have about as many runs.
         self.runs = [
-            Run(arm, seed, self.project / arm.folder_name / f"seed{seed}", own, recipe | {"seed": seed})
+            Run(arm, seed, folders[arm.name] / f"seed{seed}", own, recipe | {"seed": seed})
             for seed in range(seeds)
             for arm, own, recipe in plans
         ]
