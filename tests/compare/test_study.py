@@ -428,11 +428,14 @@ def test_a_users_own_layer_and_kind_from_python(interrupted, monkeypatch, no_plo
         ("pose", "Pose, [nc, [1, 2]]", {"single_cls": True}, {"item": 16}),
     ],
 )
-def test_segment_and_pose_models_are_scored_on_their_boxes(task, head, labels, classes, tmp_path, no_plots):
+def test_segment_and_pose_models_are_scored(task, head, labels, classes, tmp_path, no_plots):
     Path("tiny.yaml").write_text(Path(TINY).read_text().replace("Detect, [nc]", head) + "kpt_shape: [1, 2]\n")
     data = make_data(tmp_path / "data", task)
     report = compare("tiny.yaml", data, ["stock", "nwd"], seeds=1, epochs=1, conf=0.01, **QUICK, **labels)
     assert {part["name"]: part["objects"] for part in report["slices"] if part["by"] == "class"} == classes
+    metric = {"segment": "mask AP", "pose": "keypoint AP"}[task]
+    assert 0 <= report["results"]["nwd"][metric]["mean"] <= 100
+    assert report_of()[1].count(f"| {metric} |") == 2 and metric in Path("study/report.tex").read_text()
 
     run = SimpleNamespace(checkpoint=Path("study/nwd/seed0/weights/last.pt"), arguments={})
     split = load_split({"data": data, "task": task}, "val")

@@ -28,7 +28,7 @@ def report_with(names):
     values = {"F1": [50, 52], "AP": [30, 34], "parameters": [2_590_035] * 2, "GFLOPs": [6.44] * 2}
     arms = {name: {"settings": name, "seconds": spread([60 + 120 * at, None])} for at, name in enumerate(names)}
     results = {name: {key: spread(values[key]) for key in values} for name in names}
-    return {"seeds": 2, "split": "val", "images": 5, "arms": arms, "results": results}
+    return {"seeds": 2, "baseline": names[0], "split": "val", "images": 5, "arms": arms, "results": results}
 
 
 def test_precision_recall_and_f1_are_those_of_ultralytics_validator(tmp_path):

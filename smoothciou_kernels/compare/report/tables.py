@@ -4,7 +4,7 @@ from statistics import mean
 from typing import Any
 
 from ..scoring.metrics import METRICS
-from ..scoring.statistics import spread
+from ..scoring.statistics import spread, summary
 
 Table = list[list[str]]
 # COCO's recall is averaged over IoU thresholds. The table of results has another recall, the one at the best F1.
@@ -79,11 +79,24 @@ def results(report: dict[str, Any]) -> Table:
 
 def results_caption(report: dict[str, Any]) -> str:
     seeds = "from one seed" if report["seeds"] == 1 else f"as mean ± standard deviation over {report['seeds']} seeds"
+    boxes = " Unless a column says otherwise, it is for the boxes." if mask_or_keypoint_differences(report) else ""
     return (
         f"Results on the {report['split']} split ({counted(report['images'], 'image')}), {seeds}. Accuracy is in "
         "percent. Precision, recall and F1 are taken at IoU 0.5, at the confidence with the best F1. AP is averaged "
-        "over IoU 0.5 to 0.95. Parameters and GFLOPs are those of the fused model, with GFLOPs for a 640 px image."
+        f"over IoU 0.5 to 0.95.{boxes} Parameters and GFLOPs are for the fused model and a 640 px image."
     )
+
+
+def mask_or_keypoint_differences(report: dict[str, Any]) -> Table:
+    """Empty for a detect model."""
+    (_, baseline), *others = report["results"].items()
+    metrics = [name for name in baseline if name.startswith(("mask", "keypoint"))]
+
+    def cell(figures: dict[str, Any], metric: str) -> str:
+        return _difference(summary(figures[metric]["by_seed"], baseline[metric]["by_seed"])) or "n/a"
+
+    rows = [[name, *(cell(figures, metric) for metric in metrics)] for name, figures in others]
+    return [["arm", *metrics], *rows] if metrics else []
 
 
 def costs(report: dict[str, Any]) -> Table:

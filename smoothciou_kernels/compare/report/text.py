@@ -79,6 +79,16 @@ def _ap_by_epoch(report: dict[str, Any]) -> Iterable[str]:
         yield "![AP by epoch](ap_by_epoch.png)"
 
 
+def _masks_or_keypoints(report: dict[str, Any]) -> Iterable[str]:
+    if table := tables.mask_or_keypoint_differences(report):
+        yield "### Masks or keypoints"
+        yield (
+            f"Each arm's difference from {literal(report['baseline'])}, with a 95% interval that is not corrected for "
+            "the number of comparisons. The verdict above and all the figures below are for the boxes."
+        )
+        yield _table(table)
+
+
 def _slices(report: dict[str, Any]) -> Iterable[str]:
     for by, note in _SLICINGS.items():
         yield from (f"### By {by}", note, _table(tables.slices(report, by, "AP")))
@@ -121,6 +131,7 @@ def markdown(report: dict[str, Any]) -> str:
         "## Exploratory",
         "The figures below get no verdict, because among so many some will stand out by chance. If one of them looks "
         "promising, test it in a new study.",
+        *_masks_or_keypoints(report),
         "### Other measures",
         f"Each value is the mean ± sd over {seeds}. A confident detection has a score of {CONFIDENT} or more. The "
         f"offset rate is the share of those whose IoU with every object of their class is under {OFFSET_IOU}, so lower "

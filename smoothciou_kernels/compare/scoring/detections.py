@@ -1,5 +1,6 @@
 """Runs a trained model on the scored images, and pairs each detection with the object that it overlaps most."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,14 +71,18 @@ def _detector(checkpoint: Path) -> Any:
     return model
 
 
-def detect(run: Run, split: Split, options: dict[str, Any], soft: bool) -> Detections:
-    model = use_soft_nms(_detector(run.checkpoint)) if soft else _detector(run.checkpoint)
-    options = {name: options[name] for name in options if not (soft and name == "iou")}  # only NMS has that
+def predictions(model: Any, run: Run, split: Split, options: dict[str, Any]) -> Iterator[Any]:
+    """Yields Ultralytics' result for each image of the split."""
     device = run.arguments.get("device")
     if "," in str(device):  # several GPUs trained it, and one is enough here
         device = str(device).strip("[(").split(",")[0]
     # One image at a time: on a busy machine, NMS's time limit would drop the rest of a batch.
-    results = (
-        model.predict(split.pixels(each.file), verbose=False, device=device, **options) for each in split.samples
-    )
-    return matched(split.samples, [result.boxes.data.cpu().numpy() for (result,) in results])
+    for sample in split.samples:
+        yield from model.predict(split.pixels(sample.file), verbose=False, device=device, **options)
+
+
+def detect(run: Run, split: Split, options: dict[str, Any], soft: bool) -> Detections:
+    model = use_soft_nms(_detector(run.checkpoint)) if soft else _detector(run.checkpoint)
+    options = {name: options[name] for name in options if not (soft and name == "iou")}  # only NMS has that
+    results = predictions(model, run, split, options)
+    return matched(split.samples, [result.boxes.data.cpu().numpy() for result in results])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from ultralytics import YOLO
 from ultralytics.utils import LOGGER
 
 from ... import __version__
@@ -13,7 +14,8 @@ from ..._files import read_versioned, write_versioned
 from ..study.data import Split
 from ..study.digests import digest, file_digest
 from ..study.runs import Run
-from .detections import Detections, detect, prediction_options
+from .detections import Detections, detect, prediction_options, predictions
+from .masks_and_keypoints import task_ap
 from .metrics import Scorer
 from .overview import at_best_f1, model_size
 
@@ -28,6 +30,7 @@ class Evaluator:
         self.basis = [digests["data"], __version__, *map(metadata.version, ("ultralytics", "faster_coco_eval"))]
         if any(sample.array for sample in split.samples):
             self.basis.append(digests["arrays"])
+        self.basis += map(str, split.keypoint_sigmas)
 
     def __call__(self, run: Run) -> dict[str, Any]:
         """Returns the run's "results", the metrics of the "slices" and with "soft_nms", and "confident" detections."""
@@ -49,6 +52,8 @@ class Evaluator:
         found, softened = (detect(run, self.split, options, soft) for soft in (False, True))
         slices = self.scorer.score(found)
         ap = {name: slices[0][name] for name in ("AP50", "AP75", "AP")}
+        if (task := run.arguments["task"]) != "detect":
+            ap |= task_ap(self.split, predictions(YOLO(run.checkpoint), run, self.split, options), task)
         return {
             "results": at_best_f1(self.split.samples, found) | ap | model_size(run),
             "slices": slices,

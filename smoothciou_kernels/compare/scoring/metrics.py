@@ -19,6 +19,10 @@ CURVES = {"IoU 0.5": 0, "IoU 0.75": 5}  # COCO's thresholds run from 0.5 in step
 Measure = Callable[[np.ndarray], np.ndarray]
 
 
+def silent(*_: object) -> None:
+    """Takes the place of faster-coco-eval's progress messages."""
+
+
 def _sides(boxes: np.ndarray) -> np.ndarray:
     return np.maximum(boxes[:, 2:] - boxes[:, :2], 1e-6)
 
@@ -89,7 +93,9 @@ class Scorer:
         detected = {by: self._coco(by, found.image, found.classes, found.boxes, found.scores) for by in measures}
         shapes, rows = np.where(found.on_target[:, None], found.best_box, found.boxes), []
         for part in slices:
-            precision, recall = _evaluate(self.truth[part.measure], detected[part.measure], part, len(found.image))
+            evaluator = COCOeval_faster(self.truth[part.measure], detected[part.measure], "bbox", print_function=silent)
+            evaluator.params.imgIds, evaluator.params.catIds = list(part.images), list(part.classes)
+            precision, recall = precision_and_recall(evaluator, part.between)
             missed = ~found.on_target[found.confident & part.holds(found.image, found.classes, shapes)]
             values = [float(x.mean()) for x in (precision, *(precision[at] for at in CURVES.values()), recall)]
             offset = 100 * float(missed.mean()) if len(missed) else None
@@ -100,12 +106,10 @@ class Scorer:
         return rows
 
 
-def _evaluate(truth: Any, detected: Any, part: Slice, detections: int) -> tuple[np.ndarray, np.ndarray]:
+def precision_and_recall(evaluator: Any, areas: tuple[float, float] = (0, math.inf)) -> tuple[np.ndarray, np.ndarray]:
     """Returns precision (IoU, recall, class) and recall (IoU, class) in percent, for the classes with objects."""
-    evaluator = COCOeval_faster(truth, detected, "bbox", print_function=lambda *_: None)
-    settings, (low, high) = evaluator.params, part.between
-    settings.imgIds, settings.catIds = list(part.images), list(part.classes)
-    settings.maxDets = [detections + 1]  # COCO's limit of 100 would miss objects in a crowd
+    settings, (low, high) = evaluator.params, areas
+    settings.maxDets = [len(evaluator.cocoDt.anns) + 1]  # COCO's limit of 100 would miss objects in a crowd
     settings.areaRng, settings.areaRngLbl = [[low, min(high, 1e300) - 1e-6]], ["all"]
     evaluator.evaluate()
     evaluator.accumulate()

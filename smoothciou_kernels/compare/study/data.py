@@ -1,6 +1,6 @@
 """Reads and checks a data set's images and labels, in the same way as Ultralytics' training reads them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import cv2
 import numpy as np
 from ultralytics.data.dataset import YOLODataset
 from ultralytics.data.utils import check_det_dataset, get_split_fraction, img2label_paths
+from ultralytics.utils.metrics import OKS_SIGMA
 from ultralytics.utils.patches import imread
 
 from .digests import digest, file_digest, file_version
@@ -26,6 +27,7 @@ class Sample(NamedTuple):
     classes: np.ndarray
     shape: tuple[int, int]  # height and width
     array: str | None = None  # the .npy file that is read instead of the image, if their pixels differ
+    points: Sequence[np.ndarray] = ()  # each object's keypoints (x, y, visible) or outline (x, y), in pixels
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Split:
     channels: int
     unreadable: tuple[str, ...] = ()  # the images that Ultralytics leaves out
     mirrored_keypoints: tuple[int, ...] = ()
+    keypoint_sigmas: tuple[float, ...] = ()  # how exactly each keypoint must be placed
 
     def pixels(self, file: str) -> np.ndarray:
         return _read_pixels(file, self.channels)
@@ -116,7 +119,19 @@ def _sample(label: dict[str, Any], channels: int) -> Sample:
     shape, other_pixels = _inspect(file, array, channels, (file_version(file), file_version(array)))
     centre, size = np.split(label["bboxes"].astype(np.float64) * (shape[::-1] * 2), 2, axis=1)
     boxes = np.concatenate((centre - size / 2, centre + size / 2), axis=1)
-    return Sample(file, boxes, label["cls"].reshape(-1).astype(int), shape, other_pixels)
+    points = label["segments"] if label["keypoints"] is None else label["keypoints"]
+    points = [each * (shape[1], shape[0], 1)[: each.shape[1]] for each in points]
+    return Sample(file, boxes, label["cls"].reshape(-1).astype(int), shape, other_pixels, points)
+
+
+def _keypoint_sigmas(data: dict[str, Any]) -> tuple[float, ...]:
+    """As in Ultralytics: the data set's own, or COCO's for its 17 keypoints, or else equal ones."""
+    count = data["kpt_shape"][0]
+    default = OKS_SIGMA if list(data["kpt_shape"]) == [17, 3] else np.full(count, 1 / count)
+    sigmas = np.array(data.get("kpt_oks_sigmas") or default, float).ravel()
+    if len(sigmas) != count or not (sigmas > 0).all():
+        raise ValueError(f"the data set's kpt_oks_sigmas must be {count} positive numbers, not {sigmas.tolist()}")
+    return tuple(sigmas.tolist())
 
 
 def load_split(arguments: dict[str, Any], split: str, *, needs_objects: bool = True) -> Split:
@@ -137,5 +152,5 @@ def load_split(arguments: dict[str, Any], split: str, *, needs_objects: bool = T
         raise ValueError(f"the {split} split, {data[split]}, has no labelled object")
     names = {0: "item"} if arguments.get("single_cls") else data["names"]
     unreadable = sorted(set(dataset.get_img_files(data[split])) - set(dataset.im_files))
-    mirrored = data.get("flip_idx") if arguments.get("task") == "pose" else None
-    return Split(samples, names, data["channels"], tuple(unreadable), tuple(mirrored or ()))
+    keypoints = (tuple(data.get("flip_idx") or ()), _keypoint_sigmas(data)) if arguments.get("task") == "pose" else ()
+    return Split(samples, names, data["channels"], tuple(unreadable), *keypoints)
