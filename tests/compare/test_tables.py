@@ -72,6 +72,8 @@ def test_latex_gets_no_special_character_from_a_name():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles():
+    if subprocess.run(["kpsewhich", "booktabs.sty"], check=False).returncode:
+        pytest.skip("needs the booktabs package")
     Path("report.tex").write_text(latex(report_with(NAMES)), encoding="utf-8")
     Path("paper.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{report.tex}\end{document}"

@@ -152,7 +152,7 @@ def _draw_image(axes: Any, split: Split, image: int, found: Detections) -> None:
     pixels = split.pixels(sample.file)
     shown = pixels[..., ::-1].clip(0, 255).astype(np.uint8) if split.channels == 3 else pixels.mean(2)
     axes.imshow(shown, cmap="gray", vmin=0, vmax=255, extent=(0, pixels.shape[1], pixels.shape[0], 0))
-    axes.set(xticks=[], yticks=[], xlabel=f"{len(rows)} detections, {len(sample.boxes)} objects")
+    axes.set(xticks=[], yticks=[], xlabel=f"{counted(len(rows), 'detection')}, {counted(len(sample.boxes), 'object')}")
     for box, category in zip(sample.boxes, sample.classes, strict=True):
         colour = _CLASS_COLOURS[category % len(_CLASS_COLOURS)]
         _outline(axes, box, fc=(*colour[:3], 0.15), ec="cyan", lw=1.6, label=f"label: {split.names[category]}")
