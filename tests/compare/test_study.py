@@ -572,7 +572,7 @@ def test_arms_take_every_kind_with_settings_and_training_arguments():
     [
         ("nwd,name=007", ["007"]),
         ("nwd,name=None", ["None"]),
-        ("nwd,sweep_constant=8/20", ["nwd,constant=8", "nwd,constant=20"]),
+        ("sweep_constant=8/20,nwd", ["nwd,constant=8", "nwd,constant=20"]),
         ({"kind": "nwd", "sweep_constant": (8, 20), "name": "small"}, ["small,constant=8", "small,constant=20"]),
         ("sweep_lambda_dist=(5,2)/4", ["smooth_ciou,lambda_dist=5to2", "smooth_ciou,lambda_dist=4"]),
         ("sweep_kind=iou/stock,sweep_box=5/9", ["iou,box=5", "iou,box=9", "stock,box=5", "stock,box=9"]),

@@ -18,7 +18,7 @@ def _parsed(text: str) -> dict[str, Any]:
     parts = [part.strip() for part in re.split(r",(?![^(\[]*[)\]])", text)]
     for before, part in pairwise(parts):
         name, _, first = before.partition("=")
-        if name.startswith(SWEEP) and "=" not in part:
+        if name.startswith(SWEEP) and "/" not in first and "=" not in part:
             raise ValueError(f"a sweep's values are separated by slashes, as in {name}={first}/{part}")
         if first and re.fullmatch(r"[-+.\d][-+.\de]*", part):
             raise ValueError(f'a pair needs brackets, as in "loss={name}=({first},{part})"')
