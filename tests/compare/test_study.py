@@ -461,6 +461,7 @@ def test_segment_and_pose_models_are_scored(task, head, labels, classes, tmp_pat
         (["loss=ciou,model=a/tiny.yaml", "loss=ciou,model=b/tiny.yaml"], "would share a folder"),
         (["loss=ciou,name=a", "loss=giou,name=A"], "would share a folder"),
         (["loss=nwd,sweep_constant=8,12"], "sweep_constant=8/12"),
+        (["loss=nwd,sweep_constant=8/12,20"], "sweep_constant=8/12/20"),
         (["loss=nwd,sweep_constant=8//12"], "sweep_constant="),
         (["loss=nwd,constant=4,sweep_constant=8/12"], "constant both"),
         (["loss=ciou", "loss=nwd,sweep_constant=[]"], "no values"),

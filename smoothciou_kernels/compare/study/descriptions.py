@@ -18,9 +18,10 @@ def _parsed(text: str) -> dict[str, Any]:
     parts = [part.strip() for part in re.split(r",(?![^(\[]*[)\]])", text)]
     for before, part in pairwise(parts):
         name, _, first = before.partition("=")
-        if name.startswith(SWEEP) and "/" not in first and "=" not in part:
+        is_number = re.fullmatch(r"[-+.\d][-+.\de]*", part)
+        if name.startswith(SWEEP) and (is_number or ("/" not in first and "=" not in part)):
             raise ValueError(f"a sweep's values are separated by slashes, as in {name}={first}/{part}")
-        if first and re.fullmatch(r"[-+.\d][-+.\de]*", part):
+        if first and is_number:
             raise ValueError(f'a pair needs brackets, as in "loss={name}=({first},{part})"')
     given = dict(read_pair(part if "=" in part else f"kind={part}") for part in parts)
     if len(given) < len(parts):
