@@ -204,6 +204,17 @@ def _nwd(p: _Box, t: _Box, constant: Setting = 12.8) -> Tensor:
     return 1 - torch.exp(-torch.sqrt(wasserstein2 + EPS) / constant)
 
 
+def _alpha_iou(p: _Box, t: _Box, power: Setting = 3.0) -> Tensor:
+    return 1 - _iou_and_union(p, t)[0] ** power
+
+
+def _alpha_ciou(p: _Box, t: _Box, power: Setting = 3.0) -> Tensor:
+    iou, v = _iou_and_union(p, t)[0], 4 / math.pi**2 * (torch.atan(t.w / t.h) - torch.atan(p.w / p.h)) ** 2
+    with torch.no_grad():
+        alpha = v / (1 - iou + v + 1e-7)
+    return 1 - iou**power + (_distance2(p, t) / _hull_diagonal2(p, t)) ** power + (alpha * v) ** power
+
+
 _LOSSES: dict[str, Callable[..., Tensor]] = {
     "smooth_ciou": _smooth_ciou,
     "iou": _iou,
@@ -223,6 +234,8 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
     "piou_v2": _piou_v2,
     "mpdiou": _mpdiou,
     "nwd": _nwd,
+    "alpha_iou": _alpha_iou,
+    "alpha_ciou": _alpha_ciou,
 }
 # The format that each loss is usually written for.
 BOX_FORMATS = {kind: "cxcywh" if kind in ("smooth_ciou", "inner_ciou", "nwd") else "xyxy" for kind in _LOSSES}

@@ -1,12 +1,71 @@
-"""Times every kind beside Smooth CIoU, all in turns, so that a drift of the machine does not blur their ratios."""
+"""Times every kind beside Smooth CIoU, composed kinds beside their parts, and `box_overlap` beside torchvision.
+
+Contenders take turns, so that a drift of the machine does not blur their ratios.
+"""
 
 import argparse
+from functools import partial
+from typing import Any
 
 import torch
 
+from smoothciou_kernels import box_loss, box_overlap
+from smoothciou_kernels.core.box_term import BoxTerm
 from smoothciou_kernels.kinds import KINDS
 
 from . import boxes, contenders, measure
+
+# Each with the built-in kinds that compute its parts.
+COMPOSED = {
+    "0.7*ciou+0.3*nwd": ("ciou", "nwd"),
+    "inner_siou": ("siou",),
+    "focal_eiou": ("eiou",),
+    "wise_inner_mpdiou": ("mpdiou",),
+}
+TORCHVISION = {"iou": "box_iou", "giou": "generalized_box_iou", "diou": "distance_box_iou", "ciou": "complete_box_iou"}
+OVERLAP_SIZES = ((900, 100), (8400, 100))
+
+
+def timed(works: dict[str, Any], device: torch.device, seconds: float) -> dict[str, float]:
+    for work in works.values():
+        work()
+    return {name: timing.median_us for name, timing in measure.take_turns(works, device, seconds).items()}
+
+
+def losses(pred: torch.Tensor, target: torch.Tensor, seconds: float) -> list[dict[str, Any]]:
+    def step(kind: str, settings: dict[str, Any]) -> None:
+        (contenders.GAIN * box_loss(pred, target, box_format="cxcywh", kind=kind, **settings)).backward()
+        pred.grad = None
+
+    filled = {kind: BoxTerm.checked(kind, {}).on_samples() for kind in (*KINDS, *COMPOSED)}
+    works = {
+        kind: partial(step, kind, {n: term.settings[n] for n in term.kind.filled}) for kind, term in filled.items()
+    }
+    times, rows = timed(works, pred.device, seconds), []
+    print(f"\n{f'{len(pred):,} boxes':<28}{'median us':>12}{'over smooth_ciou':>18}{'over its parts':>16}")
+    for kind, time in times.items():
+        ratios = {"over_smooth_ciou": time / times["smooth_ciou"]}
+        ratios["over_parts"] = time / sum(times[part] for part in COMPOSED.get(kind, (kind,)))
+        print(f"  {kind:<26}{time:>12,.1f}" + "".join(f"{ratio:>16.2f}x" for ratio in ratios.values()))
+        rows.append({"kind": kind, "rows": len(pred), "median_us": time, **ratios})
+    return rows
+
+
+def overlaps(first: torch.Tensor, second: torch.Tensor, seconds: float) -> list[dict[str, Any]]:
+    from torchvision import ops
+
+    rows, size = [], f"{len(first):,} x {len(second)}"
+    print(f"\n{f'box_overlap, {size}':<28}{'median us':>12}{'speed-up over torchvision':>28}")
+    for kind, name in TORCHVISION.items():
+        ours, theirs = partial(box_overlap, box_format="xyxy", kind=kind), getattr(ops, name)
+        torch.testing.assert_close(ours(first, second), theirs(first, second), rtol=0, atol=1e-5)
+        works = {"ours": partial(ours, first, second), "theirs": partial(theirs, first, second)}
+        times = timed(works, first.device, seconds)
+        rows.append(
+            {"kind": kind, "overlap": size, "median_us": times["ours"], "speedup": times["theirs"] / times["ours"]}
+        )
+        print(f"  {kind:<26}{times['ours']:>12,.1f}{rows[-1]['speedup']:>27.2f}x")
+    return rows
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -15,26 +74,13 @@ def main(argv: list[str] | None = None) -> None:
     measure.add_arguments(parser, seconds=0.2)
     args = parser.parse_args(argv)
     device = measure.prepare(args)
-    pool, backend, results = (
-        boxes.targets(None, torch.Generator().manual_seed(0)),
-        contenders.fused_backends(device)[0],
-        [],
-    )
+    pool, results = boxes.targets(None, torch.Generator().manual_seed(0)), []
     for rows in args.rows:
-        cases = {kind: contenders.Case(rows, kind) for kind in KINDS}
-        batches = {kind: contenders.batches(case, pool, device)[:1] for kind, case in cases.items()}
-        works = {
-            kind: contenders.rotating(contenders.ours(case, batches[kind][0])[backend], batches[kind])
-            for kind, case in cases.items()
-        }
-        for work in works.values():
-            work()
-        timings = measure.take_turns(works, device, args.seconds)
-        print(f"\n{f'{rows:,} boxes, {backend}':<28}{'median us':>12}{'over smooth_ciou':>18}")
-        for kind, timing in timings.items():
-            ratio = timing.median_us / timings["smooth_ciou"].median_us
-            print(f"  {kind:<26}{timing.median_us:>12,.1f}{ratio:>17.2f}x")
-            results.append({"kind": kind, "rows": rows, **timing._asdict(), "over_smooth_ciou": ratio})
+        pred, target, *_ = contenders.batches(contenders.Case(rows), pool, device)[0]
+        results += losses(pred, target, args.seconds)
+    corners = boxes.as_format(pool, "xyxy").to(device)
+    for first, second in OVERLAP_SIZES:
+        results += overlaps(corners[torch.arange(first) % len(corners)], corners[-second:], args.seconds)
     print(f"\nWrote {measure.save(args.out, device, 'kinds', results)}")
 
 

@@ -16,8 +16,8 @@ namespace smoothciou {
 
 // A Call's inputs first, in the order of `inputs` below.
 constexpr const char* kKeywords[] = {"pred",      "target",      "weight",   "mask",    "divisor", "upstream", "loss",   "count",
-                                     "grad_pred", "grad_target", "settings", "options", "rows",    "layout",   "driver", "kept"};
-enum Keyword : size_t { kUpstream = 5, kLoss, kCount, kGradPred, kGradTarget, kSettings, kOptions, kRows, kLayout, kDriver, kKept, kKeywordCount };
+                                     "grad_pred", "grad_target", "settings", "options", "rows",    "layout",   "driver", "kept", "steps"};
+enum Keyword : size_t { kUpstream = 5, kLoss, kCount, kGradPred, kGradTarget, kSettings, kOptions, kRows, kLayout, kDriver, kKept, kSteps, kKeywordCount };
 static_assert(std::size(kKeywords) == kKeywordCount);
 // Python interns the keywords of a call too, so that comparing addresses finds them.
 static PyObject* interned_keywords[kKeywordCount];
@@ -51,6 +51,21 @@ inline void read_layout(PyObject* object, Call& call) {
   call.nesting = {v[8], v[9]};
 }
 
+// From the bytes of an array of Step. Returns false unless they name formulas and settings that exist.
+inline bool read_steps(PyObject* object, Steps& kind) {
+  const size_t size = object && PyBytes_CheckExact(object) ? size_t(PyBytes_Size(object)) : 0;
+  if (!size || size > sizeof kind.steps || size % sizeof(Step)) return false;
+  memcpy(kind.steps, PyBytes_AsString(object), size);
+  kind.count = int(size / sizeof(Step));
+  for (int at = 0; at < kind.count; ++at) {
+    if (uint8_t(kind.steps[at].formula) >= kFormulas) return false;
+    for (int8_t place : kind.steps[at].settings) {
+      if (uint8_t(place) >= kMostNumbers) return false;
+    }
+  }
+  return true;
+}
+
 // Sorts a call's arguments by keyword. Those that it left out stay null.
 inline void read_keywords(PyObject* const* args, Py_ssize_t positional, PyObject* keywords, PyObject* (&given)[kKeywordCount]) {
   if (positional || !keywords) return PyErr_SetString(PyExc_TypeError, "the extension takes only keywords");
@@ -68,7 +83,8 @@ template <size_t count>
 bool parse_call(PyObject* const* args, Py_ssize_t positional, PyObject* keywords, Call& call, long long (&driver)[count]) {
   PyObject* given[kKeywordCount] = {};
   read_keywords(args, positional, keywords, given);
-  if (!(given[kSettings] && PyTuple_CheckExact(given[kSettings]) && PyTuple_Size(given[kSettings]) <= kMostSettings)) {
+  if (!(given[kSettings] && PyTuple_CheckExact(given[kSettings]) && PyTuple_Size(given[kSettings]) <= kMostNumbers &&
+        read_steps(given[kSteps], call.kind))) {
     PyErr_SetString(PyExc_TypeError, "the extension does not take these arguments");
     return false;
   }
@@ -79,14 +95,12 @@ bool parse_call(PyObject* const* args, Py_ssize_t positional, PyObject* keywords
   call.loss = {to_address(to_integer(given[kLoss])), real, 1, 1, 0, 0, 0.0};
   call.count = {to_address(to_integer(given[kCount])), real, 1, 1, 0, 0, 0.0};
   call.grad_pred = to_operand(given[kGradPred], 4), call.grad_target = to_operand(given[kGradTarget], 4);
-  for (Py_ssize_t i = 0, size = PyTuple_Size(given[kSettings]); i < kMostSettings; ++i) {
-    call.settings[i] = to_operand(i < size ? PyTuple_GetItem(given[kSettings], i) : nullptr);
-  }
-  long long options[3] = {};
+  call.setting_count = int(PyTuple_Size(given[kSettings]));
+  for (int i = 0; i < call.setting_count; ++i) call.settings[i] = to_operand(PyTuple_GetItem(given[kSettings], i));
+  long long options[2] = {};
   read_integers(given[kOptions], options);
   read_integers(given[kDriver], driver);
-  if (options[0] < 0 || options[0] >= kFormulas) PyErr_SetString(PyExc_ValueError, "the extension has no such kind");
-  call.formula = {int(options[0])}, call.box_format = BoxFormat(options[1]), call.reduction = Reduction(options[2]);
+  call.box_format = BoxFormat(options[0]), call.reduction = Reduction(options[1]);
   call.rows = to_integer(given[kRows]);
   return !PyErr_Occurred();
 }

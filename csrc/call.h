@@ -18,7 +18,7 @@ namespace smoothciou {
 
 // Numbered as DTYPES in smoothciou_kernels/core/backends/native.py.
 enum class DType : int { float32, float64, float16, bfloat16, boolean, int32, int64 };
-enum class Reduction : int { none, sum, mean };
+enum class Reduction : int { none, sum, mean, overlap };
 enum class Gradients : int { none, pred, both };
 
 // A strided tensor or, without data, one number for every row. Strides count elements.
@@ -43,14 +43,17 @@ struct Nesting {
 
 // An output without data is not wanted. Outputs are contiguous.
 struct Call {
-  AnyFormula formula;
+  Steps kind;
   BoxFormat box_format;
   Reduction reduction;
   int64_t rows;
   Nesting nesting;
-  Operand pred, target, weight, mask, settings[kMostSettings], divisor, upstream;
+  Operand pred, target, weight, mask, divisor, upstream;
   Operand loss, count, grad_pred, grad_target;  // with `count`, the unmasked rows divide the loss
+  int setting_count;
+  Operand settings[kMostNumbers];
 
+  SMOOTHCIOU_INLINE bool scores() const { return reduction == Reduction::overlap; }
   SMOOTHCIOU_INLINE bool in_float64() const { return pred.dtype == DType::float64 || target.dtype == DType::float64; }
   SMOOTHCIOU_INLINE Gradients gradients() const {
     return grad_target.data ? Gradients::both : grad_pred.data ? Gradients::pred : Gradients::none;
@@ -142,6 +145,12 @@ SMOOTHCIOU_INLINE Real share_of(Real divisor) {
   return divisor > Real(0) && divisor < Real(INFINITY) ? Real(1) / divisor : Real(NAN);
 }
 
+// A step also reads the first number where it has no setting, so that one is always set.
+template <class Real>
+SMOOTHCIOU_INLINE Real read_setting(const Call& call, int place) {
+  return place < call.setting_count ? read<Real>(call.settings[place]) : Real(0);
+}
+
 struct Totals {
   double loss, count;
 };
@@ -153,6 +162,6 @@ SMOOTHCIOU_INLINE void write_reduced(const Call& call, Totals totals) {
   *static_cast<Real*>(call.loss.data) = Real(totals.loss * share_of(divisor));
 }
 
-SMOOTHCIOU_INLINE bool reduces(const Call& call) { return call.loss.data && call.reduction != Reduction::none; }
+SMOOTHCIOU_INLINE bool reduces(const Call& call) { return call.loss.data && call.reduction != Reduction::none && !call.scores(); }
 
 }  // namespace smoothciou

@@ -11,6 +11,7 @@ struct Arrays {
   float *loss, *grad_pred, *grad_target;
   const float* settings;
   BoxFormat box_format;
+  bool scores;
 };
 
 SMOOTHCIOU_INLINE void load_column(const float* from, Lanes& column) {
@@ -55,7 +56,7 @@ SMOOTHCIOU_INLINE void store_boxes(Twin (&boxes)[4], float* to) {
 
 // Returns a bit for each step of rows that holds a degenerate box, which only `guarded` computes rightly.
 template <class V, bool guarded, Gradients gradients, class Formula>
-__attribute__((noinline)) uint32_t compute(Formula formula, const Arrays io, int begin, int end) {
+__attribute__((noinline)) uint32_t compute(const Formula& formula, const Arrays io, int begin, int end) {
   static_assert(kTile / kStep <= 32);
   V settings[kMostSettings];
   for (int i = 0; i < kMostSettings; ++i) settings[i] = V(io.settings[i]);
@@ -67,7 +68,9 @@ __attribute__((noinline)) uint32_t compute(Formula formula, const Arrays io, int
     if (gradients != Gradients::none) load_column(io.gain + row, gain);
     Measured<V> raw = measure(io.box_format, pred, target);
     if (!guarded) degenerate |= uint32_t(any(raw.is_degenerate())) << (row / kStep);
-    PairLoss<V> pair = pair_loss<guarded>(formula, io.box_format, raw, settings, gain);
+    PairLoss<V> pair;
+    if constexpr (std::is_same_v<Formula, Steps>) pair = pair_loss<guarded>(formula, io.box_format, raw, io.settings, gain, io.scores);
+    else pair = pair_loss<guarded>(formula, io.box_format, raw, settings, gain, false);
     store_column(pair.loss, io.loss + row);
     if (gradients != Gradients::none) store_boxes(pair.d_pred, io.grad_pred + 4 * row);
     if (gradients == Gradients::both) store_boxes(pair.d_target, io.grad_target + 4 * row);
@@ -75,15 +78,22 @@ __attribute__((noinline)) uint32_t compute(Formula formula, const Arrays io, int
   return degenerate;
 }
 
-// Each formula has loops of its own for what training asks, without guards. One loop does the rest for all.
+// Each kind has loops of its own for what training asks, without guards, and all composed kinds share one.
+// One more loop does the rest for all.
 void compute_tile(const Call& call, const Arrays& io, int rows) {
   uint32_t left = ~0u;
-  with_formula(call.formula.number, [&](auto formula) {
-    if (call.gradients() == Gradients::none) left = compute<Twin, false, Gradients::none>(formula, io, 0, rows);
-    if (call.gradients() == Gradients::pred) left = compute<Twin, false, Gradients::pred>(formula, io, 0, rows);
-  });
+  if (call.kind.is_one_formula()) {
+    with_formula(call.kind.steps[0].formula, [&](auto formula) {
+      if constexpr (!decltype(formula)::is_prefix) {
+        if (call.gradients() == Gradients::none) left = compute<Twin, false, Gradients::none>(formula, io, 0, rows);
+        if (call.gradients() == Gradients::pred) left = compute<Twin, false, Gradients::pred>(formula, io, 0, rows);
+      }
+    });
+  } else if (call.gradients() != Gradients::both) {
+    left = compute<Twin, false, Gradients::pred>(call.kind, io, 0, rows);
+  }
   for (int row = 0; left && row < rows; row += kStep, left >>= 1) {
-    if (left & 1) compute<Lanes, true, Gradients::both>(call.formula, io, row, row + kStep);
+    if (left & 1) compute<Lanes, true, Gradients::both>(call.kind, io, row, row + kStep);
   }
 }
 
@@ -101,8 +111,8 @@ float finish_losses(float* loss, const float* weight, const Tile& tile) {
 Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
   alignas(64) float pred[4 * kTile], target[4 * kTile], grad_pred[4 * kTile], grad_target[4 * kTile];
   alignas(64) float weight[kTile], gain[kTile], loss[kTile];
-  float settings[kMostSettings];
-  for (int i = 0; i < kMostSettings; ++i) settings[i] = read<float>(call.settings[i]);
+  float settings[kMostNumbers];
+  for (int i = 0; i < kMostNumbers; ++i) settings[i] = read_setting<float>(call, i);
   const bool upstream_by_row = call.upstream.data && call.upstream.row_stride;
   const float share = share_of(read<float>(call.divisor)) * (upstream_by_row ? 1 : read<float>(call.upstream));
   for (float& value : gain) value = share;
@@ -122,9 +132,11 @@ Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
                     tile.output(call.grad_pred, 4, grad_pred),
                     tile.output(call.grad_target, 4, grad_target),
                     settings,
-                    call.box_format};
+                    call.box_format,
+                    call.scores()};
     compute_tile(call, io, tile.padded());
-    if (call.loss.data) totals.loss += finish_losses(io.loss, call.weight.data ? weight : nullptr, tile);
+    for (int i = 0, end = call.scores() ? tile.padded() : 0; i < end; i += kLanes) (Lanes(1) - Lanes::load(io.loss + i)).store(io.loss + i);
+    if (call.loss.data && !call.scores()) totals.loss += finish_losses(io.loss, call.weight.data ? weight : nullptr, tile);
     totals.count += tile.unmasked;
     tile.flush<1>(row_losses, io.loss);
     tile.flush<4>(call.grad_pred, io.grad_pred);

@@ -1,9 +1,9 @@
-// From two boxes to the pair that a formula takes, and from its slopes back to the boxes' gradients.
+// From two boxes to the pair that a formula takes, and from its gradients back to the boxes' gradients.
 // It is the same for every kind. docs/losses.md defines it.
 // No local of a vector type is const, here or in kinds.h: GCC would copy it through memory, at twice the time.
 #pragma once
 
-#include "kinds.h"
+#include "steps.h"
 
 namespace smoothciou {
 
@@ -11,9 +11,9 @@ namespace smoothciou {
 enum class BoxFormat : int { xyxy, cxcywh, xywh };
 
 constexpr double kMinScale = 1e-8;
-constexpr double kMinSideRatio = 1e-4;
+constexpr double kMinSideRatio = 1e-4, kMinScoredRatio = 1e-8;
 
-// The slope of max(x, 0): a tie gets half.
+// The gradient of max(x, 0): a tie gets half.
 template <class V>
 SMOOTHCIOU_INLINE V step(V x) {
   return where(V(0) <= x, where(V(0) < x, V(1), V(0.5)), V(0));
@@ -35,9 +35,8 @@ struct Measured {
   V scale;
 
   SMOOTHCIOU_INLINE V min_side() const { return V(kMinSideRatio) * scale; }
-  SMOOTHCIOU_INLINE auto is_degenerate() const {
-    return minimum(minimum(x.side, y.side), minimum(x.target_side, y.target_side)) < min_side();
-  }
+  SMOOTHCIOU_INLINE V shortest() const { return minimum(minimum(x.side, y.side), minimum(x.target_side, y.target_side)); }
+  SMOOTHCIOU_INLINE auto is_degenerate() const { return shortest() < min_side(); }
 };
 
 template <class V>
@@ -68,7 +67,7 @@ SMOOTHCIOU_INLINE Axis<V> widen(const Axis<V>& a, V min_side) {
   return {side, target_side, where(widened, a.shift - half, a.low), where(widened, a.shift + half, a.high), a.shift};
 }
 
-// Moves the slopes in overlap, hull and edges onto the centre and the two sides.
+// Moves the gradients in overlap, hull and edges onto the centre and the two sides.
 template <class V>
 SMOOTHCIOU_INLINE void fold_edges(const Axis<V>& a, V d_overlap, V d_hull, Axis<V>& d) {
   V excess = d_hull - d_overlap;
@@ -79,13 +78,13 @@ SMOOTHCIOU_INLINE void fold_edges(const Axis<V>& a, V d_overlap, V d_hull, Axis<
   d.target_side = d.target_side + (d_overlap + d_hull - d_growth);
 }
 
-// Pushes a collapsed or inverted side back out. A widened side has no other slope.
+// Pushes a collapsed or inverted side back out. A widened side has no other gradient.
 template <class V>
 SMOOTHCIOU_INLINE V recovery(const Axis<V>& raw, Axis<V>& d, V scale, V min_side) {
   V shortfall = maximum(minimum(min_side, maximum(raw.target_side, V(0))) - raw.side, V(0));
-  V slope = where(V(0) < shortfall, V(1) / (scale + shortfall), V(0));
-  d.side = where(raw.side < min_side, -slope, d.side);
-  d.target_side = where(raw.target_side < min_side, slope * step(raw.target_side), d.target_side);
+  V gradient = where(V(0) < shortfall, V(1) / (scale + shortfall), V(0));
+  d.side = where(raw.side < min_side, -gradient, d.side);
+  d.target_side = where(raw.target_side < min_side, gradient * step(raw.target_side), d.target_side);
   return log(V(1) + shortfall / scale);
 }
 
@@ -101,54 +100,33 @@ SMOOTHCIOU_INLINE void to_format(BoxFormat box_format, V d_centre, V d_side, V& 
   }
 }
 
-// A formula that is chosen at run time.
-struct AnyFormula {
-  int number;
-
-  template <class V, class M>
-  struct Evaluate {
-    const Pair<V, M>& pair;
-    V apart;
-    const V* settings;
-    Outcome<V>& out;
-
-    template <class Formula>
-    SMOOTHCIOU_INLINE void operator()(Formula) const { out = Formula::of(pair, apart, settings); }
-  };
-
-  template <class V, class M>
-  SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, const V* settings) const {
-    Outcome<V> out;
-    with_formula(number, Evaluate<V, M>{pair, apart, settings, out});
-    return out;
-  }
-};
-
 // Returns the loss, and its gradients times `upstream`. The compiler drops those left unread.
 // Without `guarded`, the result is wrong where raw.is_degenerate().
-template <bool guarded, class Formula, class V>
-SMOOTHCIOU_INLINE PairLoss<V> pair_loss(Formula formula, BoxFormat box_format, const Measured<V>& raw,
-                                        const V* settings, V upstream) {
+// If it `scores`, 1 minus the loss is the score of box_overlap, and the gradients mean nothing.
+template <bool guarded, class Formula, class V, class Number>
+SMOOTHCIOU_INLINE PairLoss<V> pair_loss(const Formula& formula, BoxFormat box_format, const Measured<V>& raw,
+                                        const Number* settings, V upstream, bool scores) {
   using M = decltype(raw.is_degenerate());
-  V min_side = raw.min_side();
+  V min_side = scores ? V(kMinScoredRatio) * raw.scale : raw.min_side();
   Axis<V> x = guarded ? widen(raw.x, min_side) : raw.x, y = guarded ? widen(raw.y, min_side) : raw.y;
   M widened = guarded ? minimum(raw.x.side, raw.y.side) < min_side : M{};
   V overlap_x = x.overlap(), overlap_y = y.overlap(), intersection = overlap_x * overlap_y;
   V union_ = x.side * y.side + x.target_side * y.target_side - intersection;
   V per_union = V(1) / union_, iou = minimum(intersection * per_union, V(1));
+  if (guarded && scores) iou = where(V(0) < raw.shortest(), iou, V(0));
   Pair<V, M> pair{iou,      union_,   x.shift, y.shift, x.side, y.side, x.target_side, y.target_side,
-                  x.hull(), y.hull(), x.low,   y.low,   x.high, y.high, widened};
+                  x.hull(), y.hull(), x.low,   y.low,   x.high, y.high, iou, widened};
   V apart = (fabs(raw.x.low) + fabs(raw.x.high)) + (fabs(raw.y.low) + fabs(raw.y.high));
   Outcome<V> f = formula.of(pair, apart, settings);
 
-  V d_ratio = f.d_iou * per_union, d_area = f.d_union - d_ratio * iou;
+  V d_ratio = (f.d_iou + f.d_plain_iou) * per_union, d_area = f.d_union - d_ratio * iou;
   V d_intersection = where(V(0) < minimum(overlap_x, overlap_y), d_ratio - d_area, V(0));
   Axis<V> dx{f.d_w + d_area * y.side, f.d_target_w + d_area * y.target_side, f.d_dx1, f.d_dx2, f.d_dx};
   Axis<V> dy{f.d_h + d_area * x.side, f.d_target_h + d_area * x.target_side, f.d_dy1, f.d_dy2, f.d_dy};
   fold_edges(x, d_intersection * overlap_y, f.d_hull_w, dx);
   fold_edges(y, d_intersection * overlap_x, f.d_hull_h, dy);
   V loss = f.value;
-  if (guarded && any(raw.is_degenerate())) {
+  if (guarded && !scores && any(raw.is_degenerate())) {
     loss = loss + recovery(raw.x, dx, raw.scale, min_side);
     loss = loss + recovery(raw.y, dy, raw.scale, min_side);
   }
@@ -157,6 +135,7 @@ SMOOTHCIOU_INLINE PairLoss<V> pair_loss(Formula formula, BoxFormat box_format, c
   V gate = f.gate + V(0) * apart;  // NaN where an input is not finite
   V gain = gate * upstream, d_x = gain * dx.shift, d_y = gain * dy.shift;
   out.loss = gate * loss;
+  if (guarded && scores) out.loss = where(apart == V(0) && raw.shortest() <= V(0), V(1), out.loss);
   to_format(box_format, d_x, gain * dx.side, out.d_pred[0], out.d_pred[2]);
   to_format(box_format, d_y, gain * dy.side, out.d_pred[1], out.d_pred[3]);
   to_format(box_format, -d_x, gain * dx.target_side, out.d_target[0], out.d_target[2]);

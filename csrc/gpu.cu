@@ -7,6 +7,7 @@ namespace smoothciou {
 
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 512;
+constexpr int kComposedThreads = 256;  // a composed kind needs twice the registers
 
 template <class Sum>
 __device__ Sum sum_over_warp(Sum value) {
@@ -33,11 +34,15 @@ __device__ Totals sum_over_block(Sum loss, Sum count) {
 }
 
 // Unless told that one block at a time will do, ptxas spills registers to fit two.
-template <class Real, Gradients gradients>
-__global__ void __launch_bounds__(kMaxThreads, 1) box_loss_kernel(const Call call, Totals* partials) {
+template <class Real, Gradients gradients, bool composed = false>
+__global__ void __launch_bounds__(composed ? kComposedThreads : kMaxThreads, 1) box_loss_kernel(const Call call, Totals* partials) {
+  __shared__ Real settings[kMostNumbers];  // a step picks among them at run time, which registers do not allow
+  if (threadIdx.x < kMostNumbers) settings[threadIdx.x] = read_setting<Real>(call, threadIdx.x);
+  __syncthreads();
   Real loss = 0, count = 0;
-  const int64_t first = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  visit_rows<Real, gradients>(call, first, call.rows, int64_t(gridDim.x) * blockDim.x, loss, count);
+  const int64_t first = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, stride = int64_t(gridDim.x) * blockDim.x;
+  if constexpr (composed) visit_rows<Real, gradients>(call, call.kind, settings, first, call.rows, stride, loss, count);
+  else visit_rows<Real, gradients>(call, OneStep{call.kind}, settings, first, call.rows, stride, loss, count);
   if (!reduces(call)) return;
   const Totals totals = sum_over_block(loss, count);
   if (threadIdx.x != 0) return;
@@ -68,6 +73,10 @@ static cudaError_t launch(Call call, Grid grid) {
   auto kernel = box_loss_kernel<Real, Gradients::none>;
   if (call.gradients() == Gradients::pred) kernel = box_loss_kernel<Real, Gradients::pred>;
   if (call.gradients() == Gradients::both) kernel = box_loss_kernel<Real, Gradients::both>;
+  if (!call.kind.is_one_formula()) {
+    kernel = box_loss_kernel<Real, Gradients::both, true>;
+    if (grid.threads > kComposedThreads) grid.threads = kComposedThreads;
+  }
   void* arguments[] = {&call, &grid.partials, &grid.blocks};
   const cudaError_t error = cudaLaunchKernel(address_of(kernel), dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
   if (error != cudaSuccess || grid.blocks == 1 || !reduces(call)) return error;

@@ -5,16 +5,16 @@
 
 namespace smoothciou {
 
-constexpr char kKindsDigest[] = "b250fd14d8b118e7";
-constexpr int kFormulas = 19;
+constexpr char kKindsDigest[] = "25f687c6f47378ad";
+constexpr int kFormulas = 25;
 constexpr int kMostSettings = 3;
 
 namespace kinds {
 
 struct smooth_ciou_max {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
-    V k = V(1.0) - pair.iou;
     V lambda_dist = settings[0];
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
     V t1 = maximum(pair.w, pair.target_w);
@@ -35,20 +35,20 @@ struct smooth_ciou_max {
     V eps_shape = settings[1];
     V t11 = V(1) / (eps_shape * r2 + V(1.0));
     V v = r2 * t11;
+    V k = V(1.0) - pair.plain_iou;
     V t12 = V(1) / (k + v + V(1e-07));
     V alpha = v * t12;
     V shape = alpha * v;
     auto in_range = ((V(0.0) <= lambda_dist) && (lambda_dist <= V(3.4e+38))) && ((V(0.0) <= eps_shape) && (eps_shape <= V(3.4e+38)));
     V t13 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
-    V d_shape = where(pair.widened, V(0.0), V(1.0));
-    V d_alpha = d_shape * v;
-    V t14 = d_alpha * t12;
-    V t15 = t14 * alpha;
-    V d_k = V(1.0) - t15;
     V d_far = t5 * lambda_dist;
     V d_rho2 = d_far * t4;
-    V t16 = V(2.0) * d_rho2;
-    V d_v = d_shape * alpha + t14 - t15;
+    V t14 = V(2.0) * d_rho2;
+    V d_shape = where(pair.widened, V(0.0), V(1.0));
+    V d_alpha = d_shape * v;
+    V t15 = d_alpha * t12;
+    V t16 = t15 * alpha;
+    V d_v = d_shape * alpha + t15 - t16;
     V t17 = d_v * t11;
     V d_r2 = t17 - t17 * v * eps_shape;
     V d_r = V(2.0) * d_r2 * r;
@@ -66,23 +66,24 @@ struct smooth_ciou_max {
     V t28 = V(0.5) * t26;
     V t29 = t18 * t7 * t8;
     Outcome<V> out;
-    out.value = k + (V(1.0) - t5) + shape;
+    out.value = V(1.0) - pair.iou + (V(1.0) - t5) + shape;
     out.gate = t13;
-    out.d_iou = -d_k;
-    out.d_dx = t16 * pair.dx;
-    out.d_dy = t16 * pair.dy;
+    out.d_iou = V(-1.0);
+    out.d_dx = t14 * pair.dx;
+    out.d_dy = t14 * pair.dy;
     out.d_w = t19 + where(t20, t22, where(t23, t24, V(0.0)));
     out.d_h = where(t25, t26, where(t27, t28, V(0.0))) - t19 * t7;
     out.d_target_w = where(t20, V(0.0), where(t23, t24, t22)) - t29 * t9;
     out.d_target_h = t29 + where(t25, V(0.0), where(t27, t28, t26));
+    out.d_plain_iou = t16;
     return out;
   }
 };
 
 struct smooth_ciou_enclosing {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
-    V k = V(1.0) - pair.iou;
     V lambda_dist = settings[0];
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
     V c2 = pair.hull_w * pair.hull_w + pair.hull_h * pair.hull_h;
@@ -99,20 +100,20 @@ struct smooth_ciou_enclosing {
     V eps_shape = settings[1];
     V t8 = V(1) / (eps_shape * r2 + V(1.0));
     V v = r2 * t8;
+    V k = V(1.0) - pair.plain_iou;
     V t9 = V(1) / (k + v + V(1e-07));
     V alpha = v * t9;
     V shape = alpha * v;
     auto in_range = ((V(0.0) <= lambda_dist) && (lambda_dist <= V(3.4e+38))) && ((V(0.0) <= eps_shape) && (eps_shape <= V(3.4e+38)));
     V t10 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
-    V d_shape = where(pair.widened, V(0.0), V(1.0));
-    V d_alpha = d_shape * v;
-    V t11 = d_alpha * t9;
-    V t12 = t11 * alpha;
-    V d_k = V(1.0) - t12;
     V d_far = t2 * lambda_dist;
     V d_rho2 = d_far * t1;
-    V t13 = V(2.0) * d_rho2;
-    V d_v = d_shape * alpha + t11 - t12;
+    V t11 = V(2.0) * d_rho2;
+    V d_shape = where(pair.widened, V(0.0), V(1.0));
+    V d_alpha = d_shape * v;
+    V t12 = d_alpha * t9;
+    V t13 = t12 * alpha;
+    V d_v = d_shape * alpha + t12 - t13;
     V t14 = d_v * t8;
     V d_r2 = t14 - t14 * v * eps_shape;
     V d_r = V(2.0) * d_r2 * r;
@@ -121,22 +122,24 @@ struct smooth_ciou_enclosing {
     V t17 = t15 * t4 * t5;
     V t18 = V(2.0) * (d_rho2 * far);
     Outcome<V> out;
-    out.value = k + (V(1.0) - t2) + shape;
+    out.value = V(1.0) - pair.iou + (V(1.0) - t2) + shape;
     out.gate = t10;
-    out.d_iou = -d_k;
-    out.d_dx = t13 * pair.dx;
-    out.d_dy = t13 * pair.dy;
+    out.d_iou = V(-1.0);
+    out.d_dx = t11 * pair.dx;
+    out.d_dy = t11 * pair.dy;
     out.d_w = t16;
     out.d_h = -(t16 * t4);
     out.d_target_w = -(t17 * t6);
     out.d_target_h = t17;
     out.d_hull_w = -(t18 * pair.hull_w);
     out.d_hull_h = -(t18 * pair.hull_h);
+    out.d_plain_iou = t13;
     return out;
   }
 };
 
 struct iou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     Outcome<V> out;
@@ -148,6 +151,7 @@ struct iou {
 };
 
 struct giou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V t1 = V(1) / (pair.hull_w * pair.hull_h);
@@ -165,6 +169,7 @@ struct giou {
 };
 
 struct diou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
@@ -186,43 +191,44 @@ struct diou {
 };
 
 struct ciou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
-    V t1 = V(1.0) - pair.iou;
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
     V c2 = pair.hull_w * pair.hull_w + pair.hull_h * pair.hull_h;
     V d_rho2 = V(1) / c2;
-    V t2 = rho2 * d_rho2;
-    V t3 = V(1) / (pair.w * pair.target_w + pair.h * pair.target_h);
-    V t4 = (pair.w * pair.target_h - pair.h * pair.target_w) * t3;
-    V angle = atan(t4);
+    V t1 = rho2 * d_rho2;
+    V t2 = V(1) / (pair.w * pair.target_w + pair.h * pair.target_h);
+    V t3 = (pair.w * pair.target_h - pair.h * pair.target_w) * t2;
+    V angle = atan(t3);
     V v = V(0.4052847345693511) * (angle * angle);
-    V alpha = v * (V(1) / (t1 + v + V(1e-07)));
+    V alpha = v * (V(1) / (V(1.0) - pair.plain_iou + v + V(1e-07)));
     V shape = alpha * v;
-    V t5 = V(2.0) * d_rho2;
+    V t4 = V(2.0) * d_rho2;
     V d_shape = where(pair.widened, V(0.0), V(1.0));
     V d_v = d_shape * alpha;
     V d_angle = V(0.8105694691387022) * d_v * angle;
-    V t6 = d_angle * (V(1) / (t4 * t4 + V(1.0))) * t3;
-    V t7 = t6 * t4;
-    V t8 = V(2.0) * (d_rho2 * t2);
+    V t5 = d_angle * (V(1) / (t3 * t3 + V(1.0))) * t2;
+    V t6 = t5 * t3;
+    V t7 = V(2.0) * (d_rho2 * t1);
     Outcome<V> out;
-    out.value = t1 + t2 + shape;
+    out.value = V(1.0) - pair.iou + t1 + shape;
     out.gate = where(V(0.0) < apart, V(1.0), V(0.0));
     out.d_iou = V(-1.0);
-    out.d_dx = t5 * pair.dx;
-    out.d_dy = t5 * pair.dy;
-    out.d_w = t6 * pair.target_h - t7 * pair.target_w;
-    out.d_h = -(t7 * pair.target_h) - t6 * pair.target_w;
-    out.d_target_w = -(t7 * pair.w) - t6 * pair.h;
-    out.d_target_h = t6 * pair.w - t7 * pair.h;
-    out.d_hull_w = -(t8 * pair.hull_w);
-    out.d_hull_h = -(t8 * pair.hull_h);
+    out.d_dx = t4 * pair.dx;
+    out.d_dy = t4 * pair.dy;
+    out.d_w = t5 * pair.target_h - t6 * pair.target_w;
+    out.d_h = -(t6 * pair.target_h) - t5 * pair.target_w;
+    out.d_target_w = -(t6 * pair.w) - t5 * pair.h;
+    out.d_target_h = t5 * pair.w - t6 * pair.h;
+    out.d_hull_w = -(t7 * pair.hull_w);
+    out.d_hull_h = -(t7 * pair.hull_h);
     return out;
   }
 };
 
 struct eiou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
@@ -257,6 +263,7 @@ struct eiou {
 };
 
 struct siou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V t1 = pair.dx * pair.dy;
@@ -332,9 +339,9 @@ struct siou {
 };
 
 struct smooth_eiou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
-    V k = V(1.0) - pair.iou;
     V lambda_dist = settings[0];
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
     V c2 = pair.hull_w * pair.hull_w + pair.hull_h * pair.hull_h;
@@ -351,19 +358,19 @@ struct smooth_eiou {
     V eps_shape = settings[1];
     V t10 = V(1) / (eps_shape * r2 + V(1.0));
     V v = r2 * t10;
+    V k = V(1.0) - pair.plain_iou;
     V t11 = V(1) / (k + v + V(1e-07));
     V alpha = v * t11;
     V shape = alpha * v;
     auto in_range = ((V(0.0) <= lambda_dist) && (lambda_dist <= V(3.4e+38))) && ((V(0.0) <= eps_shape) && (eps_shape <= V(3.4e+38)));
     V t12 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V d_rho2 = t3 * lambda_dist * t1;
+    V t13 = V(2.0) * d_rho2;
     V d_shape = where(pair.widened, V(0.0), V(1.0));
     V d_alpha = d_shape * v;
-    V t13 = d_alpha * t11;
-    V t14 = t13 * alpha;
-    V d_k = V(1.0) - t14;
-    V d_rho2 = t3 * lambda_dist * t1;
-    V t15 = V(2.0) * d_rho2;
-    V d_v = d_shape * alpha + t13 - t14;
+    V t14 = d_alpha * t11;
+    V t15 = t14 * alpha;
+    V d_v = d_shape * alpha + t14 - t15;
     V t16 = d_v * t10;
     V d_r2 = t16 - t16 * v * eps_shape;
     V t17 = V(2.0) * d_r2;
@@ -371,25 +378,26 @@ struct smooth_eiou {
     V t19 = t17 * t9 * (V(1) / t8) * t7;
     V t20 = V(2.0) * (d_rho2 * t2);
     Outcome<V> out;
-    out.value = k + (V(1.0) - t3) + shape;
+    out.value = V(1.0) - pair.iou + (V(1.0) - t3) + shape;
     out.gate = t12;
-    out.d_iou = -d_k;
-    out.d_dx = t15 * pair.dx;
-    out.d_dy = t15 * pair.dy;
+    out.d_iou = V(-1.0);
+    out.d_dx = t13 * pair.dx;
+    out.d_dy = t13 * pair.dy;
     out.d_w = t18;
     out.d_h = t19;
     out.d_target_w = -(t18 * t5);
     out.d_target_h = -(t19 * t8);
     out.d_hull_w = -(t20 * pair.hull_w);
     out.d_hull_h = -(t20 * pair.hull_h);
+    out.d_plain_iou = t15;
     return out;
   }
 };
 
 struct smooth_siou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
-    V k = V(1.0) - pair.iou;
     V lambda_dist = settings[0];
     V t1 = pair.dx * pair.dy;
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
@@ -416,51 +424,54 @@ struct smooth_siou {
     V eps_shape = settings[1];
     V t18 = V(1) / (eps_shape * r2 + V(1.0));
     V v = r2 * t18;
+    V k = V(1.0) - pair.plain_iou;
     V t19 = V(1) / (k + v + V(1e-07));
     V alpha = v * t19;
     V shape = alpha * v;
+    V t20 = V(1.0) - pair.iou + V(0.5) * (V(1.0) - t8 + (V(1.0) - t12)) + shape;
     auto in_range = ((V(0.0) <= lambda_dist) && (lambda_dist <= V(3.4e+38))) && ((V(0.0) <= eps_shape) && (eps_shape <= V(3.4e+38)));
-    V t20 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V t21 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V t22 = V(0.5) * t8;
+    V t23 = V(2.0) * (t22 * rate) * t6 * t5;
+    V t24 = V(0.5) * t12;
+    V d_rate = t24 * t11 + t22 * t7;
+    V d_gamma = d_rate * lambda_dist;
+    V t25 = d_gamma * t3;
+    V t26 = V(2.0) * t25;
+    V t27 = where(V(0.0) < t1, -t26, where(t1 < V(0.0), t26, V(0.0)));
+    V d_rho2 = where(t2, t25 * t4, V(0.0));
+    V t28 = V(2.0) * d_rho2;
+    V t29 = V(2.0) * (t24 * rate) * t10 * t9;
     V d_shape = where(pair.widened, V(0.0), V(1.0));
     V d_alpha = d_shape * v;
-    V t21 = d_alpha * t19;
-    V t22 = t21 * alpha;
-    V d_k = V(1.0) - t22;
-    V t23 = V(0.5) * t8;
-    V t24 = V(2.0) * (t23 * rate) * t6 * t5;
-    V t25 = V(0.5) * t12;
-    V d_rate = t25 * t11 + t23 * t7;
-    V d_gamma = d_rate * lambda_dist;
-    V t26 = d_gamma * t3;
-    V t27 = V(2.0) * t26;
-    V t28 = where(V(0.0) < t1, -t27, where(t1 < V(0.0), t27, V(0.0)));
-    V d_rho2 = where(t2, t26 * t4, V(0.0));
-    V t29 = V(2.0) * d_rho2;
-    V t30 = V(2.0) * (t25 * rate) * t10 * t9;
-    V d_v = d_shape * alpha + t21 - t22;
-    V t31 = d_v * t18;
-    V d_r2 = t31 - t31 * v * eps_shape;
+    V t30 = d_alpha * t19;
+    V t31 = t30 * alpha;
+    V d_v = d_shape * alpha + t30 - t31;
+    V t32 = d_v * t18;
+    V d_r2 = t32 - t32 * v * eps_shape;
     V d_r = V(2.0) * d_r2 * r;
-    V t32 = d_r * (V(1) / t17);
-    V t33 = t32 * t16 * t13;
-    V t34 = t32 * t14 * t15;
+    V t33 = d_r * (V(1) / t17);
+    V t34 = t33 * t16 * t13;
+    V t35 = t33 * t14 * t15;
     Outcome<V> out;
-    out.value = k + V(0.5) * (V(1.0) - t8 + (V(1.0) - t12)) + shape;
-    out.gate = t20;
-    out.d_iou = -d_k;
-    out.d_dx = t24 + t28 * pair.dy + t29 * pair.dx;
-    out.d_dy = t30 + t28 * pair.dx + t29 * pair.dy;
-    out.d_w = t33;
-    out.d_h = -(t33 * t14);
-    out.d_target_w = -(t34 * t16);
-    out.d_target_h = t34;
-    out.d_hull_w = -(t24 * t6);
-    out.d_hull_h = -(t30 * t10);
+    out.value = t20;
+    out.gate = t21;
+    out.d_iou = V(-1.0);
+    out.d_dx = t23 + t27 * pair.dy + t28 * pair.dx;
+    out.d_dy = t29 + t27 * pair.dx + t28 * pair.dy;
+    out.d_w = t34;
+    out.d_h = -(t34 * t14);
+    out.d_target_w = -(t35 * t16);
+    out.d_target_h = t35;
+    out.d_hull_w = -(t23 * t6);
+    out.d_hull_h = -(t29 * t10);
+    out.d_plain_iou = t31;
     return out;
   }
 };
 
 struct wiou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
@@ -481,6 +492,7 @@ struct wiou {
 };
 
 struct wiou_v3 {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V t1 = V(1.0) - pair.iou;
@@ -489,7 +501,7 @@ struct wiou_v3 {
     V t2 = V(1) / c2;
     V t3 = exp(rho2 * t2);
     V running_mean = settings[0];
-    V beta = t1 * (V(1) / running_mean);
+    V beta = (V(1.0) - pair.plain_iou) * (V(1) / running_mean);
     V delta = settings[2];
     V alpha = settings[1];
     V t4 = beta * (V(1) / delta) * exp((delta - beta) * log(alpha));
@@ -509,80 +521,80 @@ struct wiou_v3 {
 };
 
 struct inner_ciou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
-    V t1 = V(1.0) - pair.iou;
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
     V c2 = pair.hull_w * pair.hull_w + pair.hull_h * pair.hull_h;
     V d_rho2 = V(1) / c2;
-    V t2 = rho2 * d_rho2;
-    V t3 = V(1) / (pair.w * pair.target_w + pair.h * pair.target_h);
-    V t4 = (pair.w * pair.target_h - pair.h * pair.target_w) * t3;
-    V angle = atan(t4);
+    V t1 = rho2 * d_rho2;
+    V t2 = V(1) / (pair.w * pair.target_w + pair.h * pair.target_h);
+    V t3 = (pair.w * pair.target_h - pair.h * pair.target_w) * t2;
+    V angle = atan(t3);
     V v = V(0.4052847345693511) * (angle * angle);
-    V alpha = v * (V(1) / (t1 + v + V(1e-07)));
+    V alpha = v * (V(1) / (V(1.0) - pair.plain_iou + v + V(1e-07)));
     V shape = alpha * v;
     V ratio = settings[0];
-    V t5 = V(0.5) * ratio;
+    V t4 = V(0.5) * ratio;
     V growth = pair.dx2 - pair.dx1;
-    V half = t5 * growth;
+    V half = t4 * growth;
     V high = pair.dx + half;
     V low = pair.dx - half;
-    V t6 = ratio * pair.target_w + minimum(high, V(0.0)) - maximum(low, V(0.0));
-    auto t7 = t6 <= V(0.0);
-    V overlap_w = where(t7, V(0.0), t6);
+    V t5 = ratio * pair.target_w + minimum(high, V(0.0)) - maximum(low, V(0.0));
+    auto t6 = t5 <= V(0.0);
+    V overlap_w = where(t6, V(0.0), t5);
     V growth_2 = pair.dy2 - pair.dy1;
-    V half_2 = t5 * growth_2;
+    V half_2 = t4 * growth_2;
     V high_2 = pair.dy + half_2;
     V low_2 = pair.dy - half_2;
-    V t8 = ratio * pair.target_h + minimum(high_2, V(0.0)) - maximum(low_2, V(0.0));
-    auto t9 = t8 <= V(0.0);
-    V overlap_h = where(t9, V(0.0), t8);
+    V t7 = ratio * pair.target_h + minimum(high_2, V(0.0)) - maximum(low_2, V(0.0));
+    auto t8 = t7 <= V(0.0);
+    V overlap_h = where(t8, V(0.0), t7);
     V shared = overlap_w * overlap_h;
-    V t10 = ratio * ratio;
-    V t11 = t10 * (pair.w * pair.h + pair.target_w * pair.target_h) - shared;
-    V t12 = V(1) / t11;
-    V t13 = shared * t12;
+    V t9 = ratio * ratio;
+    V t10 = t9 * (pair.w * pair.h + pair.target_w * pair.target_h) - shared;
+    V t11 = V(1) / t10;
+    V t12 = shared * t11;
     auto in_range = (V(1.2e-38) <= ratio) && (ratio <= V(3.4e+38));
-    V t14 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
-    V t15 = t12 * t13;
-    V d_shared = -t12 - t15;
+    V t13 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V t14 = t11 * t12;
+    V d_shared = -t11 - t14;
     V d_overlap_w = d_shared * overlap_h;
-    V t16 = where(t7, V(0.0), d_overlap_w);
-    V t17 = V(0.5) * t16;
-    V d_high = where(high < V(0.0), t16, where(high == V(0.0), t17, V(0.0)));
-    V d_low = where(V(0.0) < low, -t16, where(low == V(0.0), -t17, V(0.0)));
-    V t18 = V(2.0) * d_rho2;
+    V t15 = where(t6, V(0.0), d_overlap_w);
+    V t16 = V(0.5) * t15;
+    V d_high = where(high < V(0.0), t15, where(high == V(0.0), t16, V(0.0)));
+    V d_low = where(V(0.0) < low, -t15, where(low == V(0.0), -t16, V(0.0)));
+    V t17 = V(2.0) * d_rho2;
     V d_overlap_h = d_shared * overlap_w;
-    V t19 = where(t9, V(0.0), d_overlap_h);
-    V t20 = V(0.5) * t19;
-    V d_high_2 = where(high_2 < V(0.0), t19, where(high_2 == V(0.0), t20, V(0.0)));
-    V d_low_2 = where(V(0.0) < low_2, -t19, where(low_2 == V(0.0), -t20, V(0.0)));
-    V t21 = t15 * t10;
+    V t18 = where(t8, V(0.0), d_overlap_h);
+    V t19 = V(0.5) * t18;
+    V d_high_2 = where(high_2 < V(0.0), t18, where(high_2 == V(0.0), t19, V(0.0)));
+    V d_low_2 = where(V(0.0) < low_2, -t18, where(low_2 == V(0.0), -t19, V(0.0)));
+    V t20 = t14 * t9;
     V d_shape = where(pair.widened, V(0.0), V(1.0));
     V d_v = d_shape * alpha;
     V d_angle = V(0.8105694691387022) * d_v * angle;
-    V t22 = d_angle * (V(1) / (t4 * t4 + V(1.0))) * t3;
-    V t23 = t22 * t4;
-    V t24 = t21 * pair.target_h + t16 * ratio - t23 * pair.w - t22 * pair.h;
-    V t25 = t21 * pair.target_w + t19 * ratio - t23 * pair.h + t22 * pair.w;
-    V t26 = V(2.0) * (d_rho2 * t2);
+    V t21 = d_angle * (V(1) / (t3 * t3 + V(1.0))) * t2;
+    V t22 = t21 * t3;
+    V t23 = t20 * pair.target_h + t15 * ratio - t22 * pair.w - t21 * pair.h;
+    V t24 = t20 * pair.target_w + t18 * ratio - t22 * pair.h + t21 * pair.w;
+    V t25 = V(2.0) * (d_rho2 * t1);
     V d_half = d_high - d_low;
-    V d_growth = d_half * t5;
+    V d_growth = d_half * t4;
     V d_half_2 = d_high_2 - d_low_2;
-    V d_growth_2 = d_half_2 * t5;
+    V d_growth_2 = d_half_2 * t4;
     Outcome<V> out;
-    out.value = t1 + t2 + shape + (pair.iou - t13);
-    out.gate = t14;
+    out.value = V(1.0) - pair.iou + t1 + shape + (pair.iou - t12);
+    out.gate = t13;
     out.d_iou = V(0.0);
-    out.d_dx = d_high + d_low + t18 * pair.dx;
-    out.d_dy = d_high_2 + d_low_2 + t18 * pair.dy;
-    out.d_w = t21 * pair.h - t23 * pair.target_w + t22 * pair.target_h;
-    out.d_h = t21 * pair.w - t23 * pair.target_h - t22 * pair.target_w;
-    out.d_target_w = t24;
-    out.d_target_h = t25;
-    out.d_hull_w = -(t26 * pair.hull_w);
-    out.d_hull_h = -(t26 * pair.hull_h);
+    out.d_dx = d_high + d_low + t17 * pair.dx;
+    out.d_dy = d_high_2 + d_low_2 + t17 * pair.dy;
+    out.d_w = t20 * pair.h - t22 * pair.target_w + t21 * pair.target_h;
+    out.d_h = t20 * pair.w - t22 * pair.target_h - t21 * pair.target_w;
+    out.d_target_w = t23;
+    out.d_target_h = t24;
+    out.d_hull_w = -(t25 * pair.hull_w);
+    out.d_hull_h = -(t25 * pair.hull_h);
     out.d_dx1 = -d_growth;
     out.d_dy1 = -d_growth_2;
     out.d_dx2 = d_growth;
@@ -592,53 +604,54 @@ struct inner_ciou {
 };
 
 struct focaler_ciou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
-    V t1 = V(1.0) - pair.iou;
     V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
     V c2 = pair.hull_w * pair.hull_w + pair.hull_h * pair.hull_h;
     V d_rho2 = V(1) / c2;
-    V t2 = rho2 * d_rho2;
-    V t3 = V(1) / (pair.w * pair.target_w + pair.h * pair.target_h);
-    V t4 = (pair.w * pair.target_h - pair.h * pair.target_w) * t3;
-    V angle = atan(t4);
+    V t1 = rho2 * d_rho2;
+    V t2 = V(1) / (pair.w * pair.target_w + pair.h * pair.target_h);
+    V t3 = (pair.w * pair.target_h - pair.h * pair.target_w) * t2;
+    V angle = atan(t3);
     V v = V(0.4052847345693511) * (angle * angle);
-    V alpha = v * (V(1) / (t1 + v + V(1e-07)));
+    V alpha = v * (V(1) / (V(1.0) - pair.plain_iou + v + V(1e-07)));
     V shape = alpha * v;
     V low = settings[0];
-    auto t5 = pair.iou < low;
+    auto t4 = pair.iou < low;
     V high = settings[1];
-    auto t6 = high < pair.iou;
-    V t7 = V(1) / (high - low);
-    V stretched = (pair.iou - low) * t7;
-    V t8 = t1 + t2 + shape + (pair.iou - where(t5, V(0.0), where(t6, V(1.0), stretched)));
+    auto t5 = high < pair.iou;
+    V t6 = V(1) / (high - low);
+    V stretched = (pair.iou - low) * t6;
+    V t7 = V(1.0) - pair.iou + t1 + shape + (pair.iou - where(t4, V(0.0), where(t5, V(1.0), stretched)));
     auto in_range = ((V(0.0) <= low) && (low <= V(3.4e+38))) && (((V(0.0) <= high) && (high <= V(1.0))) && (low < high));
-    V t9 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
-    V d_stretched = where(t6, V(0.0), where(t5, V(0.0), V(-1.0)));
-    V t10 = V(2.0) * d_rho2;
+    V t8 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V d_stretched = where(t5, V(0.0), where(t4, V(0.0), V(-1.0)));
+    V t9 = V(2.0) * d_rho2;
     V d_shape = where(pair.widened, V(0.0), V(1.0));
     V d_v = d_shape * alpha;
     V d_angle = V(0.8105694691387022) * d_v * angle;
-    V t11 = d_angle * (V(1) / (t4 * t4 + V(1.0))) * t3;
-    V t12 = t11 * t4;
-    V t13 = V(2.0) * (d_rho2 * t2);
+    V t10 = d_angle * (V(1) / (t3 * t3 + V(1.0))) * t2;
+    V t11 = t10 * t3;
+    V t12 = V(2.0) * (d_rho2 * t1);
     Outcome<V> out;
-    out.value = t8;
-    out.gate = t9;
-    out.d_iou = d_stretched * t7 + V(1.0) - V(1.0);
-    out.d_dx = t10 * pair.dx;
-    out.d_dy = t10 * pair.dy;
-    out.d_w = t11 * pair.target_h - t12 * pair.target_w;
-    out.d_h = -(t12 * pair.target_h) - t11 * pair.target_w;
-    out.d_target_w = -(t12 * pair.w) - t11 * pair.h;
-    out.d_target_h = t11 * pair.w - t12 * pair.h;
-    out.d_hull_w = -(t13 * pair.hull_w);
-    out.d_hull_h = -(t13 * pair.hull_h);
+    out.value = t7;
+    out.gate = t8;
+    out.d_iou = d_stretched * t6 + V(1.0) - V(1.0);
+    out.d_dx = t9 * pair.dx;
+    out.d_dy = t9 * pair.dy;
+    out.d_w = t10 * pair.target_h - t11 * pair.target_w;
+    out.d_h = -(t11 * pair.target_h) - t10 * pair.target_w;
+    out.d_target_w = -(t11 * pair.w) - t10 * pair.h;
+    out.d_target_h = t10 * pair.w - t11 * pair.h;
+    out.d_hull_w = -(t12 * pair.hull_w);
+    out.d_hull_h = -(t12 * pair.hull_h);
     return out;
   }
 };
 
 struct shape_iou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V scale = settings[0];
@@ -708,6 +721,7 @@ struct shape_iou {
 };
 
 struct piou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V t1 = V(1) / pair.target_w;
@@ -741,6 +755,7 @@ struct piou {
 };
 
 struct piou_v2 {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V focus = settings[0];
@@ -784,6 +799,7 @@ struct piou_v2 {
 };
 
 struct mpdiou {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V t1 = pair.dx1 * pair.dx1 + pair.dy1 * pair.dy1 + (pair.dx2 * pair.dx2 + pair.dy2 * pair.dy2);
@@ -805,6 +821,7 @@ struct mpdiou {
 };
 
 struct nwd {
+  static constexpr bool is_prefix = false;
   template <class V, class M>
   static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
     V t1 = pair.dx1 * pair.dx1 + pair.dy1 * pair.dy1 + (pair.dx2 * pair.dx2 + pair.dy2 * pair.dy2);
@@ -825,6 +842,195 @@ struct nwd {
     out.d_dy1 = d_square * pair.dy1;
     out.d_dx2 = d_square * pair.dx2;
     out.d_dy2 = d_square * pair.dy2;
+    return out;
+  }
+};
+
+struct alpha_iou {
+  static constexpr bool is_prefix = false;
+  template <class V, class M>
+  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
+    auto is_positive = V(1e-32) < pair.iou;
+    V power = settings[0];
+    V t1 = where(is_positive, pair.iou, V(1.0));
+    V t2 = exp(power * log(t1));
+    auto in_range = (V(1.2e-38) <= power) && (power <= V(3.4e+38));
+    V t3 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V t4 = where(is_positive, V(-1.0), V(0.0)) * t2 * power * (V(1) / t1);
+    Outcome<V> out;
+    out.value = V(1.0) - where(is_positive, t2, V(0.0));
+    out.gate = t3;
+    out.d_iou = where(is_positive, t4, V(0.0));
+    return out;
+  }
+};
+
+struct alpha_ciou {
+  static constexpr bool is_prefix = false;
+  template <class V, class M>
+  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
+    auto is_positive = V(1e-32) < pair.iou;
+    V power = settings[0];
+    V t1 = where(is_positive, pair.iou, V(1.0));
+    V t2 = exp(power * log(t1));
+    V rho2 = pair.dx * pair.dx + pair.dy * pair.dy;
+    V c2 = pair.hull_w * pair.hull_w + pair.hull_h * pair.hull_h;
+    V t3 = V(1) / c2;
+    V t4 = rho2 * t3;
+    auto is_positive_2 = V(1e-32) < t4;
+    V t5 = where(is_positive_2, t4, V(1.0));
+    V t6 = exp(power * log(t5));
+    V t7 = V(1.0) - where(is_positive, t2, V(0.0)) + where(is_positive_2, t6, V(0.0));
+    V t8 = V(1) / (pair.w * pair.target_w + pair.h * pair.target_h);
+    V t9 = (pair.w * pair.target_h - pair.h * pair.target_w) * t8;
+    V angle = atan(t9);
+    V v = V(0.4052847345693511) * (angle * angle);
+    V alpha = v * (V(1) / (V(1.0) - pair.plain_iou + v + V(1e-07)));
+    V shape = alpha * v;
+    auto is_positive_3 = V(1e-32) < shape;
+    V t10 = where(is_positive_3, shape, V(1.0));
+    V t11 = exp(power * log(t10));
+    auto in_range = (V(1.2e-38) <= power) && (power <= V(3.4e+38));
+    V t12 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V t13 = where(is_positive, V(-1.0), V(0.0)) * t2 * power * (V(1) / t1);
+    V t14 = where(is_positive_2, V(1.0), V(0.0)) * t6 * power * (V(1) / t5);
+    V d_rho2 = where(is_positive_2, t14, V(0.0)) * t3;
+    V t15 = V(2.0) * d_rho2;
+    V t16 = where(is_positive_3, V(1.0), V(0.0)) * t11 * power * (V(1) / t10);
+    V d_shape = where(pair.widened, V(0.0), where(is_positive_3, t16, V(0.0)));
+    V d_v = d_shape * alpha;
+    V d_angle = V(0.8105694691387022) * d_v * angle;
+    V t17 = d_angle * (V(1) / (t9 * t9 + V(1.0))) * t8;
+    V t18 = t17 * t9;
+    V t19 = V(2.0) * (d_rho2 * t4);
+    Outcome<V> out;
+    out.value = t7 + where(is_positive_3, t11, V(0.0));
+    out.gate = t12;
+    out.d_iou = where(is_positive, t13, V(0.0));
+    out.d_dx = t15 * pair.dx;
+    out.d_dy = t15 * pair.dy;
+    out.d_w = t17 * pair.target_h - t18 * pair.target_w;
+    out.d_h = -(t18 * pair.target_h) - t17 * pair.target_w;
+    out.d_target_w = -(t18 * pair.w) - t17 * pair.h;
+    out.d_target_h = t17 * pair.w - t18 * pair.h;
+    out.d_hull_w = -(t19 * pair.hull_w);
+    out.d_hull_h = -(t19 * pair.hull_h);
+    return out;
+  }
+};
+
+struct inner_iou {
+  static constexpr bool is_prefix = true;
+  template <class V, class M>
+  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
+    V ratio = settings[0];
+    V t1 = V(0.5) * ratio;
+    V growth = pair.dx2 - pair.dx1;
+    V half = t1 * growth;
+    V high = pair.dx + half;
+    V low = pair.dx - half;
+    V t2 = ratio * pair.target_w + minimum(high, V(0.0)) - maximum(low, V(0.0));
+    auto t3 = t2 <= V(0.0);
+    V overlap_w = where(t3, V(0.0), t2);
+    V growth_2 = pair.dy2 - pair.dy1;
+    V half_2 = t1 * growth_2;
+    V high_2 = pair.dy + half_2;
+    V low_2 = pair.dy - half_2;
+    V t4 = ratio * pair.target_h + minimum(high_2, V(0.0)) - maximum(low_2, V(0.0));
+    auto t5 = t4 <= V(0.0);
+    V overlap_h = where(t5, V(0.0), t4);
+    V shared = overlap_w * overlap_h;
+    V t6 = ratio * ratio;
+    V t7 = t6 * (pair.w * pair.h + pair.target_w * pair.target_h) - shared;
+    V t8 = V(1) / t7;
+    V t9 = shared * t8;
+    auto in_range = (V(1.2e-38) <= ratio) && (ratio <= V(3.4e+38));
+    V t10 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V t11 = t8 * t9;
+    V d_shared = t8 + t11;
+    V d_overlap_w = d_shared * overlap_h;
+    V t12 = where(t3, V(0.0), d_overlap_w);
+    V t13 = V(0.5) * t12;
+    V d_high = where(high < V(0.0), t12, where(high == V(0.0), t13, V(0.0)));
+    V d_low = where(V(0.0) < low, -t12, where(low == V(0.0), -t13, V(0.0)));
+    V d_overlap_h = d_shared * overlap_w;
+    V t14 = where(t5, V(0.0), d_overlap_h);
+    V t15 = V(0.5) * t14;
+    V d_high_2 = where(high_2 < V(0.0), t14, where(high_2 == V(0.0), t15, V(0.0)));
+    V d_low_2 = where(V(0.0) < low_2, -t14, where(low_2 == V(0.0), -t15, V(0.0)));
+    V t16 = t11 * t6;
+    V d_half = d_high - d_low;
+    V d_growth = d_half * t1;
+    V d_half_2 = d_high_2 - d_low_2;
+    V d_growth_2 = d_half_2 * t1;
+    Outcome<V> out;
+    out.value = t9;
+    out.gate = t10;
+    out.d_dx = d_high + d_low;
+    out.d_dy = d_high_2 + d_low_2;
+    out.d_w = -(t16 * pair.h);
+    out.d_h = -(t16 * pair.w);
+    out.d_target_w = t12 * ratio - t16 * pair.target_h;
+    out.d_target_h = t14 * ratio - t16 * pair.target_w;
+    out.d_dx1 = -d_growth;
+    out.d_dy1 = -d_growth_2;
+    out.d_dx2 = d_growth;
+    out.d_dy2 = d_growth_2;
+    return out;
+  }
+};
+
+struct focaler_iou {
+  static constexpr bool is_prefix = true;
+  template <class V, class M>
+  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
+    V low = settings[0];
+    auto t1 = pair.iou < low;
+    V high = settings[1];
+    auto t2 = high < pair.iou;
+    V t3 = V(1) / (high - low);
+    V stretched = (pair.iou - low) * t3;
+    auto in_range = ((V(0.0) <= low) && (low <= V(3.4e+38))) && (((V(0.0) <= high) && (high <= V(1.0))) && (low < high));
+    V t4 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    V d_stretched = where(t2, V(0.0), where(t1, V(0.0), V(1.0)));
+    Outcome<V> out;
+    out.value = where(t1, V(0.0), where(t2, V(1.0), stretched));
+    out.gate = t4;
+    out.d_iou = d_stretched * t3;
+    return out;
+  }
+};
+
+struct wise_factor {
+  static constexpr bool is_prefix = true;
+  template <class V, class M>
+  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
+    V running_mean = settings[0];
+    V beta = (V(1.0) - pair.plain_iou) * (V(1) / running_mean);
+    V delta = settings[2];
+    V alpha = settings[1];
+    auto t1 = ((V(1.2e-38) <= running_mean) && (running_mean <= V(3.4e+38))) && ((V(1.2e-38) <= alpha) && (alpha <= V(3.4e+38)));
+    auto in_range = t1 && ((V(1.2e-38) <= delta) && (delta <= V(3.4e+38)));
+    V t2 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    Outcome<V> out;
+    out.value = beta * (V(1) / delta) * exp((delta - beta) * log(alpha));
+    out.gate = t2;
+    return out;
+  }
+};
+
+struct focal_factor {
+  static constexpr bool is_prefix = true;
+  template <class V, class M>
+  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, [[maybe_unused]] const V* settings) {
+    auto is_positive = V(1e-32) < pair.plain_iou;
+    V gamma = settings[0];
+    V t1 = where(is_positive, exp(gamma * log(where(is_positive, pair.plain_iou, V(1.0)))), V(0.0));
+    auto in_range = (V(1.2e-38) <= gamma) && (gamma <= V(3.4e+38));
+    V t2 = where(V(0.0) < apart, where(in_range, V(1.0), V(NAN)), V(0.0));
+    Outcome<V> out;
+    out.value = t1;
+    out.gate = t2;
     return out;
   }
 };
@@ -854,6 +1060,12 @@ SMOOTHCIOU_INLINE void with_formula(int formula, Use use) {
     case 16: return use(kinds::piou_v2{});
     case 17: return use(kinds::mpdiou{});
     case 18: return use(kinds::nwd{});
+    case 19: return use(kinds::alpha_iou{});
+    case 20: return use(kinds::alpha_ciou{});
+    case 21: return use(kinds::inner_iou{});
+    case 22: return use(kinds::focaler_iou{});
+    case 23: return use(kinds::wise_factor{});
+    case 24: return use(kinds::focal_factor{});
   }
 }
 

@@ -34,18 +34,22 @@ SMOOTHCIOU_INLINE V minimum(V a, V b) { return where(a < b, a, b); }
 // As Pair in smoothciou_kernels/kinds/pair.py.
 template <class V, class M>
 struct Pair {
-  V iou, union_, dx, dy, w, h, target_w, target_h, hull_w, hull_h, dx1, dy1, dx2, dy2;
+  V iou, union_, dx, dy, w, h, target_w, target_h, hull_w, hull_h, dx1, dy1, dx2, dy2, plain_iou;
   M widened;
 };
 
-// A formula's value, the factor of the whole row, and the value's slope in each field of the pair.
-// A slope starts as -0, the one number that a compiler may leave out of a sum.
+// A formula's value, the factor of the whole row, and the value's gradient in each field of the pair.
+// A gradient starts as -0, the one number that a compiler may leave out of a sum.
 template <class V>
 struct Outcome {
   V value = V(0), gate = V(0);
   V d_iou = V(-0.0), d_union = V(-0.0), d_dx = V(-0.0), d_dy = V(-0.0);
   V d_w = V(-0.0), d_h = V(-0.0), d_target_w = V(-0.0), d_target_h = V(-0.0), d_hull_w = V(-0.0), d_hull_h = V(-0.0);
-  V d_dx1 = V(-0.0), d_dy1 = V(-0.0), d_dx2 = V(-0.0), d_dy2 = V(-0.0);
+  V d_dx1 = V(-0.0), d_dy1 = V(-0.0), d_dx2 = V(-0.0), d_dy2 = V(-0.0), d_plain_iou = V(-0.0);
 };
+
+// Every field that has a gradient, but `iou`.
+#define SMOOTHCIOU_FIELDS(X) \
+  X(union) X(dx) X(dy) X(w) X(h) X(target_w) X(target_h) X(hull_w) X(hull_h) X(dx1) X(dy1) X(dx2) X(dy2) X(plain_iou)
 
 }  // namespace smoothciou

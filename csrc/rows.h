@@ -43,10 +43,9 @@ SMOOTHCIOU_INLINE void write_box(const Operand& boxes, int64_t row, const Real (
 }
 
 // Visits rows begin, begin + stride, ... below end, adding each to `loss` and `count`.
-template <class Real, Gradients gradients, class Sum>
-SMOOTHCIOU_INLINE void visit_rows(const Call& call, int64_t begin, int64_t end, int64_t stride, Sum& loss, Sum& count) {
-  Real settings[kMostSettings];
-  for (int i = 0; i < kMostSettings; ++i) settings[i] = read<Real>(call.settings[i]);
+template <class Real, Gradients gradients, class Kind, class Sum>
+SMOOTHCIOU_INLINE void visit_rows(const Call& call, const Kind& kind, const Real* settings, int64_t begin, int64_t end,
+                                  int64_t stride, Sum& loss, Sum& count) {
   const Real share = share_of(read<Real>(call.divisor));
   for (int64_t row = begin; row < end; row += stride) {
     const bool present = unmasked(call, row);
@@ -57,12 +56,12 @@ SMOOTHCIOU_INLINE void visit_rows(const Call& call, int64_t begin, int64_t end, 
       read_box(call.pred, call.nesting.offset(call.pred, row), pred);
       read_box(call.target, call.nesting.offset(call.target, row), target);
       const Real upstream = read<Real>(call.upstream, row) * share * weight;
-      pair = pair_loss<true>(call.formula, call.box_format, measure(call.box_format, pred, target), settings, upstream);
+      pair = pair_loss<true>(kind, call.box_format, measure(call.box_format, pred, target), settings, upstream, call.scores());
     }
-    const Real weighted = pair.loss * weight;
+    const Real weighted = call.scores() ? 1 - pair.loss : pair.loss * weight;
     loss += weighted;
     count += Sum(present);
-    if (call.loss.data && call.reduction == Reduction::none) static_cast<Real*>(call.loss.data)[row] = weighted;
+    if (call.loss.data && !reduces(call)) static_cast<Real*>(call.loss.data)[row] = weighted;
     if (gradients != Gradients::none) write_box(call.grad_pred, row, pair.d_pred);
     if (gradients == Gradients::both) write_box(call.grad_target, row, pair.d_target);
   }
@@ -71,10 +70,14 @@ SMOOTHCIOU_INLINE void visit_rows(const Call& call, int64_t begin, int64_t end, 
 template <class Real>
 Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
   Totals totals{0, 0};
-  if (call.gradients() == Gradients::none) {
-    visit_rows<Real, Gradients::none>(call, begin, end, 1, totals.loss, totals.count);
+  Real settings[kMostNumbers];
+  for (int i = 0; i < kMostNumbers; ++i) settings[i] = read_setting<Real>(call, i);
+  if (!call.kind.is_one_formula()) {
+    visit_rows<Real, Gradients::both>(call, call.kind, settings, begin, end, 1, totals.loss, totals.count);
+  } else if (call.gradients() == Gradients::none) {
+    visit_rows<Real, Gradients::none>(call, OneStep{call.kind}, settings, begin, end, 1, totals.loss, totals.count);
   } else {
-    visit_rows<Real, Gradients::both>(call, begin, end, 1, totals.loss, totals.count);
+    visit_rows<Real, Gradients::both>(call, OneStep{call.kind}, settings, begin, end, 1, totals.loss, totals.count);
   }
   return totals;
 }

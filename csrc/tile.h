@@ -84,12 +84,33 @@ struct Tile {
            operand.column_stride == 1;
   }
 
+  // Broadcast boxes, with one division for each run of evenly spaced rows.
+  template <class T>
+  void copy_runs(const T* data, const Operand& operand, Nesting nesting, float* buffer) const {
+    for (int64_t done = 0, run; done < rows; done += run) {
+      const int64_t left = nesting.inner - (first + done) % nesting.inner, stride = operand.row_stride;
+      const T* box = data + nesting.offset(operand, first + done);
+      run = left < rows - done ? left : rows - done;
+      float* to = buffer + 4 * done;
+      if (stride == 4) {
+        decode_all(box, to, int(4 * run));
+      } else if (stride == 0) {
+        float one[4];
+        decode_all(box, one, 4);
+        for (int i = 0; i < run; ++i) memcpy(to + 4 * i, one, sizeof one);
+      } else {
+        for (int i = 0; i < run; ++i) decode_all(box + i * stride, to + 4 * i, 4);
+      }
+    }
+  }
+
   const float* boxes(const Operand& operand, Nesting nesting, float* buffer) const {
     if (!nesting.inner && in_place(operand, 4)) return static_cast<const float*>(operand.data) + 4 * first;
     with_floats(operand, [&](const auto* data) {
       if (!nesting.inner && dense() && operand.row_stride == 4 && operand.column_stride == 1) {
         return decode_all(data + 4 * first, buffer, 4 * rows);
       }
+      if (nesting.inner && dense() && operand.column_stride == 1) return copy_runs(data, operand, nesting, buffer);
       for (int i = 0; i < rows; ++i) {
         const auto* box = data + nesting.offset(operand, row(i));
         for (int j = 0; j < 4; ++j) buffer[4 * i + j] = decode<float>(box[j * operand.column_stride]);

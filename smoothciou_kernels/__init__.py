@@ -3,11 +3,11 @@
 from . import kinds
 from .core import stored_graphs
 from .core.backends import backends
-from .functional import box_loss, box_loss_and_grad
+from .functional import box_loss, box_loss_and_grad, box_overlap
 from .modules import BoxLoss, SmoothCIoULoss
 from .nms import soft_nms
 
 stored_graphs.register()
 
 __version__ = "0.2.0"
-__all__ = ["BoxLoss", "SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad", "kinds", "soft_nms"]
+__all__ = ["BoxLoss", "SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad", "box_overlap", "kinds", "soft_nms"]

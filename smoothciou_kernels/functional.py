@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from .core.autograd import loss
+from .core.box_term import BoxTerm
 from .kinds.pair import Scalar
+from .kinds.registry import resolve
 
 
 def box_loss(
@@ -27,7 +29,8 @@ def box_loss(
     Args:
         pred, target: boxes of shape (..., 4), broadcast against each other.
         box_format: "xyxy", "cxcywh" (which Ultralytics calls xywh) or "xywh" (top-left corner and size).
-        kind: a name in `kinds.KINDS`, such as "ciou", or your own function of a `kinds.Pair` and its settings.
+        kind: a name in `kinds.KINDS`, such as "ciou"; a composed name, such as "wise_inner_mpdiou" or
+            "0.7*ciou+0.3*nwd"; or your own function of a `kinds.Pair` and its settings.
         reduction: "none", "sum" or "mean". The mean of no rows is 0.
         weight: multiplies each row's loss. A row of weight 0 gives 0 whatever it holds.
         mask: bool. A false row is as if absent, and "mean" does not count it.
@@ -70,3 +73,32 @@ def box_loss_and_grad(
         grad = grad.sum_to_size(pred.shape)
         grad = grad.to(pred.dtype) if pred.is_floating_point() else grad
     return value, grad
+
+
+def box_overlap(
+    boxes1: Tensor,
+    boxes2: Tensor,
+    *,
+    box_format: str,
+    kind: str | Callable[..., Tensor] = "iou",
+    backend: str = "auto",
+    **settings: Any,
+) -> Tensor:
+    """How well each of N boxes fits each of M: 1 minus the kind's loss, so the IoU by default. It has no gradient.
+
+    Args:
+        boxes1, boxes2: of shapes (..., N, 4) and (..., M, 4). A box without area, such as padding, has IoU 0.
+        box_format, kind, backend, settings: as in `box_loss`. The kind must have a score.
+
+    Returns:
+        The scores, of shape (..., N, M), in float32 (float64 if either input is).
+
+    >>> import torch
+    >>> box_overlap(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[0.0, 0, 2, 4], [0, 0, 0, 0]]), box_format="xyxy")
+    tensor([[0.5000, 0.0000]])
+    """
+    for name, boxes in (("boxes1", boxes1), ("boxes2", boxes2)):
+        if not isinstance(boxes, Tensor) or boxes.dim() < 2:
+            found = tuple(boxes.shape) if isinstance(boxes, Tensor) else type(boxes).__name__
+            raise ValueError(f"{name} must be a tensor with a row for each box, not {found}")
+    return BoxTerm(resolve(kind), settings).overlap(boxes1.unsqueeze(-2), boxes2.unsqueeze(-3), box_format, backend)

@@ -146,9 +146,13 @@ class BoxLoss(nn.Module):
             if tuple((found := resolve(value)).defaults) != self.setting_names:
                 raise ValueError(f"kind {found.name} has other settings than this BoxLoss holds: make a new one")
             self._check(found)
-        if name in BUILT_IN_SETTINGS and name not in vars(self).get("setting_names", (name,)):
-            resolve(self.kind).checked({name: value})  # which refuses it
-        super().__setattr__(name, value)
+        names = [name]
+        if name in BUILT_IN_SETTINGS and name not in vars(self).get("setting_names", names):
+            found = resolve(self.kind)
+            found.checked({name: value}, found.filled)  # which refuses it, unless it stands for several settings
+            names = list(found.shared[name])
+        for each in names:
+            super().__setattr__(each, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *more: Any, **named: Any) -> Any:
         """In half precision a step of the running mean would round to nothing, so `half()` only moves it."""

@@ -34,6 +34,8 @@ def _traced(formula: Formula) -> str:
     for operation, *operands in steps:
         if operation == "setting":
             operands = [formula.kind.numbers[int(operands[0])]]
+        elif operands == ["plain_iou"]:
+            operands = ["iou"]  # the same value, under the name that no prefix replaces
         elif operation in ("clamp_min", "clamp_max"):
             operands = operands[:2]  # the third is the gradient at the bound, which depends on torch's release
         operands = [operand if isinstance(operand, str) else digests[operand] for operand in operands]
@@ -87,9 +89,10 @@ def _recorded(formula: Formula, numbers: Sequence[float]) -> tuple[str, bool]:
         torch.default_generator.manual_seed(0)
         values = torch.arange(1, _SAMPLE_ROWS + 1, dtype=torch.float32) / (2 * _SAMPLE_ROWS)
         fields = {name: values.clone().requires_grad_().clone() for name in Pair._fields} | {"widened": values < 0}
+        fields["plain_iou"] = fields["iou"]
         settings = [torch.tensor(number, dtype=torch.float32) for number in numbers]
         named = {f"setting {name}": tensor for name, tensor in formula.named(settings).items()}
-        with _Recorder(fields | named) as recorder:
+        with _Recorder({name: fields[name] for name in fields.keys() - {"plain_iou"}} | named) as recorder:
             result = formula.evaluate(Pair(**fields), settings)
     record = _digest(recorder.name(result), recorder.writes)
     return record, recorder.is_complete

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..kinds.pair import Pair
-from ..kinds.registry import FORMULAS, Formula
+from ..kinds.registry import BUILT_IN, COMPILED, Formula
 from .derivatives import DIFFERENTIABLE, RULES, Derived, derive
 from .expressions import Expression, Value, is_known
 from .tracer import trace
@@ -162,6 +162,7 @@ def _cpp_struct(formula: Formula, with_names: bool) -> str:
     return "\n".join(
         (
             f"struct {formula.name} {{",
+            f"  static constexpr bool is_prefix = {str(formula.kind.name not in BUILT_IN).lower()};",
             "  template <class V, class M>",
             "  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, "
             "[[maybe_unused]] const V* settings) {",
@@ -180,22 +181,22 @@ def _cpp_struct(formula: Formula, with_names: bool) -> str:
 @functools.cache
 def digest() -> str:
     """Of what the header computes. Its variable names are left out, as they could vary with Python's release."""
-    code = "".join(_cpp_struct(formula, with_names=False) for formula in FORMULAS.values())
+    code = "".join(_cpp_struct(formula, with_names=False) for formula in COMPILED)
     return hashlib.sha256(code.encode()).hexdigest()[:16]
 
 
 def header() -> str:
-    cases = (f"    case {code}: return use(kinds::{name}{{}});" for code, name in enumerate(FORMULAS))
+    cases = (f"    case {code}: return use(kinds::{each.name}{{}});" for code, each in enumerate(COMPILED))
     return "\n".join(
         (
             "// Written by `python -m smoothciou_kernels.kinds` from smoothciou_kernels/kinds/formulas.py. "
             "Do not edit.",
             '#pragma once\n\n#include "pair.h"\n\nnamespace smoothciou {\n',
             f'constexpr char kKindsDigest[] = "{digest()}";',
-            f"constexpr int kFormulas = {len(FORMULAS)};",
-            f"constexpr int kMostSettings = {max(len(formula.kind.numbers) for formula in FORMULAS.values())};\n",
+            f"constexpr int kFormulas = {len(COMPILED)};",
+            f"constexpr int kMostSettings = {max(len(formula.kind.numbers) for formula in COMPILED)};\n",
             "namespace kinds {\n",
-            *(_cpp_struct(formula, with_names=True) for formula in FORMULAS.values()),
+            *(_cpp_struct(formula, with_names=True) for formula in COMPILED),
             "}  // namespace kinds\n",
             "// Calls `use` with the formula of this number, which the binding has checked.",
             "template <class Use>\nSMOOTHCIOU_INLINE void with_formula(int formula, Use use) {\n  switch (formula) {",

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..kinds.compose import Composed
+
 # Their functions are known by name alone.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "torchvision", "numpy", "scipy", "smoothciou_kernels"}
 _WRAPPED = ("__wrapped__", "__func__", "__self__", "fget")
@@ -45,6 +47,8 @@ def _parts(value: Any, names: list[str]) -> dict[str, Any]:
     """What an object refers to. Of a module, only the `names` that the code at hand uses."""
     if isinstance(value, ModuleType):
         return {} if _is_library(value.__name__) else {name: vars(value)[name] for name in names if name in vars(value)}
+    if isinstance(value, Composed):
+        return {"parts": [(part.weight, part.prefixes, part.base.function) for part in value.parts]}
     if isinstance(value, partial):
         return {"function": value.func, "arguments": value.args, "keywords": value.keywords}
     if isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):

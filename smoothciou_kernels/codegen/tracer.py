@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..kinds.pair import Pair
-from ..kinds.registry import Formula, Kind
+from ..kinds.registry import Formula, resolve
 
 # An operation, then the earlier steps that it takes. An "input" or a "constant" has a text instead.
 Step = tuple[Any, ...]
@@ -264,7 +264,7 @@ def trace(formula: Formula, names: dict[int, str] | None = None) -> Trace:
 def is_rowwise(function: Callable[..., Tensor], choices: tuple[Any, ...]) -> bool:
     """Whether each row's loss certainly depends on that row alone."""
     try:
-        _run(Formula(Kind(function), choices), _Tape(None, lenient=True))
+        _run(Formula(resolve(function), choices), _Tape(None, lenient=True))
     except UnfusableError:
         return False
     return True

@@ -1,6 +1,7 @@
 """Checks a call's tensors, and gives them the shapes and dtypes that the kernels expect."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -45,11 +46,12 @@ def _boxes(pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     pred, target = (boxes if boxes.is_floating_point() else boxes.to(dtype) for boxes in (pred, target))
     if pred.shape == target.shape:
         return pred, target
-    if any(a != b and a != 1 and b != 1 for a, b in zip(pred.shape[::-1], target.shape[::-1], strict=False)):
+    lengths = list(zip_longest(pred.shape[::-1], target.shape[::-1], fillvalue=1))[::-1]
+    if any(a != b and a != 1 and b != 1 for a, b in lengths):
         raise ValueError(
             f"pred {tuple(pred.shape)} and target {tuple(target.shape)} must have equal or broadcastable shapes"
         )
-    shape = torch.broadcast_shapes(pred.shape, target.shape)
+    shape = tuple([b if a == 1 else a for a, b in lengths])
     # Converted first, so that a broadcast gradient is summed before it is rounded.
     pred, target = (boxes if boxes.shape == shape else boxes.to(dtype).expand(shape) for boxes in (pred, target))
     return pred, target

@@ -21,7 +21,7 @@ from .compat import is_batched, is_observed, is_transformed, quick_apply
 from .options import Options
 from .plan import Plan, can_be_planned, key_of, plans
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def loss(
@@ -48,7 +48,7 @@ def loss(
         formula, numbers = resolve(choices[0]).bind(settings)
         options = Options(formula, *choices[1:]).checked()
         normalized = normalize(options, pred, target, weight, mask, numbers, avg_factor)
-        if not (is_eager and all(type(tensor) in _PLAIN for tensor in normalized.tensors())):
+        if not (is_eager and all(type(tensor) in PLAIN for tensor in normalized.tensors())):
             return _intercepted(options, normalized, with_grad)
         launch = backends.prepare(options, normalized.settings, normalized.pred.device)
         inputs = read_scalars(options, normalized, launch.kernel)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..kinds.compose import formula_named
 from ..kinds.pair import Scalar
-from ..kinds.registry import FORMULAS
 from . import backends
 from .arguments import normalize, read_scalars
 from .backends import reference
 from .backends.interface import LOSS, Inputs, Outputs, Wanted, compute_dtype, counts_rows
 from .compat import is_batched, is_transformed
-from .options import Options, check_choice
+from .options import Options
 
 # `settings` holds the kind's numbers in the order of its signature. `formula` is its name, then its choices.
 _ARGUMENTS = (
@@ -47,8 +47,10 @@ def flatten(options: Options, inputs: Inputs) -> tuple[Any, ...]:
 def _unflatten(*arguments: Any) -> tuple[Options, Inputs]:
     """Checks everything again: a traced graph can be given tensors that were never seen in Python."""
     pred, target, weight, mask, settings, avg_factor, formula, *choices = arguments
-    check_choice("formula", formula, tuple(FORMULAS))
-    options, numbers = Options(FORMULAS[formula], *choices).checked(), () if settings is None else settings.unbind()
+    options, numbers = (
+        Options(formula_named(formula), *choices).checked(),
+        () if settings is None else settings.unbind(),
+    )
     if len(numbers) != len(options.formula.kind.numbers):
         raise ValueError(f"{formula} takes the settings {options.formula.kind.numbers}, not {len(numbers)} numbers")
     inputs = normalize(options, pred, target, weight, mask, numbers, avg_factor)

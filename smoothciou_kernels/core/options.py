@@ -7,6 +7,7 @@ from ..kinds.registry import Formula
 # The enums in csrc/ follow these orders.
 BOX_FORMATS = ("xyxy", "cxcywh", "xywh")
 REDUCTIONS = ("none", "sum", "mean")
+OVERLAP = "overlap"  # in place of a reduction, for `box_overlap`: each pair's score, and no gradient
 BACKENDS = ("auto", "triton", "native", "reference")
 
 

@@ -59,7 +59,10 @@ class Plan:
         self.launch, self.kernel = launch, launch.kernel
         self.defaults = tuple(kind.defaults[name] for name in kind.numbers)
         places = {name: place for place, name in enumerate(kind.numbers)}
-        self.given = [(places[name], name, allowed) for name, allowed in kind.ranges.items() if name in given]
+        sources = kind.spelled_out({name: name for name in given})
+        self.given = [
+            (places[name], sources[name], allowed) for name, allowed in kind.ranges.items() if name in sources
+        ]
         self.ordered = [(places[one.above], places[name]) for name, one in kind.ranges.items() if one.above]
 
     def _scalar(self, value: Any, allowed: Range) -> Scalar | None:

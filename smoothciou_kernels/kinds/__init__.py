@@ -3,6 +3,7 @@
 Each kind takes a `Pair` and its settings. It returns one loss for each row, in the shape of `pair.iou`.
 """
 
+from .compose import with_focal, with_focaler, with_inner, with_wise
 from .formulas import *  # noqa: F403
 from .pair import Pair
 from .registry import REQUIRED, Kind, resolve
@@ -10,7 +11,8 @@ from .registry import REQUIRED, Kind, resolve
 # ruff: noqa: F405, RUF022
 __all__ = [
     "smooth_ciou", "iou", "giou", "diou", "ciou", "eiou", "siou", "smooth_eiou", "smooth_siou", "wiou", "wiou_v3",
-    "inner_ciou", "focaler_ciou", "shape_iou", "piou", "piou_v2", "mpdiou", "nwd",
+    "inner_ciou", "focaler_ciou", "shape_iou", "piou", "piou_v2", "mpdiou", "nwd", "alpha_iou", "alpha_ciou",
+    "with_inner", "with_focaler", "with_wise", "with_focal", "ranks",
     "distance", "focaler", "held_if_widened", "inner", "saturate",
     "KINDS", "REQUIRED", "Kind", "Pair", "resolve",
 ]  # fmt: skip

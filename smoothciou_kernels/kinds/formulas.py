@@ -16,6 +16,7 @@ MIN_SQUARE = 1e-32  # a squared distance under this counts as 0, since float32 c
 KINDS: dict[str, Callable[..., Tensor]] = {}
 # These change with the boxes' unit, so an adapter gives them pixels.
 WITH_UNIT: set[str] = set()
+WITHOUT_IOU = {"nwd"}  # inner_ and focaler_ would have nothing to change
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
@@ -29,6 +30,15 @@ def kind_with_unit(function: Function) -> Function:
     """Registers a built-in kind whose value depends on the unit of the boxes."""
     WITH_UNIT.add(function.__name__)
     return kind(function)
+
+
+def ranks(function: Function) -> Function:
+    """Declares that 1 - loss is a score, by which `box_overlap`, an assigner and a matcher may rank boxes.
+
+    The loss must be 0 for a perfect box, and must not fall as a box gets worse.
+    """
+    function.ranks = True  # type: ignore[attr-defined]
+    return function
 
 
 # Terms that several kinds share.
@@ -63,7 +73,7 @@ def _log_aspect(pair: Pair) -> Tensor:
 
 
 def _smooth_shape(pair: Pair, r2: Tensor, eps_shape: Scalar) -> Tensor:
-    k = 1 - pair.iou
+    k = 1 - pair.plain_iou
     v = r2 / (1 + eps_shape * r2)
     alpha = v / (k + v + ALPHA_EPS)
     return held_if_widened(pair, alpha * v)
@@ -96,24 +106,62 @@ def _scaled_overlap(shift: Tensor, growth: Tensor, target_side: Tensor, ratio: S
     return torch.relu(ratio * target_side + torch.minimum(high, zero) - torch.maximum(low, zero))
 
 
-def inner(pair: Pair, ratio: Scalar = 0.7) -> Tensor:
-    """Added to a kind that has the term 1 - IoU, it swaps in the IoU of both boxes scaled about their centres."""
+def _power(x: Tensor, exponent: Scalar) -> Tensor:
+    """Of x >= 0. At 0 the gradient is 0, where an exponent below 1 would make it infinite."""
+    is_positive = x > MIN_SQUARE
+    return torch.where(is_positive, torch.exp(exponent * torch.log(torch.where(is_positive, x, 1.0))), 0.0)
+
+
+def _aspect_term(pair: Pair) -> Tensor:
+    w, h, W, H = pair.w, pair.h, pair.target_w, pair.target_h
+    angle = torch.atan((w * H - h * W) / (w * W + h * H))  # atan(w / h) - atan(W / H)
+    v = 4 / math.pi**2 * angle**2
+    alpha = (v / (1 - pair.plain_iou + v + ALPHA_EPS)).detach()
+    return held_if_widened(pair, alpha * v)
+
+
+# The prefixes. Two give an IoU that takes the place of pair.iou, and two a factor that is constant in the gradient.
+
+
+def inner_iou(pair: Pair, ratio: Positive = 0.7) -> Tensor:
     overlap_w = _scaled_overlap(pair.dx, pair.dx2 - pair.dx1, pair.target_w, ratio)
     overlap_h = _scaled_overlap(pair.dy, pair.dy2 - pair.dy1, pair.target_h, ratio)
     shared = overlap_w * overlap_h
-    return pair.iou - shared / (ratio * ratio * (pair.w * pair.h + pair.target_w * pair.target_h) - shared)
+    return shared / (ratio * ratio * (pair.w * pair.h + pair.target_w * pair.target_h) - shared)
+
+
+def focaler_iou(pair: Pair, low: NonNegative = 0.0, high: AboveLow = 0.95) -> Tensor:
+    stretched = (pair.iou - low) / (high - low)
+    return torch.where(pair.iou < low, 0.0, torch.where(pair.iou > high, 1.0, stretched))
+
+
+def wise_factor(pair: Pair, running_mean: Positive, alpha: Positive = 1.9, delta: Positive = 3.0) -> Tensor:
+    beta = (1 - pair.plain_iou).detach() / running_mean
+    return beta / delta * alpha ** (delta - beta)
+
+
+def focal_factor(pair: Pair, gamma: Positive = 0.5) -> Tensor:
+    return _power(pair.plain_iou.detach(), gamma)
+
+
+PREFIX_FORMULAS = {"inner": inner_iou, "focaler": focaler_iou, "wise": wise_factor, "focal": focal_factor}
+
+
+def inner(pair: Pair, ratio: Scalar = 0.7) -> Tensor:
+    """Added to a kind that has the term 1 - IoU unscaled, it does what `with_inner` does."""
+    return pair.iou - inner_iou(pair, ratio)
 
 
 def focaler(pair: Pair, low: Scalar = 0.0, high: Scalar = 0.95) -> Tensor:
-    """Added to a kind that has the term 1 - IoU, it stretches that IoU from [low, high] to [0, 1]."""
-    stretched = (pair.iou - low) / (high - low)
-    return pair.iou - torch.where(pair.iou < low, 0.0, torch.where(pair.iou > high, 1.0, stretched))
+    """Added to a kind that has the term 1 - IoU unscaled, it does what `with_focaler` does."""
+    return pair.iou - focaler_iou(pair, low, high)
 
 
 # The kinds.
 
 
 @kind
+@ranks
 def smooth_ciou(
     pair: Pair,
     lambda_dist: NonNegative = 3.0,
@@ -131,12 +179,14 @@ def smooth_ciou(
 
 
 @kind
+@ranks
 def iou(pair: Pair) -> Tensor:
     """1 - IoU. It has no gradient where the boxes do not overlap. https://arxiv.org/abs/1608.01471"""
     return 1 - pair.iou
 
 
 @kind
+@ranks
 def giou(pair: Pair) -> Tensor:
     """Generalized IoU: adds the empty share of the enclosing box. https://arxiv.org/abs/1902.09630"""
     filled = pair.union / (pair.hull_w * pair.hull_h)
@@ -144,22 +194,21 @@ def giou(pair: Pair) -> Tensor:
 
 
 @kind
+@ranks
 def diou(pair: Pair) -> Tensor:
     """Distance-IoU: adds the squared distance between the centres. https://arxiv.org/abs/1911.08287"""
     return iou(pair) + distance(pair)
 
 
 @kind
+@ranks
 def ciou(pair: Pair) -> Tensor:
     """Complete IoU, YOLO's own loss: DIoU and a term for the aspect ratio. https://arxiv.org/abs/1911.08287"""
-    w, h, W, H = pair.w, pair.h, pair.target_w, pair.target_h
-    angle = torch.atan((w * H - h * W) / (w * W + h * H))  # atan(w / h) - atan(W / H)
-    v = 4 / math.pi**2 * angle**2
-    alpha = (v / (iou(pair) + v + ALPHA_EPS)).detach()
-    return diou(pair) + held_if_widened(pair, alpha * v)
+    return diou(pair) + _aspect_term(pair)
 
 
 @kind
+@ranks
 def eiou(pair: Pair) -> Tensor:
     """Efficient IoU: DIoU and a term for each side. https://arxiv.org/abs/2101.08158"""
     sides = ((pair.w - pair.target_w) / pair.hull_w) ** 2 + ((pair.h - pair.target_h) / pair.hull_h) ** 2
@@ -167,12 +216,14 @@ def eiou(pair: Pair) -> Tensor:
 
 
 @kind
+@ranks
 def siou(pair: Pair) -> Tensor:
     """SIoU: its distance term prefers moving along the nearer axis. https://arxiv.org/abs/2205.12740"""
     return iou(pair) + _angled_distance(pair, 1.0) + _side_gaps(pair, 1.0, 1.0)
 
 
 @kind
+@ranks
 def smooth_eiou(pair: Pair, lambda_dist: NonNegative = 3.0, eps_shape: NonNegative = 0.1) -> Tensor:
     """EIoU with Smooth CIoU's saturating terms and settings. This formula is our own."""
     r2 = torch.log(pair.w / pair.target_w) ** 2 + torch.log(pair.h / pair.target_h) ** 2
@@ -180,6 +231,7 @@ def smooth_eiou(pair: Pair, lambda_dist: NonNegative = 3.0, eps_shape: NonNegati
 
 
 @kind
+@ranks
 def smooth_siou(pair: Pair, lambda_dist: NonNegative = 3.0, eps_shape: NonNegative = 0.1) -> Tensor:
     """SIoU's distance term with Smooth CIoU's shape term and settings. This formula is our own."""
     r = _log_aspect(pair)
@@ -200,23 +252,25 @@ def wiou_v3(pair: Pair, running_mean: Positive, alpha: Positive = 1.9, delta: Po
 
     `running_mean` is the recent mean of 1 - IoU. `alpha` and `delta` shape the weight.
     """
-    beta = iou(pair).detach() / running_mean
-    return wiou(pair) * (beta / delta * alpha ** (delta - beta))
+    return wiou(pair) * wise_factor(pair, running_mean, alpha, delta)
 
 
 @kind
+@ranks
 def inner_ciou(pair: Pair, ratio: Positive = 0.7) -> Tensor:
     """CIoU with the IoU of both boxes scaled by `ratio` about their centres. https://arxiv.org/abs/2311.02877"""
     return ciou(pair) + inner(pair, ratio)
 
 
 @kind
+@ranks
 def focaler_ciou(pair: Pair, low: NonNegative = 0.0, high: AboveLow = 0.95) -> Tensor:
     """CIoU with the IoU stretched from [`low`, `high`] to [0, 1]. https://arxiv.org/abs/2401.10525"""
     return ciou(pair) + focaler(pair, low, high)
 
 
 @kind
+@ranks
 def shape_iou(pair: Pair, scale: NonNegative = 0.0) -> Tensor:
     """Shape-IoU: weighs each axis by the target's sides to the power `scale`. https://arxiv.org/abs/2312.17663"""
     a = 2 * torch.sigmoid(scale * torch.log(pair.target_w / pair.target_h))  # 2 W**scale / (W**scale + H**scale)
@@ -226,6 +280,7 @@ def shape_iou(pair: Pair, scale: NonNegative = 0.0) -> Tensor:
 
 
 @kind
+@ranks
 def piou(pair: Pair) -> Tensor:
     """Powerful-IoU: adds the edges' distances, relative to the target. https://doi.org/10.1016/j.neunet.2023.11.041"""
     p = _edge_gaps(pair)
@@ -240,14 +295,30 @@ def piou_v2(pair: Pair, focus: Positive = 1.3) -> Tensor:
 
 
 @kind_with_unit
+@ranks
 def mpdiou(pair: Pair, image_diagonal: Positive) -> Tensor:
     """MPDIoU: adds two corners' squared distances, over `image_diagonal` squared. https://arxiv.org/abs/2307.07662"""
     return iou(pair) + _corner_distances(pair) / (image_diagonal * image_diagonal)
 
 
 @kind_with_unit
+@ranks
 def nwd(pair: Pair, constant: Positive = 12.8) -> Tensor:
     """Normalized Wasserstein Distance. `constant` is in the boxes' unit. https://arxiv.org/abs/2110.13389"""
     square = _corner_distances(pair) / 2  # rho ** 2 + ((w - W) ** 2 + (h - H) ** 2) / 4
     root = torch.where(square > MIN_SQUARE, square, MIN_SQUARE).sqrt()  # at 0 it has no gradient
     return saturate(root / constant)
+
+
+@kind
+@ranks
+def alpha_iou(pair: Pair, power: Positive = 3.0) -> Tensor:
+    """Alpha-IoU: 1 - IoU ** `power`, which puts more weight on good boxes. https://arxiv.org/abs/2110.13675"""
+    return 1 - _power(pair.iou, power)
+
+
+@kind
+@ranks
+def alpha_ciou(pair: Pair, power: Positive = 3.0) -> Tensor:
+    """Alpha-CIoU: each of CIoU's three terms to the `power`. https://arxiv.org/abs/2110.13675"""
+    return alpha_iou(pair, power) + _power(distance(pair), power) + _power(_aspect_term(pair), power)

@@ -17,7 +17,7 @@ class Pair(NamedTuple):
     A difference is prediction minus target. A width or height near or below 0 has been raised to a minimum size.
     """
 
-    iou: Tensor
+    iou: Tensor  # the prefixes inner_ and focaler_ replace it
     union: Tensor
     dx: Tensor  # between the centres
     dy: Tensor
@@ -31,6 +31,7 @@ class Pair(NamedTuple):
     dy1: Tensor  # top
     dx2: Tensor  # right
     dy2: Tensor  # bottom
+    plain_iou: Tensor  # the IoU that no prefix replaces, for weights such as CIoU's alpha
     widened: Tensor  # True if the predicted width or height was raised to the minimum size
 
 

@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .formulas import KINDS, WITH_UNIT
+from .formulas import KINDS, PREFIX_FORMULAS, WITH_UNIT
 from .pair import FINITE, IMAGE_DIAGONAL, RUNNING_MEAN, Pair, Range, Scalar
 
 REQUIRED = inspect.Parameter.empty
@@ -44,19 +45,23 @@ class Kind:
     """A loss of a pair of boxes. A setting is a number, or else a choice, which selects among its formulas."""
 
     def __init__(self, function: Callable[..., Tensor], built_in: bool = False) -> None:
-        self.function, self.built_in = function, built_in
+        self.function, self.built_in, self.ranks = function, built_in, getattr(function, "ranks", False) is True
         named = function if hasattr(function, "__qualname__") else type(function)
         self.name = named.__name__ if built_in else f"{named.__module__}:{named.__qualname__}"
         self.has_unit = not built_in or self.name in WITH_UNIT
         self.defaults: dict[str, Any] = {}
         self.ranges: dict[str, Range] = {}
         self.choices: dict[str, tuple[Any, ...]] = {}  # empty where any value will do
+        self.shared: dict[str, tuple[str, ...]] = {}  # a name that stands for several settings of a composed kind
         parameters = list(inspect.signature(function).parameters.values())
         if not parameters:
             raise ValueError(f"kind {self.name} must take a pair, and then its settings")
         for parameter in parameters[1:]:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 self._add_setting(parameter.name, parameter.default, parameter.annotation)
+        self._list_numbers()
+
+    def _list_numbers(self) -> None:
         self.numbers = tuple(self.ranges)
         self.has_mean = RUNNING_MEAN in self.numbers
         self.filled = tuple([name for name in (RUNNING_MEAN, IMAGE_DIAGONAL) if name in self.numbers])
@@ -89,8 +94,27 @@ class Kind:
         except (ImportError, AttributeError, ValueError):
             return False
 
+    def takes(self, name: str) -> bool:
+        return name in self.defaults or name in self.shared
+
+    def spelled_out(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With a shared name replaced by the settings that it stands for, unless those are given too."""
+        if not self.shared:
+            return settings
+        shared = {each: value for name, value in settings.items() for each in self.shared.get(name, ())}
+        return {**shared, **{name: value for name, value in settings.items() if name not in self.shared}}
+
+    def check_ranks(self) -> None:
+        if not self.ranks:
+            names = ", ".join([name for name, kind in BUILT_IN.items() if kind.ranks])
+            raise ValueError(
+                f"kind {self.name} has no score to rank boxes by. These have one: {names}; those after inner_ or "
+                "focaler_; their sums, if the weights add up to 1; and your own function, if it has @kinds.ranks."
+            )
+
     def checked(self, settings: Mapping[str, Any], filled: Collection[str] = ()) -> dict[str, Any]:
         """Every setting, given or by default. Those in `filled` may be missing: the caller adds them later."""
+        settings = self.spelled_out(settings)
         for name in settings:
             if name not in self.defaults:
                 its_own = f"its settings are {', '.join(self.defaults)}" if self.defaults else "it has none"
@@ -140,12 +164,16 @@ class Formula(NamedTuple):
 
 
 BUILT_IN = {name: Kind(function, built_in=True) for name, function in KINDS.items()}
-BUILT_IN_SETTINGS = {name for kind in BUILT_IN.values() for name in kind.defaults}
+PREFIXES = {name: Kind(function, built_in=True) for name, function in PREFIX_FORMULAS.items()}
+BUILT_IN_SETTINGS = {name for kind in (*BUILT_IN.values(), *PREFIXES.values()) for name in kind.defaults}
 FORMULAS = {
     formula.name: formula
     for kind in BUILT_IN.values()
     for formula in (Formula(kind, choices) for choices in itertools.product(*kind.choices.values()))
 }
+# What the C++ has, in the order of its numbers.
+COMPILED = [*FORMULAS.values(), *(Formula(kind, ()) for kind in PREFIXES.values())]
+_composed: dict[str, Kind] = {}
 
 
 def _imported(name: str) -> Any:
@@ -158,15 +186,27 @@ def _imported(name: str) -> Any:
         raise ValueError(f"kind {name} cannot be imported: {error}") from error
 
 
+def _from_name(name: str) -> Kind:
+    from .compose import parsed  # only now, since it is built on this module
+
+    if is_dynamo_compiling() or ":" in name:  # a user's function may be defined anew
+        return parsed(name)
+    if name not in _composed:
+        _composed[name] = parsed(name)
+    return _composed[name]
+
+
 def resolve(kind: Any) -> Kind:
-    """From a name in any letter case, a function, or "my_module:my_function"."""
+    """Finds a kind from its name in any letter case, from a function, or from "my_module:my_function"."""
+    if isinstance(kind, str):
+        if kind.lower() in BUILT_IN:
+            return BUILT_IN[kind.lower()]
+        if ":" not in kind or "(" in kind or "+" in kind or "*" in kind:
+            return _from_name(kind)
+        kind = _imported(kind)
     if isinstance(kind, Kind):
         return kind
-    if isinstance(kind, str) and kind.lower() in BUILT_IN:
-        return BUILT_IN[kind.lower()]
-    function = _imported(kind) if isinstance(kind, str) and ":" in kind else kind
-    if not callable(function):
-        names = ", ".join(map(repr, BUILT_IN))
-        raise ValueError(f"kind must be one of {names}, a function, or 'my_module:my_function', not {kind!r}")
-    name = getattr(function, "__name__", "")
-    return BUILT_IN[name] if KINDS.get(name) is function else Kind(function)
+    if not callable(kind):
+        raise ValueError(f"kind must be one of the names in docs/losses.md, or a function, not {kind!r}")
+    name = getattr(kind, "__name__", "")
+    return BUILT_IN[name] if KINDS.get(name) is kind else Kind(kind)

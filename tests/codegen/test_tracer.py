@@ -96,12 +96,12 @@ def test_the_committed_header_is_current():
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++")
 def test_a_new_kind_is_one_function_and_one_command(tmp_path):
     """The manual's example, and random formulas for the printed C++. The other kinds make way, to compile sooner."""
-    for name in ("smoothciou_kernels", "csrc", "tests/kinds"):
+    for name in ("smoothciou_kernels", "csrc", "tests/codegen"):
         shutil.copytree(builds.ROOT / name, tmp_path / name.removeprefix("tests/"))
     page = (builds.ROOT / "docs" / "own-kinds.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     randoms = "".join(
-        f"@kind\ndef random{seed}(pair, s=1.5):\n    from kinds.random_formulas import random_formula\n"
+        f"@kind\ndef random{seed}(pair, s=1.5):\n    from codegen.random_formulas import random_formula\n"
         f"    return random_formula({seed})(pair, s)\n"
         for seed in range(5)
     )
@@ -126,4 +126,4 @@ def test_a_new_kind_is_one_function_and_one_command(tmp_path):
         shutil.copy(builds.ROOT / name, tmp_path)
     env = {"SMOOTHCIOU_CUDA_ARCHS": "", "SMOOTHCIOU_STRICT_BUILD": "1"}
     run_python("setup.py", "-q", "build_ext", "--inplace", "--force", cwd=tmp_path, env=env)
-    assert "smooth_ciou alpha_iou random0" in run_python("-c", use, **here)
+    assert "smooth_ciou squared_iou random0" in run_python("-c", use, **here)

@@ -21,6 +21,7 @@ int main() {
   const auto floats = [](float* data, int columns) { return Operand{data, DType::float32, columns, 1, 0, 0, 0}; };
   for (int i = 0; i < 2; ++i) {
     Call call{};
+    call.kind.count = 1, call.kind.steps[0].weight = 1;
     call.box_format = BoxFormat::cxcywh, call.reduction = Reduction::mean, call.rows = rows;
     call.weight.number = call.divisor.number = call.upstream.number = 1;
     call.pred = floats(pred.data(), 4), call.target = floats(target.data(), 4);

@@ -88,7 +88,7 @@ class Launch:
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         self.kernel, self.options = kernel, options
-        self.reduces, self.averages = options.reduction != "none", options.reduction == "mean"
+        self.reduces, self.averages = options.reduction in ("sum", "mean"), options.reduction == "mean"
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
         """Computes what is wanted of these `Inputs`, outside autograd. Gradients are multiplied by `upstream`."""

@@ -1,8 +1,10 @@
 """The C++/CUDA extension. It takes addresses, so this side owns layouts, the device and the stream."""
 
+import functools
 import hashlib
 import importlib
 import json
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,10 +14,11 @@ import torch
 from torch import Tensor, float32, float64
 
 from ...codegen import printing
+from ...kinds.compose import BASE, Composed, Step
 from ...kinds.pair import Scalar
-from ...kinds.registry import FORMULAS
+from ...kinds.registry import COMPILED, Formula
 from .. import compat
-from ..options import BOX_FORMATS, REDUCTIONS, Options
+from ..options import BOX_FORMATS, OVERLAP, REDUCTIONS, Options
 from . import gpu
 from .interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
 from .layout import PACKED, address_of, as_column, empty_gradient, lay_out
@@ -24,6 +27,7 @@ from .layout import PACKED, address_of, as_column, empty_gradient, lay_out
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.int32, torch.int64)
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _ROWS_FOR_ONE_THREAD = 16384  # up to here, not worth asking torch how many there are
+_MOST_STEPS = 16  # and as many settings, as in csrc/steps.h
 _PACKAGE = Path(__file__).parents[2]
 _REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder (with -e if it was so)"
 
@@ -33,13 +37,32 @@ def _scalar(tensor: Tensor, alive: list[Tensor]) -> tuple[int, int]:
     return address_of(alive[-1]), _CODES[tensor.dtype]
 
 
+@functools.lru_cache(256)
+def _packed_steps(formula: Formula) -> bytes:
+    """As an array of Step in csrc/steps.h."""
+    kind = formula.kind
+    steps = (
+        kind.steps if isinstance(kind, Composed) else [Step(BASE, kind, 1.0, {name: name for name in kind.defaults})]
+    )
+    if max(len(steps), len(kind.numbers)) > _MOST_STEPS:
+        raise UnusableError(
+            f"the extension takes at most {_MOST_STEPS} formulas and settings, and {kind.name} has more"
+        )
+    chosen, packed = dict(zip(kind.choices, formula.choices, strict=True)), b""
+    for step in steps:
+        number = COMPILED.index(Formula(step.kind, tuple(chosen[step.names[name]] for name in step.kind.choices)))
+        places = bytes(kind.numbers.index(step.names[name]) for name in step.kind.numbers)
+        packed += struct.pack("dbb14s", step.weight, step.role, number, places)
+    return packed
+
+
 class NativeLaunch(Launch):
     kernel: "NativeKernel"
 
     def __init__(self, kernel: "NativeKernel", options: Options) -> None:
         super().__init__(kernel, options)
-        formula = list(FORMULAS).index(options.formula.name)
-        self.codes = formula, BOX_FORMATS.index(options.box_format), REDUCTIONS.index(options.reduction)
+        self.codes = BOX_FORMATS.index(options.box_format), (*REDUCTIONS, OVERLAP).index(options.reduction)
+        self.steps = _packed_steps(options.formula)
         self.keeps_gradient = self.reduces and not kernel.is_on_gpu
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
@@ -79,6 +102,7 @@ class NativeLaunch(Launch):
         driver, _partials = kernel.driver(pred, rows, self.reduces and wanted.loss)
         kernel.module.run(
             options=self.codes,
+            steps=self.steps,
             rows=rows,
             layout=None if layout is PACKED else (*layout.pred, *layout.target, layout.inner, layout.middle),
             pred=(address_of(pred), _CODES[pred_dtype]),

@@ -10,13 +10,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ...codegen.tracer import is_rowwise
 from ...kinds.pair import MAX_SETTING, Pair, Scalar
-from ...kinds.registry import Formula
 from ..compat import is_observed, is_transformed, run_while_compiling
-from ..options import Options
+from ..options import OVERLAP, Options
 from .interface import LOSS, Inputs, Kernel, Launch, Outputs, Wanted, compute_dtype, counts_rows
 
 MIN_SCALE = 1e-8
 MIN_SIDE_RATIO = 1e-4
+MIN_SCORED_RATIO = 1e-8  # a score needs no gradient, so it leaves thinner boxes as they are
 MAX_COORDINATE = 1e9
 run_while_compiling(is_rowwise)  # Dynamo cannot follow the tracer
 
@@ -37,19 +37,21 @@ def area(sides: Tensor) -> Tensor:
     return width * height
 
 
-def pair_of(pred: Tensor, target: Tensor, box_format: str) -> tuple[Pair, Tensor]:
-    """The pair, and the term that pushes a collapsed or inverted prediction back out. Lengths hold x and y."""
+def pair_of(pred: Tensor, target: Tensor, box_format: str, scores: bool = False) -> tuple[Pair, Tensor]:
+    """The pair, and the term that pushes a collapsed or inverted prediction back out. Lengths hold x and y.
+
+    If it `scores`, the second result says instead where a box has no area. The IoU is 0 there.
+    """
     raw_side, raw_target_side, low, high, shift = measure(pred, target, box_format)
     zero = shift.new_zeros(())
 
     scale = raw_target_side.detach().abs().amax(-1, keepdim=True).clamp(min=MIN_SCALE)
-    min_side = MIN_SIDE_RATIO * scale
+    min_side = (MIN_SCORED_RATIO if scores else MIN_SIDE_RATIO) * scale
     narrow, target_narrow = raw_side < min_side, raw_target_side < min_side
     side = torch.where(narrow, min_side, raw_side)
     target_side = torch.where(target_narrow, min_side, raw_target_side)
     widened, half = narrow | target_narrow, (side - target_side) / 2
     low, high = torch.where(widened, shift - half, low), torch.where(widened, shift + half, high)
-    shortfall = torch.relu(torch.where(target_narrow, torch.maximum(raw_target_side, zero), min_side) - raw_side)
 
     intersection = area(torch.relu(target_side + torch.minimum(high, zero) - torch.maximum(low, zero)))
     hull = target_side + torch.maximum(high, zero) - torch.minimum(low, zero)
@@ -57,8 +59,14 @@ def pair_of(pred: Tensor, target: Tensor, box_format: str) -> tuple[Pair, Tensor
     iou = intersection / union
     iou = iou - (iou.detach() - 1).clamp(min=0)  # rounding can leave it just over 1
     lengths = [length for both in (shift, side, target_side, hull, low, high) for length in both.unbind(-1)]
-    fields = [iou, union, *lengths, narrow.any(-1)]
-    return Pair(*fields), torch.log1p(shortfall / scale).sum(-1)
+    if scores:
+        is_empty = (torch.minimum(raw_side, raw_target_side) <= 0).any(-1)
+        iou = iou.masked_fill(is_empty, 0)
+    pair = Pair(*[iou, union, *lengths, iou, narrow.any(-1)])
+    if scores:
+        return pair, is_empty
+    shortfall = torch.relu(torch.where(target_narrow, torch.maximum(raw_target_side, zero), min_side) - raw_side)
+    return pair, torch.log1p(shortfall / scale).sum(-1)
 
 
 def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
@@ -68,7 +76,9 @@ def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
     return like.new_ones(()) * value if is_dynamo_compiling() else like.new_full((), value)
 
 
-def pair_loss(pred: Tensor, target: Tensor, formula: Formula, box_format: str, settings: Sequence[Scalar]) -> Tensor:
+def pair_loss(pred: Tensor, target: Tensor, options: Options, settings: Sequence[Scalar]) -> Tensor:
+    """Each pair's loss or, under OVERLAP, its score."""
+    formula, scores = options.formula, options.reduction == OVERLAP
     # 1, or NaN where an input is not finite or a setting is out of range: the row's loss and gradient are then NaN.
     apart = (pred - target).detach()
     sound = 1 + (0 * apart).sum(-1, keepdim=True)
@@ -77,14 +87,18 @@ def pair_loss(pred: Tensor, target: Tensor, formula: Formula, box_format: str, s
         named = formula.named(numbers)
         for name, allowed in formula.kind.ranges.items():
             sound = torch.where(allowed.holds(named[name], named), sound, math.nan)
-    pair, recovery = pair_of(pred * sound, target * sound, box_format)
+    pair, extra = pair_of(pred * sound, target * sound, options.box_format, scores)
     value = formula.evaluate(pair, numbers)
-    if formula.kind.built_in:
-        return torch.where((apart == 0).all(-1), 0, value + recovery)
-    if not isinstance(value, Tensor) or value.shape != recovery.shape:
-        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise ValueError(f"kind {formula.kind.name} must return one loss for each pair, as pair.iou has, not {found}")
-    return value * sound[..., 0] + recovery
+    if not formula.kind.built_in:
+        if not isinstance(value, Tensor) or value.shape != extra.shape:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(
+                f"kind {formula.kind.name} must return one loss for each pair, as pair.iou has, not {found}"
+            )
+        value = value * sound[..., 0]
+    if scores:
+        return torch.where((apart == 0).all(-1), ~extra, 1 - value)
+    return torch.where((apart == 0).all(-1), 0, value + extra) if formula.kind.built_in else value + extra
 
 
 def _kept_losses(pred: Tensor, target: Tensor, kept: Tensor, options: Options, settings: Sequence[Scalar]) -> Tensor:
@@ -92,7 +106,7 @@ def _kept_losses(pred: Tensor, target: Tensor, kept: Tensor, options: Options, s
     built_in = options.formula.kind.built_in
     filler = 0 if built_in else torch.arange(2, 6, dtype=pred.dtype, device=pred.device) ** 2
     pred, target = torch.where(kept[..., None], pred, filler), torch.where(kept[..., None], target, 1.25 * filler)
-    rows = pair_loss(pred, target, options.formula, options.box_format, settings)
+    rows = pair_loss(pred, target, options, settings)
     return rows if built_in else torch.where(kept, rows, 0)
 
 
@@ -102,7 +116,7 @@ def _losses_alone(pred: Tensor, target: Tensor, kept: Tensor, options: Options, 
     if not is_observed() and not len(index):  # no rows have no mean and no maximum
         return _kept_losses(pred, target, kept, options, settings)
     pred, target = (boxes.reshape(-1, 4).index_select(0, index) for boxes in (pred, target))
-    rows = pair_loss(pred, target, options.formula, options.box_format, settings)
+    rows = pair_loss(pred, target, options, settings)
     return rows.new_zeros(kept.numel()).index_copy(0, index, rows).view(kept.shape)
 
 
@@ -120,7 +134,7 @@ def loss(options: Options, inputs: Inputs) -> Tensor:
             kept = kept | (torch.maximum(pred.abs(), target.abs()) <= MAX_COORDINATE).all(-1)
             kept = kept if mask is None else kept & mask
     if kept is None or counted is None:
-        rows = pair_loss(pred, target, formula, options.box_format, settings)
+        rows = pair_loss(pred, target, options, settings)
     elif formula.kind.built_in or is_rowwise(formula.kind.function, formula.choices):
         rows = _kept_losses(pred, target, kept, options, settings)
     else:
@@ -129,7 +143,7 @@ def loss(options: Options, inputs: Inputs) -> Tensor:
             rows = torch.where(counted, rows, _losses_alone(pred, target, kept, options, settings))
     rows = rows if weight is None else rows * weight
     if options.reduction != "mean":
-        return rows if options.reduction == "none" else rows.sum()
+        return rows.sum() if options.reduction == "sum" else rows
     if isinstance(divisor, Tensor):
         divisor = torch.where((divisor >= 0) & (divisor.to(dtype) <= MAX_SETTING), divisor.to(dtype), math.nan)
     else:

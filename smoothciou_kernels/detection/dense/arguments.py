@@ -10,7 +10,9 @@ from torch import Tensor
 from ...core.arguments import FLOATS
 from .box_rule import BoxRule, box_rule
 from .class_term import ClassLoss, checked_class_loss
-from .types import Assigner, Head, Labels, Terms, level_shapes
+from .types import Assigner, Head, Labels, Terms, as_box_term, level_shapes
+
+_CIOU = as_box_term("ciou", {})
 
 
 class CheckedTerms(NamedTuple):
@@ -68,7 +70,8 @@ def checked_labels(labels: Labels, device: torch.device) -> Labels:
     return Labels(_as_floats(image, 1, device), _as_floats(category, 1, device), _as_floats(box, 2, device))
 
 
-def checked_assigner(assigner: Assigner) -> Assigner:
+def checked_assigner(assigner: Assigner, head: Head) -> Assigner:
+    """Its `kind` becomes a BoxTerm."""
     if not isinstance(assigner.top_k, int) or assigner.top_k < 1:
         raise ValueError(f"top_k must be a positive integer, not {assigner.top_k!r}")
     if not (0 <= assigner.alpha < math.inf and 0 < assigner.beta < math.inf):
@@ -76,8 +79,12 @@ def checked_assigner(assigner: Assigner) -> Assigner:
     for name, pair in (("small_sides", assigner.small_sides), ("level_range", assigner.level_range)):
         if pair is not None and not (len(pair) == 2 and 0 <= pair[0] <= pair[1] < math.inf):
             raise ValueError(f"{name} must be None or two numbers from 0 up, the smaller first, not {pair!r}")
-    sides = assigner.small_sides
-    return assigner._replace(small_sides=(sides[0], sides[1])) if isinstance(sides, list) else assigner
+    is_default = assigner.kind == "ciou" and not assigner.settings
+    term = _CIOU if is_default else as_box_term(assigner.kind, assigner.settings or {})
+    term.kind.check_ranks()
+    if assigner.overlap is not None and term.kind is not _CIOU.kind:
+        raise ValueError(f"the assigner cannot rank by {term.kind.name}: it has an overlap function of its own")
+    return Assigner(*assigner[:-2], term.on_image(math.hypot(*head.image_size)))
 
 
 def checked_terms(terms: Terms, head: Head) -> CheckedTerms:

@@ -66,7 +66,7 @@ def _form(backend: str, head: Head) -> ModuleType:
 
 
 def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
-    assigner = checked_assigner(assigner)
+    assigner = checked_assigner(assigner, head)
     has_kernels = assigner.overlap is None and assigner.level_range is None
     return (form if has_kernels else pytorch).assign(head, labels, assigner, backend)
 

@@ -43,7 +43,10 @@ class Labels(NamedTuple):
 
 
 class Assigner(NamedTuple):
-    """Task-aligned assignment ranks an object's anchors by score ** alpha * CIoU ** beta."""
+    """Task-aligned assignment ranks an object's anchors by class score ** alpha * overlap ** beta.
+
+    The overlap is the score of `kind` with its `settings`, as `box_overlap` gives it, and at least 0.
+    """
 
     top_k: int = 10
     alpha: float = 0.5
@@ -53,8 +56,10 @@ class Assigner(NamedTuple):
     small_sides: tuple[float, float] | None = (16.0, 16.0)
     # (least, most): an object keeps to the levels where the root of its area is that many strides, if it can.
     level_range: tuple[float, float] | None = None
-    # In CIoU's place. Given each pair's row in Labels, image and anchor, and all (images, anchors, 4) boxes in pixels.
+    # Replaces the kind. It gets each pair's row in Labels, image and anchor, and all (images, anchors, 4) pixel boxes.
     overlap: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
+    kind: Any = "ciou"
+    settings: Mapping[str, Any] | None = None
 
 
 class Terms:
@@ -86,9 +91,9 @@ class Terms:
         update_mean: bool = False,
         **settings: Any,
     ) -> None:
-        self.boxes = [_box_term(kind, settings)]  # and under the contrast rule, the other images' term
+        self.boxes = [as_box_term(kind, settings)]  # and under the contrast rule, the other images' term
         if contrast_below is not None:
-            self.boxes.append(_box_term(otherwise or "ciou", otherwise_settings or {}))
+            self.boxes.append(as_box_term(otherwise or "ciou", otherwise_settings or {}))
         elif contrast is not None or otherwise is not None or otherwise_settings:
             raise ValueError("contrast, otherwise and otherwise_settings need contrast_below")
         self.gains, self.class_weights, self.update_mean = gains, class_weights, update_mean
@@ -104,7 +109,7 @@ class Terms:
         return self.boxes[0].settings
 
 
-def _box_term(kind: Any, settings: Mapping[str, Any]) -> BoxTerm:
+def as_box_term(kind: Any, settings: Mapping[str, Any]) -> BoxTerm:
     if isinstance(kind, BoxTerm):  # from an adapter, which has checked it
         return kind
     term = BoxTerm.checked(kind, settings)

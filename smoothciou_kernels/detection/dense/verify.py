@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.backends import gpu, verify
 from ...core.backends.interface import FailedError, Kernel
 from . import pytorch
-from .arguments import checked_terms
+from .arguments import checked_assigner, checked_terms
 from .types import Assigner, Head, Labels, Terms
 
 # A usual model's bins and strides, so that little is compiled for this alone, and more anchors than one block has.
@@ -36,7 +36,7 @@ def _results(form: ModuleType, backend: str, device: torch.device, dtype: torch.
     rows = torch.arange(_OBJECTS, dtype=torch.float32, device="cpu")
     boxes = 0.3 + 0.4 * noise(_OBJECTS, 4)  # they overlap, so anchors are contested
     labels = Labels((rows % _IMAGES).to(device), (rows % _CLASSES).to(device), boxes.to(device))
-    assignment = form.assign(head, labels, Assigner(), backend)
+    assignment = form.assign(head, labels, checked_assigner(Assigner(), head), backend)
     losses = form.losses(head, labels, assignment, checked_terms(Terms("ciou", gains=(7.5, 0.5, 1.5)), head), backend)
     return *assignment, losses.detach(), *torch.autograd.grad(losses, logits, (0.5 + noise(3)).to(device))
 

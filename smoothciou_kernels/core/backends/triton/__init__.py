@@ -10,9 +10,10 @@ from torch import Tensor, float32, float64
 
 from ....codegen.derivatives import derive
 from ....codegen.tracer import UnfusableError, trace
+from ....kinds.compose import Composed
 from ....kinds.pair import Scalar
 from ... import compat
-from ...options import Options
+from ...options import OVERLAP, Options
 from .. import gpu, verify
 from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
 from ..layout import PACKED, Layout, as_column, empty_gradient, lay_out
@@ -45,7 +46,15 @@ class TritonLaunch(Launch):
     def _constants(self, layout: Layout) -> tuple[Any, ...]:
         nested, block = layout.inner > 0, self.kernel.tuning.block_rows
         packed = (strides == PACKED.pred and not nested for strides in (layout.pred, layout.target))
-        return self.function, self.options.box_format, self.reduces, *packed, nested, block
+        return (
+            self.function,
+            self.options.box_format,
+            self.reduces,
+            self.options.reduction == OVERLAP,
+            *packed,
+            nested,
+            block,
+        )
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
         kernel = self.kernel
@@ -133,7 +142,8 @@ class TritonKernel(Kernel):
             return found
         if not INTERPRETED and compat.triton_may_abort():
             raise UnusableError(f"{self.detail} could abort while it compiles {kind.name} for this GPU")
-        code = getattr(kind.function, "__code__", None) or getattr(kind.function, "func", type(kind.function))
+        code = kind.name if isinstance(kind, Composed) else None
+        code = code or getattr(kind.function, "__code__", None) or getattr(kind.function, "func", type(kind.function))
         if len(self.versions[code] - {key}) >= MOST_VERSIONS:
             raise UnusableError(f"{kind.name} has changed {MOST_VERSIONS} times; make what changes one of its settings")
         self.versions[code].add(key)

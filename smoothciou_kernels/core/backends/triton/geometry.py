@@ -11,6 +11,7 @@ from .. import reference
 
 MIN_SCALE = tl.constexpr(reference.MIN_SCALE)
 MIN_SIDE_RATIO = tl.constexpr(reference.MIN_SIDE_RATIO)
+MIN_SCORED_RATIO = tl.constexpr(reference.MIN_SCORED_RATIO)
 
 
 @triton.jit
@@ -89,15 +90,18 @@ def pair_loss(
     upstream: tl.tensor,
     FORMULA: tl.constexpr,
     BOX_FORMAT: tl.constexpr,
+    SCORES: tl.constexpr = False,
 ) -> tl.tuple:
     """The loss, and its gradients for both boxes times `upstream`. The compiler drops those left unread.
+
+    If it `SCORES`, the first result is the score of `box_overlap` instead, and the gradients mean nothing.
 
     A user's formula may give anything on rows that were not loaded, NaN too: select the others, do not multiply.
     """
     raw_x = measure(pred[0], pred[2], target[0], target[2], BOX_FORMAT)
     raw_y = measure(pred[1], pred[3], target[1], target[3], BOX_FORMAT)
     scale = tl.maximum(tl.maximum(tl.abs(raw_x[1]), tl.abs(raw_y[1])), tl.zeros_like(raw_x[0]) + MIN_SCALE)
-    min_side = MIN_SIDE_RATIO * scale
+    min_side = MIN_SCORED_RATIO * scale if SCORES else MIN_SIDE_RATIO * scale
     widened = tl.minimum(raw_x[0], raw_y[0]) < min_side
     apart = (tl.abs(raw_x[2]) + tl.abs(raw_x[3])) + (tl.abs(raw_y[2]) + tl.abs(raw_y[3]))
 
@@ -109,24 +113,31 @@ def pair_loss(
     union = w * h + W * H - intersection
     per_union = 1 / union
     iou = tl.minimum(intersection * per_union, 1.0)
+    is_empty = tl.minimum(tl.minimum(raw_x[0], raw_y[0]), tl.minimum(raw_x[1], raw_y[1])) <= 0
+    if SCORES:
+        iou = tl.where(is_empty, 0.0, iou)
 
-    pair = iou, union, shift_x, shift_y, w, h, W, H, hull_x, hull_y, low_x, low_y, high_x, high_y, widened
-    loss, gate, d_iou, d_union, d_x, d_y, d_w, d_h, d_W, d_H, d_hull_x, d_hull_y, d_x1, d_y1, d_x2, d_y2 = FORMULA(
-        pair, apart, settings
+    pair = iou, union, shift_x, shift_y, w, h, W, H, hull_x, hull_y, low_x, low_y, high_x, high_y, iou, widened
+    outcome = FORMULA(pair, apart, settings)
+    loss, gate, d_iou, d_union, d_x, d_y, d_w, d_h, d_W, d_H, d_hull_x, d_hull_y, d_x1, d_y1, d_x2, d_y2, d_plain = (
+        outcome
     )
 
-    d_ratio = d_iou * per_union
+    d_ratio = (d_iou + d_plain) * per_union
     d_area = d_union - d_ratio * iou
     d_intersection = tl.where(tl.minimum(overlap_x, overlap_y) > 0, d_ratio - d_area, 0.0)
     edges_x, edges_w, edges_W = fold_edges(low_x, high_x, d_intersection * overlap_y, d_hull_x, (d_x1, d_x2))
     edges_y, edges_h, edges_H = fold_edges(low_y, high_y, d_intersection * overlap_x, d_hull_y, (d_y1, d_y2))
     short_x, d_w, d_W = recovery(raw_x, d_w + d_area * h + edges_w, d_W + d_area * H + edges_W, scale, min_side)
     short_y, d_h, d_H = recovery(raw_y, d_h + d_area * w + edges_h, d_H + d_area * W + edges_H, scale, min_side)
-    loss += tl.log(short_x * short_y)
 
     gate += 0 * apart  # NaN where an input is not finite
     gain = gate * upstream
     d_x, d_y = gain * (d_x + edges_x), gain * (d_y + edges_y)
     d_pred = to_format(d_x, d_y, gain * d_w, gain * d_h, BOX_FORMAT)
     d_target = to_format(-d_x, -d_y, gain * d_W, gain * d_H, BOX_FORMAT)
-    return gate * loss, d_pred, d_target
+    if SCORES:
+        value = tl.where(apart == 0, tl.where(is_empty, 0.0, 1.0), 1 - gate * loss)
+    else:
+        value = gate * (loss + tl.log(short_x * short_y))
+    return value, d_pred, d_target

@@ -97,6 +97,7 @@ def box_loss_kernel(
     FORMULA: tl.constexpr,
     BOX_FORMAT: tl.constexpr,
     REDUCE: tl.constexpr,
+    SCORES: tl.constexpr,
     PRED_PACKED: tl.constexpr,
     TARGET_PACKED: tl.constexpr,
     NESTED: tl.constexpr,
@@ -133,7 +134,7 @@ def box_loss_kernel(
 
         pred_box = load_boxes(pred, row, live, pred_strides, inner, middle, PRED_PACKED, NESTED, REAL)
         target_box = load_boxes(target, row, live, target_strides, inner, middle, TARGET_PACKED, NESTED, REAL)
-        value, d_pred, d_target = pair_loss(pred_box, target_box, numbers, gain, FORMULA, BOX_FORMAT)
+        value, d_pred, d_target = pair_loss(pred_box, target_box, numbers, gain, FORMULA, BOX_FORMAT, SCORES)
         value = tl.where(live, value * factor, 0.0)
         total += value
         if not REDUCE and loss is not None:

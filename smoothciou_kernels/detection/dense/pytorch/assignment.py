@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from ....functional import box_loss
 from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels
 from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners
 
@@ -88,7 +87,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     healthy = (sound | padding).all() & (predicted.sum(2).flatten()[slot].sum().abs() < math.inf)
     if assigner.overlap is None:
         pairs = predicted.flatten(0, 1).index_select(0, slot), corners.index_select(0, label)
-        overlap = 1 - box_loss(*pairs, box_format="xyxy", kind="ciou", reduction="none", backend=backend)
+        overlap = assigner.kind.overlap(*pairs, "xyxy", backend)
     else:
         overlap = assigner.overlap(label, image, anchor, predicted).float()
         healthy &= overlap.sum() < math.inf

@@ -11,13 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ....core.backends.triton import formulas
 from ....core.backends.triton.geometry import pair_loss
-from ....core.backends.triton.launcher import kernel
-from ....kinds.registry import FORMULAS
-from .. import types
+from ....core.backends.triton.launcher import kernel, scalars
+from .. import pytorch, types
 from ..types import Assigner, Assignment, Head, Labels
 from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners, level_of, load_four
+from .kinds import device_function, kernel_numbers
 from .layout import allocator, launch, layout_of
 
 METRIC_EPS = tl.constexpr(types.METRIC_EPS)
@@ -66,9 +65,9 @@ def power(x: tl.tensor, exponent: tl.tensor, USUAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def overlap_of(pred: tl.tuple, target: tl.tuple, FORMULA: tl.constexpr) -> tl.tensor:
-    """1 minus the kind's loss, and at least 0. The compiler drops the gradients."""
-    value = 1 - pair_loss(pred, target, (), 0.0, FORMULA, "xyxy")[0]
+def overlap_of(pred: tl.tuple, target: tl.tuple, settings: tl.tuple, FORMULA: tl.constexpr) -> tl.tensor:
+    """The kind's score, and at least 0. The compiler drops the gradients."""
+    value = pair_loss(pred, target, scalars(settings, tl.float32), 0.0, FORMULA, "xyxy", True)[0]
     return tl.where(value > 0, value, 0.0)
 
 
@@ -156,6 +155,7 @@ def pick_kernel(
     closest: tl.tensor,
     peaks: tl.tensor,
     fault: tl.tensor,
+    ranking_settings: tl.tuple,
     class_image_stride: tl.int64,
     class_channel_stride: tl.int64,
     anchors: tl.int32,
@@ -174,7 +174,7 @@ def pick_kernel(
     PADDED_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each label votes for its best anchors, and offers its CIoU to all that it contains."""
+    """One program for each label votes for its best anchors, and offers its overlap to all that it contains."""
     label = tl.program_id(0)
     tl.store(peaks + 2 * label + tl.arange(0, 2), 0)
     image_number, category = tl.load(label_images + label), tl.load(categories + label)
@@ -196,7 +196,7 @@ def pick_kernel(
             pred = load_four(predicted, slot, inside)
             tl.store(fault + tl.zeros_like(place), 1, mask=~is_finite(pred))
             overlap, logit = (
-                overlap_of(pred, box, RANKING),
+                overlap_of(pred, box, ranking_settings, RANKING),
                 tl.load(logits + anchor, mask=inside, other=0.0).to(tl.float32),
             )
             metric = power(tl.sigmoid(logit), alpha, ALPHA) * power(overlap, beta, BETA)
@@ -219,6 +219,7 @@ def claim_kernel(
     peaks: tl.tensor,
     claims: tl.tensor,
     metrics: tl.tensor,
+    ranking_settings: tl.tuple,
     class_image_stride: tl.int64,
     class_channel_stride: tl.int64,
     anchors: tl.int32,
@@ -232,7 +233,7 @@ def claim_kernel(
     ONE_TO_ONE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Decides each anchor's label, and gathers each label's best metric and best CIoU in `peaks`."""
+    """Decides each anchor's label, and gathers each label's best metric and best overlap in `peaks`."""
     image, anchor = anchors_of_program(anchors, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     vote = tl.load(votes + slot, mask=inside, other=0)
@@ -242,10 +243,12 @@ def claim_kernel(
     category = tl.load(categories + label, mask=claimed, other=0.0).to(tl.int64)
     logits = class_logits + image * class_image_stride + category * class_channel_stride
     logit = tl.load(logits + anchor, mask=claimed, other=0.0)
-    overlap = overlap_of(load_four(predicted, slot, claimed), label_corners(boxes, label, height, width), RANKING)
+    overlap = overlap_of(
+        load_four(predicted, slot, claimed), label_corners(boxes, label, height, width), ranking_settings, RANKING
+    )
     metric = power(tl.sigmoid(logit.to(tl.float32)), alpha, ALPHA) * power(overlap, beta, BETA)
     tl.atomic_max(peaks + 2 * label, rank_key(metric, anchor), mask=claimed, sem="relaxed")
-    if ONE_TO_ONE:  # the one anchor that will be left has the best CIoU among those left
+    if ONE_TO_ONE:  # the one anchor that will be left has the best overlap among those left
         metric *= overlap
     else:
         tl.atomic_max(peaks + 2 * label + 1, rank_key(overlap, anchor), mask=claimed, sem="relaxed")
@@ -265,7 +268,7 @@ def weigh_kernel(
     ONE_TO_ONE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Scales an object's metrics so that the best equals its best CIoU."""
+    """Scales an object's metrics so that the best equals its best overlap."""
     image, anchor = anchors_of_program(anchors, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     label = tl.load(claims + slot, mask=inside, other=-1)
@@ -282,30 +285,33 @@ def weigh_kernel(
 
 
 @functools.lru_cache(64)
-def _arguments_of(assigner: Assigner) -> dict[str, Any]:
+def _arguments_of(top_k: int, alpha: float, beta: float, one_to_one: bool, *small_sides: float) -> dict[str, Any]:
     """An exponent other than the usual ones is a number, so that a schedule of it does not compile at every step."""
-    alpha, beta = float(assigner.alpha), float(assigner.beta)
+    alpha, beta = float(alpha), float(beta)
     usual = {0.5: 0.5} | {exponent: exponent for exponent in range(9)}
     return {
         "alpha": alpha,
         "beta": beta,
-        "RANKING": formulas.built_in(FORMULAS["ciou"]),
         "ALPHA": usual.get(alpha),
         "BETA": usual.get(beta),
-        "SMALL": tuple(float(side) for side in assigner.small_sides or ()),
-        "TOP_K": assigner.top_k,
-        "PADDED_K": 1 << (assigner.top_k - 1).bit_length(),
-        "ONE_TO_ONE": bool(assigner.one_to_one),
+        "SMALL": tuple(float(side) for side in small_sides),
+        "TOP_K": top_k,
+        "PADDED_K": 1 << (top_k - 1).bit_length(),
+        "ONE_TO_ONE": bool(one_to_one),
     }
 
 
 def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
+    if (ranking := device_function(assigner.kind, labels.box, backend)) is None:
+        return pytorch.assign(head, labels, assigner, backend)
     (images, _, anchors), objects = head.class_logits.shape, labels.box.shape[0]
     empty, slots, by_image = allocator(labels.box), (images * anchors,), (images, anchors)
     result = Assignment(empty(by_image, (anchors, 1), torch.int32), empty(by_image, (anchors, 1), torch.float32))
     arguments = {
         **layout_of(head, labels, result),
-        **_arguments_of(assigner),
+        **_arguments_of(*assigner[:4], *assigner.small_sides or ()),
+        "RANKING": ranking,
+        "ranking_settings": kernel_numbers(assigner.kind, labels.box),
         "predicted": empty((images * anchors, 4), (4, 1), torch.float32),
         "votes": empty(slots, (1,), torch.int64),
         "closest": empty(slots, (1,), torch.int64),

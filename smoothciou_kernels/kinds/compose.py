@@ -1,0 +1,208 @@
+"""Kinds made of other kinds: a base with prefixes, such as "wise_inner_mpdiou", and weighted sums of those.
+
+A composed kind is a list of steps, each of them a formula. PyTorch and the tracer run the list here, and the C++ has
+its own loop over the same list, so nothing is generated for a combination.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .formulas import WITHOUT_IOU
+from .pair import Pair, Range
+from .registry import BUILT_IN, FORMULAS, PREFIXES, REQUIRED, Formula, Kind, resolve
+
+# What a step does with its value, numbered as Role in csrc/steps.h.
+BASE, REPLACES_IOU, FACTOR = range(3)
+# In the order in which they are computed, however the name lists them.
+ROLES = {"inner": REPLACES_IOU, "focaler": REPLACES_IOU, "wise": FACTOR, "focal": FACTOR}
+_SHORT_FOR = {"inner_ciou": ("inner", "ciou"), "focaler_ciou": ("focaler", "ciou"), "wiou_v3": ("wise", "wiou")}
+_CHOICES_MARK = "|"
+
+
+class Part(NamedTuple):
+    """One member of a sum."""
+
+    weight: float
+    name: str
+    prefixes: tuple[str, ...]
+    base: Kind
+
+
+class Step(NamedTuple):
+    role: int
+    kind: Kind
+    weight: float
+    names: dict[str, str]  # for each of the step's settings, its name in the composed kind
+
+
+class Composed(Kind):
+    """A setting that several parts have is numbered by part, as `ratio_1` and `ratio_2`. `ratio` then sets both."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts, self.function = parts, self
+        weights = ["" if part.weight == 1 else f"{part.weight!r}".removesuffix(".0") + "*" for part in parts]
+        self.name = "+".join([weight + part.name for weight, part in zip(weights, parts, strict=True)])
+        self.built_in = all(part.base.built_in for part in parts)
+        self.has_unit = any(part.base.has_unit for part in parts)
+        self.defaults, self.ranges, self.choices, self.shared = {}, {}, {}, {}
+        self.steps: list[Step] = []
+        kinds = [[PREFIXES[name] for name in ROLES if name in part.prefixes] + [part.base] for part in parts]
+        every_name = [
+            name for of_part in kinds for kind in of_part for name in kind.defaults if name not in kind.filled
+        ]
+        for number, (part, of_part) in enumerate(zip(parts, kinds, strict=True), 1):
+            roles = [ROLES[name] for name in ROLES if name in part.prefixes] + [BASE]
+            for role, kind in zip(roles, of_part, strict=True):
+                names = {name: f"{name}_{number}" if every_name.count(name) > 1 else name for name in kind.defaults}
+                self._add_step(Step(role, kind, part.weight, names))
+        self._list_numbers()
+        total = sum([part.weight for part in parts])
+        self.ranks = abs(total - 1) < 1e-9 and all(step.kind.ranks or step.role == REPLACES_IOU for step in self.steps)
+
+    def _add_step(self, step: Step) -> None:
+        self.steps.append(step)
+        for own, name in step.names.items():
+            if name in self.defaults and own not in step.kind.filled:
+                raise ValueError(f"kind {self.name} has the setting {own} twice in one part: rename your function's")
+            self.defaults[name] = step.kind.defaults[own]
+            if name != own:
+                self.shared[own] = (*self.shared.get(own, ()), name)
+            if own in step.kind.choices:
+                self.choices[name] = step.kind.choices[own]
+            else:
+                text, lowest, highest, above = step.kind.ranges[own]
+                self.ranges[name] = Range(text, lowest, highest, step.names[above] if above else None)
+
+    def __call__(self, pair: Pair, **settings: Any) -> Tensor:
+        values = {**self.defaults, **self.spelled_out(settings)}
+        _, *others = pair
+        terms, current, factors = [], pair, []
+        for step in self.steps:
+            value = step.kind.function(current, **{own: values[name] for own, name in step.names.items()})
+            if step.role == REPLACES_IOU:
+                current = Pair(value, *others)
+            elif step.role == FACTOR:
+                factors.append(value)
+            else:
+                for factor in factors:
+                    value = value * factor
+                terms.append(value if step.weight == 1 else step.weight * value)
+                current, factors = pair, []
+        return sum(terms[1:], terms[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (resolve, (self.name,)) if self.built_in else (Composed, (self.parts,))
+
+    @property
+    def importable(self) -> bool:
+        return all(part.base.importable for part in self.parts)
+
+    def name_with(self, choices: Sequence[Any]) -> str:
+        return _CHOICES_MARK.join([self.name, *[str(choice) for choice in choices]])
+
+
+def _has_iou_term(kind: Kind) -> bool:
+    """Whether its value depends on `pair.iou`. A function that cannot run on one sample pair is trusted."""
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        others = [*torch.linspace(1, 2, len(Pair._fields) - 2)[:, None].expand(-1, 2), torch.zeros(2, dtype=torch.bool)]
+        numbers = {name: torch.tensor(0.5) for name in kind.numbers if kind.defaults[name] is REQUIRED}
+        try:
+            first, second = kind.function(Pair(torch.tensor([0.3, 0.6]), *others), **numbers)
+        except Exception:
+            return True
+    return bool(first != second)
+
+
+def _with_prefix(prefix: str, part: Part) -> Part:
+    if prefix in part.prefixes:
+        raise ValueError(f"{prefix}_ cannot go on {part.name}, which has it already")
+    base = part.base
+    if ROLES[prefix] == REPLACES_IOU and not (base.name not in WITHOUT_IOU if base.built_in else _has_iou_term(base)):
+        raise ValueError(f"{prefix}_ changes a kind's IoU term, and {base.name} has none")
+    return Part(part.weight, f"{prefix}_{part.name}", (prefix, *part.prefixes), base)
+
+
+def _parts_of(kind: Kind) -> Sequence[Part]:
+    if isinstance(kind, Composed):
+        return kind.parts
+    if kind.built_in and kind.name in _SHORT_FOR:
+        prefix, base = _SHORT_FOR[kind.name]
+        return [Part(1.0, kind.name, (prefix,), BUILT_IN[base])]
+    return [Part(1.0, kind.name if kind.built_in else f"({kind.name})", (), kind)]
+
+
+def _joined(parts: Sequence[Part]) -> Kind:
+    """A combination that is a built-in kind is that kind, which has a faster loop on a CPU."""
+    for name, (prefix, base) in _SHORT_FOR.items():
+        if len(parts) == 1 and parts[0].weight == 1 and parts[0].prefixes == (prefix,) and parts[0].base.name == base:
+            return BUILT_IN[name]
+    return Composed(parts)
+
+
+def _parsed(text: str, whole: str) -> list[Part]:
+    if text.lower() in BUILT_IN or (text.startswith("(") and text.endswith(")") and ":" in text):
+        return list(_parts_of(resolve(text.strip("()"))))
+    prefix, _, rest = text.partition("_")
+    if prefix.lower() not in ROLES:
+        raise ValueError(
+            f"kind must be one of {', '.join(map(repr, BUILT_IN))}; one of those after the prefixes inner_, focaler_, "
+            f"wise_ or focal_; a sum such as '0.7*ciou+0.3*nwd'; a function; or 'my_module:my_function', not {whole!r}"
+        )
+    return [_with_prefix(prefix.lower(), part) for part in _parsed(rest, whole)]
+
+
+def parsed(name: str) -> Kind:
+    """From a name such as "0.5*wise_ciou + 0.5*inner_(my_module:my_iou)"."""
+    parts = []
+    for member in name.replace(" ", "").split("+"):
+        number, _, text = member.rpartition("*")
+        weight = float(number) if number.replace(".", "", 1).replace("e-", "", 1).isdigit() else math.nan
+        if "*" in member and not 0 < weight < 1e15:
+            raise ValueError(f"in kind {name!r}, {member!r} must be a number above 0, then *, then a kind")
+        weight = weight if number else 1.0
+        parts += [Part(weight * part.weight, part.name, part.prefixes, part.base) for part in _parsed(text, name)]
+    return _joined(parts)
+
+
+def _prefixed(prefix: str, kind: Any) -> Any:
+    return _joined([_with_prefix(prefix, part) for part in _parts_of(resolve(kind))]).function
+
+
+def with_inner(kind: Any) -> Any:
+    """The kind, a name or a function, with the IoU of both boxes scaled by the setting `ratio`. See `inner_ciou`.
+
+    >>> with_inner("siou").name
+    'inner_siou'
+    """
+    return _prefixed("inner", kind)
+
+
+def with_focaler(kind: Any) -> Any:
+    """The kind with its IoU stretched from the settings [`low`, `high`] to [0, 1]. See `focaler_ciou`."""
+    return _prefixed("focaler", kind)
+
+
+def with_wise(kind: Any) -> Any:
+    """The kind times Wise-IoU v3's weight, with the settings `running_mean`, `alpha` and `delta`. See `wiou_v3`."""
+    return _prefixed("wise", kind)
+
+
+def with_focal(kind: Any) -> Any:
+    """The kind times IoU ** `gamma`, as in Focal-EIoU. https://arxiv.org/abs/2101.08158"""
+    return _prefixed("focal", kind)
+
+
+def formula_named(name: str) -> Formula:
+    """The inverse of `Formula.name`, for the built-in kinds and their combinations."""
+    if name in FORMULAS:
+        return FORMULAS[name]
+    if ":" in name:
+        raise ValueError(f"a graph can hold only the built-in kinds, not {name!r}")
+    kind, *choices = name.split(_CHOICES_MARK)
+    found = resolve(kind)
+    found.checked(dict(zip(found.choices, choices, strict=True)), found.filled)
+    return Formula(found, tuple(choices))

@@ -1,0 +1,60 @@
+"""The assigner ranks by any kind that has a score."""
+
+import pytest
+import torch
+
+from bench import scenes
+from bench.counting import count
+from smoothciou_kernels import box_loss, kinds
+from smoothciou_kernels.detection import Assigner, Labels, assign
+from smoothciou_kernels.detection.dense.pytorch.geometry import label_corners
+
+from ..routes import only_routes
+
+SIZE = (64, 96)
+LABELS = scenes.random_labels(2, 4, 3)
+
+
+@kinds.ranks
+def my_score(pair, gain=0.5):
+    return kinds.diou(pair) + gain * (1 - pair.iou) ** 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("nwd", {"constant": 30.0}), ("0.5*mpdiou+0.5*inner_iou", {}), (my_score, {"gain": 0.1})]
+)
+@only_routes("native", "triton-gpu")
+def test_the_kind_gives_the_overlap(route, kind, settings):
+    head = scenes.untrained_head(2, 3, SIZE)
+    filled = dict.fromkeys(kinds.resolve(kind).filled, (64**2 + 96**2) ** 0.5)
+
+    def by_hand(rows, images, anchors, boxes):
+        pairs = boxes[images, anchors], label_corners(head, LABELS)[rows]
+        return 1 - box_loss(*pairs, box_format="xyxy", kind=kind, reduction="none", **settings, **filled)
+
+    expected = assign(head, LABELS, Assigner(overlap=by_hand))
+    on_device = scenes.untrained_head(2, 3, SIZE, device=route.device)
+    found = assign(on_device, LABELS, Assigner(kind=kind, settings=settings))
+    assert torch.equal(found.label.cpu(), expected.label) and not torch.equal(
+        expected.label, assign(head, LABELS).label
+    )
+    torch.testing.assert_close(found.weight.cpu(), expected.weight, rtol=1e-4, atol=1e-6)
+
+
+@only_routes("triton-gpu")
+def test_another_kind_costs_no_launch_and_no_sync(route):
+    head, labels = scenes.untrained_head(2, 3, SIZE, device=route.device), Labels(*map(route.tensor, LABELS))
+    assert count(lambda: assign(head, labels, Assigner(kind="nwd")))[:2] == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("assigner", "message"),
+    [
+        (Assigner(kind="wiou"), "no score"),
+        (Assigner(settings={"constant": 3}), "ciou has no setting constant"),
+        (Assigner(kind="nwd", overlap=print), "overlap function"),
+    ],
+)
+def test_a_ranking_that_would_not_be_used_is_refused(assigner, message):
+    with pytest.raises(ValueError, match=message):
+        assign(scenes.untrained_head(2, 3, SIZE), LABELS, assigner)
