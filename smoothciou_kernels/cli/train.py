@@ -6,11 +6,14 @@ from .. import kinds
 from .parser import one_each
 
 LOSS_HELP = """\
-  kind=smooth_ciou     the box loss: a name below, in any letter case, or my_module:my_iou
+  kind=smooth_ciou     the box loss: a name below, in any letter case; a composed name, such as
+                       wise_inner_mpdiou or 0.7*ciou+0.3*nwd; or my_module:my_iou
   <setting>=           one of the kind's settings; two numbers, as in lambda_dist=5,2, move from the first epoch
                        to the last. If Ultralytics has the name too, write kind_scale= or yolo_scale=
   contrast_below=      use the kind only on images whose contrast is below this, such as 0.15,
   otherwise=ciou       and this kind on the rest; otherwise_<setting>= is a setting for it alone
+  assign_with=ciou     the kind by which the assigner ranks anchors; assign_<setting>= is a setting for it
+  assign_top_k=        with assign_alpha= and assign_beta=, the assigner's numbers; by default the model's own
   class_loss=bce       or focal or varifocal, with class_gamma= and class_alpha=
   backend=auto         or triton, native or reference
   scope=auto           or criterion, to replace the whole criterion, or box, to replace only its box term"""

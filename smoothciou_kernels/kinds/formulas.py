@@ -144,7 +144,12 @@ def focal_factor(pair: Pair, gamma: Positive = 0.5) -> Tensor:
     return _power(pair.plain_iou.detach(), gamma)
 
 
-PREFIX_FORMULAS = {"inner": inner_iou, "focaler": focaler_iou, "wise": wise_factor, "focal": focal_factor}
+PREFIX_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "inner": inner_iou,
+    "focaler": focaler_iou,
+    "wise": wise_factor,
+    "focal": focal_factor,
+}
 
 
 def inner(pair: Pair, ratio: Scalar = 0.7) -> Tensor:

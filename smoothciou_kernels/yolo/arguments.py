@@ -15,7 +15,7 @@ from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
 from ..kinds.registry import BUILT_IN_SETTINGS
-from .options import COMMON, OTHERWISE
+from .options import COMMON, PREFIXES
 
 # Prefixes for a name that both a kind and Ultralytics have, such as `scale`.
 _OURS, _THEIRS = "kind_", "yolo_"
@@ -53,7 +53,7 @@ def with_cfg_file(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _settings_of_named_kinds(arguments: dict[str, Any]) -> set[str]:
     named = [arguments[name] for name in ("kind", "otherwise") if arguments.get(name) is not None]
-    return {name for kind in named for name in kinds.resolve(kind).defaults}
+    return {name for kind in map(kinds.resolve, named) for name in (*kind.defaults, *kind.shared)}
 
 
 def take_loss_options(arguments: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def take_loss_options(arguments: dict[str, Any], also: Iterable[str] = ()) -> di
         if name.startswith(_THEIRS):
             arguments[name.removeprefix(_THEIRS)] = arguments.pop(name)
         elif name not in DEFAULT_CFG_DICT and (
-            name in (*COMMON, *own, *BUILT_IN_SETTINGS) or name.startswith((_OURS, OTHERWISE))
+            name in (*COMMON, *own, *BUILT_IN_SETTINGS) or name.startswith((_OURS, *PREFIXES))
         ):
             value = options[name.removeprefix(_OURS)] = arguments.pop(name)
             if value is None and name != "contrast_below":

@@ -1,5 +1,6 @@
 """The options of `patch`, which say which loss a YOLO model trains with."""
 
+import math
 from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
@@ -14,11 +15,18 @@ from ..core.options import BACKENDS, check_choice
 from ..detection.dense import class_term
 
 SCOPES = ("auto", "criterion", "box")
+# For each of the assigner's numbers, its attribute in Ultralytics' assigner.
+ASSIGNER_NUMBERS = {"assign_top_k": "topk", "assign_alpha": "alpha", "assign_beta": "beta"}
 # What every loss takes, beside the settings of its kinds.
-COMMON = ("kind", "backend", "scope", "contrast_below", "otherwise", "class_loss", "class_gamma", "class_alpha")
+COMMON = (
+    *("kind", "backend", "scope", "contrast_below", "otherwise", "class_loss", "class_gamma", "class_alpha"),
+    *("assign_with", "match_with", *ASSIGNER_NUMBERS),
+)
 # These say how the loss is computed, not which loss it is, so a resumed run may change them.
 EXECUTION_OPTIONS = ("backend", "scope")
-OTHERWISE = "otherwise_"
+OTHERWISE, ASSIGN, MATCH = "otherwise_", "assign_", "match_"
+PREFIXES = (OTHERWISE, ASSIGN, MATCH)  # of a setting that belongs to `otherwise`, `assign_with` or `match_with`
+_KIND_OPTIONS = {"": "kind", OTHERWISE: "otherwise", ASSIGN: "assign_with", MATCH: "match_with"}
 
 KindLike = str | Callable[..., Any]
 
@@ -27,7 +35,7 @@ def _recordable_term(kind: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
     """Checks the kind and its settings, which must be plain data so that a checkpoint can store them."""
     if taken := [name for name in kind.defaults if name in COMMON or name.startswith(OTHERWISE)]:
         raise ValueError(f"{kind.name} has a setting named {taken[0]}, and patch has an option of that name: rename it")
-    for name, value in given.items():
+    for name, value in kind.spelled_out(given).items():
         if name in kind.numbers:
             ends = value if isinstance(value, tuple | list) else [value]
             if not all(isinstance(end, Real | None) and not isinstance(end, bool) for end in ends):
@@ -52,6 +60,34 @@ def _recorded_settings(term: BoxTerm, prefix: str = "") -> dict[str, Any]:
         name for name, value in settings.items() if name in term.kind.numbers or isinstance(value, str | Real | None)
     )
     return {prefix + name: settings[name] for name in plain}
+
+
+def _ranking_terms(options: dict[str, Any]) -> dict[str, BoxTerm]:
+    """The kinds of `assign_with` and `match_with`, by their prefix. One that is not given is left out."""
+    terms = {}
+    for prefix in (ASSIGN, MATCH):
+        given = {name.removeprefix(prefix): value for name, value in options.items() if name.startswith(prefix)}
+        if (kind := given.pop("with", None)) is not None:
+            terms[prefix] = _recordable_term(kinds.resolve(kind), given)
+            terms[prefix].kind.check_ranks()
+        elif given:
+            raise ValueError(f"{prefix}{next(iter(given))} is a setting of {prefix}with, which has not been given")
+    return terms
+
+
+def _check_assigner_number(name: str, value: Any) -> None:
+    is_number = isinstance(value, int if name == "assign_top_k" else Real) and not isinstance(value, bool)
+    if not (is_number and value < math.inf and (value >= 0 if name == "assign_alpha" else value > 0)):
+        wanted = {"assign_top_k": "a whole number above 0", "assign_alpha": "a number of at least 0"}
+        raise ValueError(f"{name} must be {wanted.get(name, 'a number above 0')}, not {value!r}")
+
+
+def _progress(epoch: int, epochs: int) -> float:
+    return min(epoch / max(epochs - 1, 1), 1.0)
+
+
+def _given_as(kind: kinds.Kind) -> KindLike:
+    return kind.name if kind.importable else kind.function
 
 
 class LossSettings:
@@ -85,27 +121,49 @@ class LossSettings:
             raise ValueError(f"contrast_below must be a number from 0 to 1, not {contrast_below!r}")
         self.contrast_below = None if contrast_below is None else float(contrast_below)
 
+        first, second = kinds.resolve(kind), kinds.resolve(otherwise)
+        self.assign_top_k, self.assign_alpha, self.assign_beta = (settings.pop(name, None) for name in ASSIGNER_NUMBERS)
+        for name in ASSIGNER_NUMBERS:
+            if getattr(self, name) is not None:
+                _check_assigner_number(name, getattr(self, name))
+        ranking = [name for name in settings if name.startswith((ASSIGN, MATCH)) and not first.takes(name)]
+        self.rankings = _ranking_terms({name: settings.pop(name) for name in ranking})
+        self.assign_with, self.match_with = (
+            _given_as(self.rankings[prefix].kind) if prefix in self.rankings else None for prefix in (ASSIGN, MATCH)
+        )
+
         own = {name: value for name, value in settings.items() if not name.startswith(OTHERWISE)}
         others = {name.removeprefix(OTHERWISE): value for name, value in settings.items() if name not in own}
-        first, second = kinds.resolve(kind), kinds.resolve(otherwise)
         if contrast_below is None and (others or second.name != "ciou"):
             raise ValueError("otherwise and its settings need contrast_below, which says where each kind is used")
-        shared = {name: value for name, value in own.items() if name in second.defaults and name not in others}
-        for_first = {name: own[name] for name in own if name in first.defaults or name not in shared}
+        shared = {name: value for name, value in own.items() if second.takes(name) and name not in others}
+        for_first = {name: own[name] for name in own if first.takes(name) or name not in shared}
         self.term, self.other_term = _recordable_term(first, for_first), _recordable_term(second, shared | others)
-        self.kind, self.otherwise = (found.name if found.importable else found.function for found in (first, second))
+        self.kind, self.otherwise = _given_as(first), _given_as(second)
         self.name = first.name
         self.scheduled = [name for name, value in self.options().items() if isinstance(value, list)]
 
     def terms_at(self, epoch: int, epochs: int) -> list[BoxTerm]:
         """The term of `kind` in this epoch, counted from 0, and with `contrast_below` that of `otherwise`."""
         terms = [self.term] if self.contrast_below is None else [self.term, self.other_term]
-        return [term.at(min(epoch / max(epochs - 1, 1), 1.0)) for term in terms]
+        return [term.at(_progress(epoch, epochs)) for term in terms]
+
+    def rankings_at(self, epoch: int, epochs: int) -> dict[str, BoxTerm]:
+        return {prefix: term.at(_progress(epoch, epochs)) for prefix, term in self.rankings.items()}
+
+    @property
+    def _terms(self) -> dict[str, BoxTerm]:
+        """Every term, by the prefix of its settings."""
+        return {"": self.term, OTHERWISE: self.other_term, **self.rankings}
+
+    @property
+    def _ranking_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options(named=True).items() if name.startswith((ASSIGN, MATCH))}
 
     @property
     def is_stock(self) -> bool:
         """Whether this is the loss that Ultralytics trains with."""
-        return (self.kind, self.otherwise, self.class_loss) == ("ciou", "ciou", "bce")
+        return (self.kind, self.otherwise, self.class_loss) == ("ciou", "ciou", "bce") and not self._ranking_options
 
     def options(self, *, named: bool = False) -> dict[str, Any]:
         """The options of `patch` that give these settings.
@@ -114,17 +172,19 @@ class LossSettings:
         """
         options = {name: getattr(self, name) for name in COMMON if getattr(self, name) is not None}
         if named:
-            options |= {"kind": self.name, "otherwise": self.other_term.kind.name}
+            options |= {_KIND_OPTIONS[prefix]: term.kind.name for prefix, term in self._terms.items()}
         if self.contrast_below is None:
             del options["otherwise"]
-        return options | _recorded_settings(self.term) | _recorded_settings(self.other_term, OTHERWISE)
+        for prefix, term in self._terms.items():
+            options |= _recorded_settings(term, prefix)
+        return options
 
     def differences(self) -> dict[str, Any]:
         """The options, beside `kind`, that are not the defaults."""
         gamma, alpha = class_term.DEFAULTS[self.class_loss]
         defaults: dict[str, Any] = {"backend": "auto", "scope": "auto", "otherwise": "ciou", "class_loss": "bce"}
         defaults |= {"class_gamma": gamma, "class_alpha": alpha}
-        for prefix, term in (("", self.term), (OTHERWISE, self.other_term)):
+        for prefix, term in self._terms.items():
             defaults |= {prefix + name: value for name, value in term.kind.defaults.items()}
         options = self.options(named=True)
         return {name: value for name, value in options.items() if name != "kind" and value != defaults.get(name)}
@@ -135,9 +195,16 @@ class LossSettings:
         if changes.get("contrast_below", self.contrast_below) is None:
             changes = {"otherwise": "ciou"} | changes
         gone = []
-        for name, prefix, term in (("kind", "", self.term), ("otherwise", OTHERWISE, self.other_term)):
-            has = kinds.resolve(changes.get(name, term.kind)).defaults
+        for prefix, term in self._terms.items():
+            kind = changes.get(_KIND_OPTIONS[prefix], term.kind)
+            has = {} if kind is None else kinds.resolve(kind).defaults
             gone += [prefix + setting for setting in term.settings if setting not in has]
+            gone += [
+                prefix + each
+                for name, shared in term.kind.shared.items()
+                if prefix + name in changes
+                for each in shared
+            ]
         if str(changes.get("class_loss", self.class_loss)).lower() != self.class_loss:
             gone += ["class_gamma", "class_alpha"]
         # A setting that only `otherwise` has may be named without its prefix, and must win over the stored one.
@@ -146,7 +213,8 @@ class LossSettings:
 
     def own_terms(self) -> list[BoxTerm]:
         """The terms whose kind is a user's function, ready to run on sample boxes."""
-        return [term.on_samples() for term in self.terms_at(0, 1) if not term.kind.built_in]
+        terms = *self.terms_at(0, 1), *self.rankings_at(0, 1).values()
+        return [term.on_samples() for term in terms if not term.kind.built_in]
 
     def _identities(self) -> list[Iterator[str]]:
         bound = (term.kind.bind(term.settings) for term in self.own_terms())
@@ -169,4 +237,5 @@ class LossSettings:
             text += f" where contrast is below {self.contrast_below}, otherwise {self.other_term}"
         if self.class_loss != "bce":
             text += f", with {self.class_loss} class loss (gamma={self.class_gamma}, alpha={self.class_alpha})"
+        text += "".join(f", {name}={value}" for name, value in self._ranking_options.items())
         return text

@@ -29,6 +29,7 @@ def patch(model: Any, kind: KindLike | None = None, **options: Any) -> Any:
             first epoch to the last. These are also accepted, and docs/yolo.md explains them:
             `class_loss` ("bce", "focal" or "varifocal"), with `class_gamma` and `class_alpha`;
             `contrast_below`, to use `kind` only on low-contrast images and the kind `otherwise` on the rest;
+            `assign_with`, the kind by which the assigner ranks, with `assign_top_k`, `assign_alpha`, `assign_beta`;
             `backend`, as in `box_loss`; and `scope="box"`, to replace only the box term of the criterion.
 
     Returns:

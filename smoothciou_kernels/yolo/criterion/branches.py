@@ -19,7 +19,7 @@ from ...core.backends.verify import attempt
 from ...detection import describe_backend
 from ..compat import dtype_of
 from ..errors import UnsupportedError, edited_box_loss_error, likely_cause, mismatch_error
-from ..options import LossSettings
+from ..options import ASSIGN, ASSIGNER_NUMBERS, LossSettings
 from . import edits, source, verify
 from .fused import Fusion
 from .live import LiveLoss
@@ -57,11 +57,30 @@ class Branch:
         stock.bbox_loss = self.box_term
         if live.settings.class_loss != "bce":
             stock.bce = self.class_term
+        self.stock_numbers = {
+            name: getattr(stock.assigner, name, None) for name in ("topk2", *ASSIGNER_NUMBERS.values())
+        }
+        self._follow_assigner_options(None)
         self.is_fused()
+
+    def _follow_assigner_options(self, earlier: LossSettings | None) -> None:
+        """A one-to-one branch keeps its top k, since it must end with one anchor for each object."""
+        now, assigner, first = self.live.settings, self.stock.assigner, self.stock_numbers
+        if now.match_with is not None:
+            raise UnsupportedError("match_with is for RT-DETR. A YOLO model has an assigner: use assign_with.")
+        for option, name in ASSIGNER_NUMBERS.items():
+            value = getattr(now, option)
+            if value != getattr(earlier, option, None) and not (
+                name == "topk" and 1 in (first["topk"], first["topk2"])
+            ):
+                setattr(assigner, name, first[name] if value is None else value)
+                if name == "topk" and first["topk2"] is not None:
+                    assigner.topk2 = assigner.topk
 
     def follow_settings(self, earlier: LossSettings) -> None:
         """Applies new settings. If the user has also assigned a module for the same term, the later choice wins."""
         now, stock, self.last_fused = self.live.settings, self.stock, None
+        self._follow_assigner_options(earlier)
         if any(getattr(now, name) != getattr(earlier, name) for name in ("class_loss", "class_gamma", "class_alpha")):
             stock.bce = nn.BCEWithLogitsLoss(reduction="none") if now.class_loss == "bce" else self.class_term
         if now.kind != earlier.kind:
@@ -174,6 +193,9 @@ class Branch:
             if self.small_box_rule is not None:
                 self.last_fused = edits.Snapshot(self.stock)
                 return True
+        if self.live.settings.assign_with not in (None, "ciou"):
+            cause = "; ".join(changes) or self.mismatch or "only the box term is replaced: set scope='criterion'"
+            raise UnsupportedError(f"assign_with needs our assigner, which cannot be used here ({cause})")
         if not self.box_term_agrees:
             self._check_box_term()
         if changes:
@@ -186,7 +208,8 @@ class Branch:
         with self.live.step(outputs, batch):
             if self.is_fused(dtype_of(outputs)):
                 terms, rule = self.live.terms(self.box_term.running_mean), str(self.small_box_rule)
-                return Fusion(self.stock, self.strides, rule, terms, self.live.settings.backend)(outputs, batch)
+                backend, ranking = self.live.settings.backend, self.live.rankings.get(ASSIGN)
+                return Fusion(self.stock, self.strides, rule, terms, backend, ranking)(outputs, batch)
             self.live.calls += self.stock.bbox_loss is not self.box_term  # the user's choice, not a missed call
             result = getattr(type(self.stock), method)(self.stock, outputs, batch)
             if self.stock.bce is self.class_term and not self.class_term.was_called:

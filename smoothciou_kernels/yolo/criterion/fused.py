@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from ultralytics.utils.loss import v8DetectionLoss
 
+from ...core.box_term import BoxTerm
 from ...detection import Head, Labels, Terms, loss_and_assignment
 from ...detection.dense.arguments import checked_labels
 from ...detection.dense.pytorch.geometry import grid_of, label_corners
@@ -70,12 +71,15 @@ class Fusion:
     small_box_rule: str
     terms: Terms
     backend: str
+    ranking: BoxTerm | None = None  # that of `assign_with`
 
     def detect(self, outputs: Any, batch: dict[str, Any], **extra: Tensor) -> tuple[Tensor, Iterator[Tensor]]:
         """Returns the box, class and DFL losses, and the targets for any other losses."""
         head = compat.read_head(outputs, self.stock, self.strides)
         assigner = compat.read_assigner(self.stock.assigner, self.strides, self.small_box_rule)
         objects = _Objects(head, Labels(batch["batch_idx"], batch["cls"], batch["bboxes"]))
+        if self.ranking is not None:
+            assigner = assigner._replace(kind=self.ranking)
         if extra:
             assigner = assigner._replace(overlap=functools.partial(objects.their_overlap, self.stock.assigner, extra))
         self.terms.gains = self.stock.hyp.box, self.stock.hyp.cls, self.stock.hyp.dfl

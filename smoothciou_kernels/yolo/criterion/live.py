@@ -12,7 +12,7 @@ from ...detection import Terms, image_contrast
 from ...detection.upload import upload
 from ...kinds.registry import BUILT_IN_SETTINGS
 from ..compat import is_evaluation
-from ..options import COMMON, OTHERWISE, LossSettings
+from ..options import COMMON, OTHERWISE, PREFIXES, LossSettings
 from ..training import contrast
 
 
@@ -54,6 +54,7 @@ class LiveLoss:
         """`progress` is the epoch and the number of epochs, or None if nobody has told us yet."""
         self.settings, self.progress = settings, progress
         self.box_terms = settings.terms_at(*progress or (0, 1))
+        self.rankings = settings.rankings_at(*progress or (0, 1))
 
     @contextmanager
     def step(self, outputs: Any, batch: dict[str, Any]) -> Iterator[None]:
@@ -76,14 +77,15 @@ class LiveLoss:
 
     def is_setting(self, name: str) -> bool:
         """Also true for the setting of another kind, so that assigning it is refused."""
-        known = name in COMMON or name in BUILT_IN_SETTINGS or name.startswith(OTHERWISE)
-        return known or any(name in term.kind.defaults for term in self.box_terms)
+        known = name in COMMON or name in BUILT_IN_SETTINGS or name.startswith(PREFIXES)
+        return known or any(term.kind.takes(name) for term in self.box_terms)
 
     def current_settings(self) -> dict[str, Any]:
-        """The settings of both kinds in this epoch, under the names that `patch` takes."""
+        """The settings of all kinds in this epoch, under the names that `patch` takes."""
         own, *others = (term.settings for term in self.box_terms)
         other = others[0] if others else {}
-        return other | {OTHERWISE + name: value for name, value in other.items()} | own
+        prefixed = {OTHERWISE: other} | {prefix: term.settings for prefix, term in self.rankings.items()}
+        return other | {at + name: value for at, found in prefixed.items() for name, value in found.items()} | own
 
     def terms(self, running_mean: Tensor) -> Terms:
         settings, boxes = self.settings, [term.with_mean(running_mean) for term in self.box_terms]

@@ -142,7 +142,7 @@ class TritonKernel(Kernel):
             return found
         if not INTERPRETED and compat.triton_may_abort():
             raise UnusableError(f"{self.detail} could abort while it compiles {kind.name} for this GPU")
-        code = kind.name if isinstance(kind, Composed) else None
+        code: Any = kind.name if isinstance(kind, Composed) else None
         code = code or getattr(kind.function, "__code__", None) or getattr(kind.function, "func", type(kind.function))
         if len(self.versions[code] - {key}) >= MOST_VERSIONS:
             raise UnusableError(f"{kind.name} has changed {MOST_VERSIONS} times; make what changes one of its settings")
