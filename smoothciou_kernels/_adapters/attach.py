@@ -43,17 +43,6 @@ class Attachment:
         return partial, (self.stock,)
 
 
-def entry_for(model: object, package: str, table: dict[str, Any]) -> Any:
-    """Looks up the model's class, or one of its bases, in a table of `package`'s class names."""
-    for base in type(model).__mro__:
-        if base.__name__ in table and base.__module__.startswith(f"{package}."):
-            return table[base.__name__]
-    raise TypeError(
-        f"cannot patch {type(model).__name__}. The supported {package} models are {', '.join(table)}. "
-        "If your model wraps one of these, patch the inner model."
-    )
-
-
 class Patch(ABC):
     """Replaces the method that computes a model's loss. A subclass's `__call__` takes that method's arguments."""
 
@@ -102,11 +91,16 @@ class Patch(ABC):
         self.model.register_state_dict_post_hook(Attachment(self._save))
         self.model.register_load_state_dict_pre_hook(Attachment(self._load))
 
-    def verify(self, chosen: str | None, case: tuple[Any, ...], ours: Trial, stock: Trial, device: Any = "cpu") -> bool:
-        """Whether our loss equals the model's. The two are compared once for each `case`."""
-        if is_new := case not in self._mismatches:
+    def mismatch(self, case: tuple[Any, ...], ours: Trial, stock: Trial, device: Any = "cpu") -> str | None:
+        """How our loss differs from the model's, if it does. The two are compared once for each `case`."""
+        if case not in self._mismatches:
             self._mismatches[case] = compare(ours, stock, torch.device(device))
-        if (found := self._mismatches[case]) is None:
+        return self._mismatches[case]
+
+    def verify(self, chosen: str | None, case: tuple[Any, ...], ours: Trial, stock: Trial, device: Any = "cpu") -> bool:
+        """Whether there is no mismatch. If there is one, this warns, or raises if the user has `chosen` a loss."""
+        is_new = case not in self._mismatches
+        if (found := self.mismatch(case, ours, stock, device)) is None:
             return True
         problem = (
             f"The loss of this {type(self.model).__name__} differs from smoothciou_kernels' version of it ({found}). "

@@ -11,7 +11,7 @@ _ANCHORS = 12
 _CLASSES = 3
 
 
-def trial(compute_loss: Callable[..., Any]) -> tuple[dict[str, Tensor], list[Tensor]]:
+def trial(compute_loss: Callable[..., Any], takes_anchors: bool = True) -> tuple[dict[str, Tensor], list[Tensor]]:
     generator = torch.Generator().manual_seed(0)  # leaves the global random state alone
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
@@ -29,5 +29,6 @@ def trial(compute_loss: Callable[..., Any]) -> tuple[dict[str, Tensor], list[Ten
         "bbox_regression": uniform(0.1, 0.9, *shape, 4).requires_grad_(),
         "bbox_ctrness": uniform(-1, 1, *shape, 1).requires_grad_(),
     }
-    losses = compute_loss(targets, outputs, [boxes(_ANCHORS, 8)] * len(_COUNTS), matched)
+    anchors = [boxes(_ANCHORS, 8)] * len(_COUNTS)
+    losses = compute_loss(targets, outputs, *((anchors, matched) if takes_anchors else (matched,)))
     return losses if isinstance(losses, dict) else {"bbox_regression": losses}, list(outputs.values())

@@ -8,25 +8,29 @@ import torch
 from torch import Tensor, nn
 
 from .. import kinds
-from .._adapters.attach import RUNNING_MEAN, Attachment, Patch, entry_for
+from .._adapters.attach import RUNNING_MEAN, Attachment, Patch
 from ..core.box_term import BoxTerm
-from ..detection.queries.matcher import stock_losses
-from ..detection.queries.set_loss import BoxLosses, set_loss
-from .families import FAMILIES, Step, processes, rt_detr
+from ..detection.queries.matcher import PairFunction, stock_losses
+from ..detection.queries.set_loss import set_loss
+from .families import Family, Step, family_of, processes
 from .labels import Labels, gather_objects
 from .sample import trial
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _loss(family: Any, backend: str, chosen: BoxLosses | None = None) -> Callable[..., Any]:
+def _loss(family: Family, backend: str, chosen: PairFunction | None = None, overlap: PairFunction | None = None) -> Any:
     """A function with the arguments and the result of transformers' own."""
 
     def loss(logits: Any, labels: Any, device: Any, pred_boxes: Any, config: Any, *rest: Any, **named: Any) -> Any:
-        parts = family(Step(config, gather_objects(labels, pred_boxes), logits, pred_boxes, backend), *rest, **named)
-        total, terms = set_loss(parts, chosen or partial(stock_losses, "giou", backend), weighted=family is rt_detr)
-        earlier = zip(parts[0].logits[1:], parts[0].boxes[1:], strict=True)
-        return total, terms, [{"logits": a, "pred_boxes": b} for a, b in earlier] if config.auxiliary_loss else None
+        step = Step(config, gather_objects(labels, pred_boxes), logits, pred_boxes, overlap, backend)
+        parts, extras = family.read(step, *rest, **named)
+        total, terms = set_loss(parts, chosen or partial(stock_losses, "giou", backend), weighted=family.denoises)
+        layers = zip(parts[0].suffixes, parts[0].logits, parts[0].boxes, strict=True)
+        auxiliary = [{"logits": a, "pred_boxes": b} for suffix, a, b in layers if suffix not in ("", "_enc")]
+        for outputs, more in zip(auxiliary, extras, strict=False):
+            outputs |= more
+        return total, terms, auxiliary if config.auxiliary_loss else None
 
     return loss
 
@@ -34,7 +38,7 @@ def _loss(family: Any, backend: str, chosen: BoxLosses | None = None) -> Callabl
 class _LossFunction(Patch):
     def __init__(self, model: Any, stock: Callable[..., Any]) -> None:
         super().__init__(model, stock)
-        self.family = entry_for(model, "transformers", FAMILIES)
+        self.family = family_of(model)
         self.watched: nn.Module | None = None
         self.input_size: tuple[int, ...] | None = None
         self.pixel_mask: Tensor | None = None
@@ -51,7 +55,10 @@ class _LossFunction(Patch):
             self.watched.register_forward_pre_hook(Attachment(self._record_input), with_kwargs=True)
 
     def verify_loss(self, chosen: str | None) -> None:
-        if processes() == 1:  # otherwise the loss communicates, so all processes verify together in their first step
+        if processes() == (
+            1,
+            1,
+        ):  # otherwise the loss communicates, so all processes verify together in their first step
             self._verify_on(chosen, torch.device("cpu"))
 
     def _verify_on(self, chosen: str | None, device: torch.device) -> bool:
@@ -121,7 +128,7 @@ def patch(model: Model, kind: Any = None, *, backend: str = "auto", **settings: 
     >>> labels = [{"class_labels": torch.tensor([1]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.3]])}]
     >>> model(torch.rand(1, 3, 32, 32), labels=labels).loss.backward()
     """
-    entry_for(model, "transformers", FAMILIES)
+    family_of(model)
     resolved = kinds.resolve("giou" if kind is None else kind)
     if resolved.name == "smooth_ciou":  # queries start far from their objects
         settings.setdefault("diagonal", "enclosing")

@@ -4,6 +4,7 @@ import transformers
 CLASSES = 3
 QUERIES = 10
 NAMES = ("detr", "yolos", "conditional_detr", "deformable_detr", "rt_detr", "rt_detr_v2")
+NAMES += ("table-transformer", "dab-detr", "lw_detr", "rf_detr", "d_fine", "deimv2")
 
 
 def tiny(name, **changes):
@@ -18,7 +19,16 @@ def tiny(name, **changes):
     if name == "yolos":
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
         sizes |= {"image_size": [64, 96], "num_detection_tokens": QUERIES, "use_mid_position_embeddings": False}
-    elif name.startswith("rt_detr"):
+    elif name == "dab-detr":
+        sizes["hidden_size"] = sizes.pop("d_model")
+    elif name in ("lw_detr", "rf_detr"):
+        vit = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_windows": 1, "patch_size": 16}
+        vit |= {"image_size": 64, "out_indices": [1]}
+        vit_class = transformers.LwDetrViTConfig if name == "lw_detr" else transformers.RfDetrDinov2Config
+        sizes = {"d_model": 32, "decoder_ffn_dim": 16, "num_queries": QUERIES, "group_detr": 3, "dropout": 0.0}
+        sizes |= {"backbone_config": vit_class(**vit), "c2f_num_blocks": 1, "decoder_cross_attention_heads": 2}
+        sizes |= {"projector_scale_factors": [1.0]} if name == "lw_detr" else {}
+    elif name in ("rt_detr", "rt_detr_v2", "d_fine", "deimv2"):
         sizes |= {"encoder_hidden_dim": 32, "encoder_in_channels": [8, 8], "decoder_in_channels": [32, 32]}
         sizes |= {"feat_strides": [8, 16], "num_feature_levels": 2, "encode_proj_layers": [1], "num_denoising": 30}
         sizes |= {"decoder_n_levels": 2} if name == "rt_detr_v2" else {}

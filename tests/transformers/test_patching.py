@@ -43,9 +43,13 @@ def test_losses_and_gradients_are_stocks(name):
     stock, ours = tiny(name), patch(tiny(name))
     for counts in ((3, 0, 14, 1), (0, 0)):
         assert_twins(stock, ours, batch(counts))
-    with torch.autocast("cpu", torch.bfloat16):  # stock rounds its class loss on the way, and ours does not
-        assert_twins(stock, ours, batch(), 4e-3, 2e-2)
     assert_twins(stock.eval(), ours.eval(), batch((2, 10)))
+    for model in (stock.train(), ours.train()):
+        # On a CPU stock computes D-FINE's two terms in bfloat16. test_families.py compares ours with float32.
+        model.config.update({"weight_loss_fgl": 0.0, "weight_loss_ddf": 0.0})
+    with torch.autocast("cpu", torch.bfloat16):  # stock rounds its class loss on the way, and ours does not
+        # LW-DETR's also takes the logarithm of a rounded 1 - p
+        assert_twins(stock, ours, batch(), 2e-2 if name in ("lw_detr", "rf_detr") else 4e-3, 2e-2)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +59,11 @@ def test_losses_and_gradients_are_stocks(name):
         ("deformable_detr", {"focal_alpha": -1.0, "bbox_loss_coefficient": 1, "bbox_cost": 0}),
         ("rt_detr", {"auxiliary_loss": False, "use_focal_loss": False, "weight_loss_vfl": 3.0}),
         ("rt_detr", {"matcher_alpha": 0.6, "matcher_gamma": 1.0, "focal_loss_gamma": 1.5, "focal_loss_alpha": 0.3}),
+        ("lw_detr", {"auxiliary_loss": False, "class_loss_coefficient": 3, "focal_alpha": 0.6}),
+        ("d_fine", {"auxiliary_loss": False}),
+        ("d_fine", {"up": 0.1, "reg_scale": 8.0, "weight_loss_fgl": 2.0, "weight_loss_ddf": 0.3}),
+        ("deimv2", {"use_dense_one_to_one": False, "mal_alpha": 0.4, "focal_loss_gamma": 1.5}),
+        ("deimv2", {"auxiliary_loss": False}),
     ],
 )
 def test_the_config_is_read_at_every_step(name, changes):

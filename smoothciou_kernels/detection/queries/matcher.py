@@ -1,7 +1,7 @@
 """DETR's matching of queries to objects, for all decoder layers at once."""
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,9 @@ from torch import Tensor
 from ...core.backends.reference import MAX_COORDINATE
 from ...functional import box_loss
 from ..upload import upload
+
+# Takes cxcywh predictions (M, ..., 4), targets that broadcast to them, and the (M,) image of each. Returns (M, ...).
+PairFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Objects(NamedTuple):
@@ -30,6 +33,7 @@ class Costs(NamedTuple):
     l1: float
     giou: float
     focal: tuple[float, float] | None = None  # alpha and gamma for sigmoid scores; None for a softmax
+    overlap: PairFunction | None = None  # a score that replaces GIoU
 
 
 class Matches(NamedTuple):
@@ -37,6 +41,7 @@ class Matches(NamedTuple):
 
     queries: Tensor  # indexes predictions that are flattened over layers, images and queries
     objects: Tensor
+    on_host: np.ndarray | None = None  # both, as `match` found them
 
 
 def stock_losses(kind: str, backend: str, pred: Tensor, target: Tensor, _images: Tensor | None = None) -> Tensor:
@@ -62,9 +67,12 @@ def _class_costs(logits: Tensor, objects: Objects, focal: tuple[float, float] | 
 def matching_costs(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str = "auto") -> Tensor:
     """The cost of each object for each query of its own image, of shape (N, layers, queries)."""
     candidates, targets = boxes.transpose(0, 1).index_select(0, objects.images), objects.boxes[:, None, None]
-    total = stock_losses("giou", backend, candidates, targets)
+    if costs.overlap is None:
+        total = stock_losses("giou", backend, candidates, targets).mul_(costs.giou)
+    else:
+        total = costs.overlap(candidates, targets, objects.images).mul_(-costs.giou)
     l1 = torch.cdist(candidates.flatten(1, 2).to(total.dtype), objects.boxes[:, None].to(total.dtype), p=1)
-    total.mul_(costs.giou).add_(l1.view_as(total), alpha=costs.l1)
+    total.add_(l1.view_as(total), alpha=costs.l1)
     total.add_(costs.classes * _class_costs(logits, objects, costs.focal))
     worst = torch.finfo(total.dtype).max  # scipy refuses what is not finite
     return total.nan_to_num_(worst, worst, worst)
@@ -90,26 +98,65 @@ def _checked_on_host(costs: Tensor, boxes: Tensor, objects: Objects) -> np.ndarr
     return table.reshape(costs.shape)
 
 
-def match(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str = "auto") -> Matches:
-    """The cheapest one-to-one matches. `logits` and cxcywh `boxes` have shape (layers, images, queries, ...)."""
+def match(
+    logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str = "auto", groups: int = 1
+) -> Matches:
+    """The cheapest one-to-one matches. `logits` and cxcywh `boxes` have shape (layers, images, queries, ...).
+
+    The queries are cut into `groups` of equal size, and each group is matched to all objects.
+    """
+    layers, images, queries, _ = logits.shape
     if not any(costs[:3]):
         raise ValueError("the matcher's three costs cannot all be 0")
-    layers, images, queries, _ = logits.shape
+    if not (size := queries // groups):
+        raise ValueError(f"{queries} queries cannot be matched in {groups} groups")
     table = _checked_on_host(matching_costs(logits, boxes, objects, costs, backend), boxes, objects)
     spans = list(pairwise(accumulate(objects.counts, initial=0)))
-    # Queries are the rows, as in DETR, so that ties fall the same way.
-    solved = [linear_sum_assignment(table[first:end, layer].T) for layer in range(layers) for first, end in spans]
+    solved, starts = [], []
+    for layer, (image, (first, end)), start in product(range(layers), enumerate(spans), range(0, size * groups, size)):
+        # Queries are the rows, as in DETR, so that ties fall the same way.
+        solved.append(linear_sum_assignment(table[first:end, layer, start : start + size].T))
+        starts.append(((layer * images + image) * queries + start, first))
     found = np.stack([np.concatenate(side) for side in zip(*solved, strict=True)]).astype(np.int64, copy=False)
-    starts = np.stack((np.arange(layers * images) * queries, np.tile([first for first, _ in spans], layers)))
-    found += starts.repeat([len(rows) for rows, _ in solved], 1)
-    return Matches(*upload(found.reshape(2, layers, found.shape[1] // layers), logits.device))
+    found += np.array(starts).T.repeat([len(rows) for rows, _ in solved], 1)
+    return _uploaded(found.reshape(2, layers, found.shape[1] // layers), logits.device)
 
 
-def denoising_matches(boxes: Tensor, objects: Objects, positives: Sequence[Tensor], groups: int) -> Matches:
-    """Denoising queries are made from the objects, once in each group. `positives` holds each image's queries."""
+def _uploaded(found: np.ndarray, device: torch.device) -> Matches:
+    queries, objects = upload(found, device)
+    return Matches(queries, objects, found)
+
+
+def merged_matches(boxes: Tensor, matches: Matches) -> Matches:
+    """The same matches for every layer: each query that any layer matched gets the object that most layers gave it."""
+    assert matches.on_host is not None
+    (queries, objects), layer_size = matches.on_host, boxes.shape[1:3].numel()
+    base = objects.max(initial=0) + 1
+    pairs, votes = np.unique(queries % layer_size * base + objects, return_counts=True)
+    # Ties fall as torch's unstable sort leaves them, so this sorts as transformers does: one image at a time.
+    ends = np.searchsorted(pairs, np.arange(1, boxes.shape[1]) * boxes.shape[2] * base)
+    by_image = zip(np.split(pairs, ends), np.split(votes, ends), strict=True)
+    ranked = [
+        its_pairs[torch.from_numpy(its_votes).argsort(descending=True).numpy()] for its_pairs, its_votes in by_image
+    ]
+    queries, objects = np.divmod(np.concatenate(ranked), base)
+    queries, winners = np.unique(queries, return_index=True)
+    queries = queries + layer_size * np.arange(len(boxes))[:, None]
+    return _uploaded(np.stack(np.broadcast_arrays(queries, objects[winners])), boxes.device)
+
+
+def denoising_matches(
+    boxes: Tensor, objects: Objects, positives: Sequence[Tensor], groups: int, sources: Sequence[Tensor] | None = None
+) -> Matches:
+    """Denoising queries need no matching, since they were made from the objects, once in each of the `groups`.
+
+    `positives` holds each image's queries. If only some objects were used, `sources` holds each image's, on the CPU.
+    """
     (layers, images, queries, _), spans = boxes.shape, pairwise(accumulate(objects.counts, initial=0))
-    tiled = np.concatenate([np.tile(np.arange(*span, dtype=np.int64), groups) for span in spans])
-    sources = upload(tiled, boxes.device)
+    used = [np.arange(*span, dtype=np.int64) for span in spans] if sources is None else map(np.asarray, sources)
+    matched = upload(np.concatenate([np.tile(indices, groups) for indices in used]), boxes.device)
     first_images = torch.arange(0, layers * images, images, device=boxes.device)[:, None]
-    rows = torch.cat(tuple(positives)).add(first_images + objects.images[sources], alpha=queries)
-    return Matches(rows, sources.expand_as(rows))
+    rows = torch.cat(tuple(positives))
+    rows = upload(rows.numpy(), boxes.device) if rows.device != boxes.device else rows
+    rows = rows.add(first_images + objects.images[matched], alpha=queries)
+    return Matches(rows, matched.expand_as(rows))

@@ -1,22 +1,20 @@
 """The set loss of the DETR family: a weighted sum of terms, each computed for all decoder layers at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .matcher import Matches, Objects, stock_losses
-
-# Takes (M, 4) predictions, their (M, 4) targets, both cxcywh, and the (M,) image of each. Returns (M,) losses.
-BoxLosses = Callable[[Tensor, Tensor, Tensor], Tensor]
+from .matcher import Matches, Objects, PairFunction, stock_losses
 
 
 class Term(NamedTuple):
     name: str
     weight: float
-    compute: Callable[["Layers"], Tensor]  # one value for each layer
+    compute: Any  # takes `Layers`, and returns one value for each layer; see `terms`
 
 
 @dataclass
@@ -33,28 +31,63 @@ class Layers:
     backend: str
 
     def __post_init__(self) -> None:
-        self.rows, matched = self.matches
-        self.pred = self.boxes.flatten(0, -2).index_select(0, self.rows.flatten()).view(*self.rows.shape, 4)
-        self.target, self.classes = self.objects.boxes[matched], self.objects.classes[matched]
+        self.rows = self.matches.queries
+        self.pred, self.target = self.matched(self.boxes), self.objects.boxes[self.matches.objects]
         self.box_losses: Tensor  # (layers, M), filled in by `set_loss`
 
-    @property
+    def matched(self, values: Tensor) -> Tensor:
+        """Picks the matched queries: (layers, images, queries, K) becomes (layers, M, K)."""
+        return values.flatten(0, 2).index_select(0, self.rows.flatten()).view(*self.rows.shape, values.shape[3])
+
+    def spread(self, matched: Tensor, others: float) -> Tensor:
+        """The reverse: (layers, M) becomes (layers, images * queries), with `others` for the unmatched queries."""
+        everything = matched.new_full((self.boxes.shape[:3].numel(),), others)
+        return everything.index_put_((self.rows,), matched).view(len(self.rows), -1)
+
+    @cached_property
+    def classes(self) -> Tensor:
+        return self.objects.classes[self.matches.objects]
+
+    @cached_property
     def iou(self) -> Tensor:
         return 1 - stock_losses("iou", self.backend, self.pred.detach(), self.target)
 
 
-def set_loss(parts: Sequence[Layers], box_losses: BoxLosses, *, weighted: bool) -> tuple[Tensor, dict[str, Tensor]]:
-    """The total, and each layer's terms by name. `weighted` says whether those include their weights."""
-    # One call for all parts, since a kind's running mean is updated once in a step.
+def box_term(layers: Layers) -> Tensor:
+    """GIoU, or the loss that takes its place."""
+    return layers.box_losses.sum(1) / layers.divisor
+
+
+def _fill_in_box_losses(parts: Sequence[Layers], box_losses: PairFunction) -> None:
+    """With one call for all parts, since a kind's running mean is updated once in a step."""
     pairs = [(part.pred, part.target, part.objects.images[part.matches.objects]) for part in parts]
-    losses = box_losses(*(torch.cat([rows.flatten(0, 1) for rows in side]) for side in zip(*pairs, strict=True)))
-    summands: list[Tensor] = []
-    named: dict[str, Tensor] = {}
-    for part, its_losses in zip(parts, losses.split([part.rows.numel() for part in parts]), strict=True):
+    flat = [[values.flatten(0, 1) for values in pair] for pair in pairs]
+    if len(parts) == 1:
+        losses: Sequence[Tensor] = [box_losses(*flat[0])]
+    else:
+        losses = box_losses(*map(torch.cat, zip(*flat, strict=True))).split([part.rows.numel() for part in parts])
+    for part, its_losses in zip(parts, losses, strict=True):
         part.box_losses = its_losses.view_as(part.rows)
-        values = {term.name: term.compute(part) for term in part.terms}
-        scaled = {term.name: values[term.name] * term.weight for term in part.terms}
-        summands += scaled.values()
-        for layer, suffix in enumerate(part.suffixes):
-            named |= {name + suffix: value[layer] for name, value in (scaled if weighted else values).items()}
-    return torch.cat(summands).sum(), named
+
+
+def set_loss(parts: Sequence[Layers], box_losses: PairFunction, *, weighted: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    """Computes every term of every layer.
+
+    Args:
+        parts: for example the matched queries and the denoising queries. Several parts may score one layer.
+        box_losses: what `box_term` sums. It gets the pairs of all parts, of shape (M, 4).
+        weighted: whether the returned terms include their weights.
+
+    Returns:
+        The weighted total, and each layer's terms under their name plus the layer's suffix. All are scalars.
+    """
+    _fill_in_box_losses([part for part in parts if any(term.compute is box_term for term in part.terms)], box_losses)
+    summands: list[Tensor] = []
+    by_layer: dict[str, dict[str, Tensor]] = {}
+    for part in parts:
+        for term in part.terms:
+            values = term.compute(part)
+            summands.append(values if term.weight == 1 else values * term.weight)
+            for suffix, value in zip(part.suffixes, (summands[-1] if weighted else values).unbind(), strict=True):
+                by_layer.setdefault(suffix, {})[term.name + suffix] = value
+    return torch.cat(summands).sum(), {name: value for named in by_layer.values() for name, value in named.items()}

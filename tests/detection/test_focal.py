@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits as bce
+
+from smoothciou_kernels.core.backends.interface import FailedError
+from smoothciou_kernels.detection.focal import IGNORED, Focal, focal_loss, loss, pytorch
+
+from ..routes import BACKENDS, only_routes
+
+# Each variant, and whether it has targets.
+VARIANTS = {
+    "focal": (Focal.balanced(0.25, 2), False),
+    "unbalanced": (Focal.balanced(-1, 0.5), False),
+    "varifocal": (Focal(1.5, 0.25, varifocal=True), True),
+    "detached varifocal": (Focal(2, 0.75, varifocal=True, detached=True), True),
+    "soft": (Focal(2, positive=3), True),
+}
+
+
+def with_one_hot(logits, labels, focal, targets):
+    hot, p = labels[..., None] == torch.arange(logits.shape[2]), logits.sigmoid()
+    negative = (p.detach() if focal.detached else p) ** focal.gamma * bce(logits, 0 * p.detach(), reduction="none")
+    if targets is None:
+        positive = (-logits).sigmoid() ** focal.gamma * bce(logits, torch.ones_like(p), reduction="none")
+    else:
+        targets = targets.double()[..., None].expand_as(p)
+        positive = bce(logits, targets, targets if focal.varifocal else None, reduction="none")
+    losses = torch.where(hot, focal.positive * positive, focal.negative * negative)
+    return (losses.sum(2) * (labels != IGNORED)).sum(1)
+
+
+def sample(rows=230, classes=5):
+    logits, labels = 4 * torch.randn(2, classes, rows).mT - 2, torch.randint(IGNORED, classes, (2, rows))
+    logits[0, :2], labels[0, :4] = torch.tensor([[90.0], [-90.0]]), 0
+    return logits, labels, torch.rand(2, rows).index_fill(1, torch.tensor([2]), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.float32) for name in VARIANTS), ("focal", torch.bfloat16), ("soft", torch.float64)],
+)
+@only_routes(*BACKENDS)
+def test_it_equals_the_one_hot_form(route, name, dtype, monkeypatch):
+    monkeypatch.setattr(pytorch, "_CHUNK", 700)
+    (focal, has_targets), (logits, labels, targets) = VARIANTS[name], sample()
+    logits, targets, upstream = logits.to(dtype), targets if has_targets else None, torch.tensor([0.5, -3.0])
+    ours, exact = logits.to(route.device).requires_grad_(), logits.detach().double().requires_grad_()
+    placed = None if targets is None else targets.to(route.device)
+    found = focal_loss(ours, labels.to(route.device), focal, route.backend, placed).cpu()
+    expected = with_one_hot(exact, labels, focal, targets)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-8 if dtype == torch.float64 else 2e-6, atol=0)
+    (grad,), (true_grad,) = torch.autograd.grad(found, ours, upstream), torch.autograd.grad(expected, exact, upstream)
+    torch.testing.assert_close(grad.cpu(), true_grad.to(dtype))
+
+
+def test_a_confident_model_keeps_its_small_loss():
+    labels = torch.randint(3, (1, 500))
+    logits = 16 * torch.nn.functional.one_hot(labels, 3).float() - 8
+    focal = Focal.balanced(0.25, 2)
+    expected = with_one_hot(logits.double(), labels, focal, None).float()
+    torch.testing.assert_close(focal_loss(logits, labels, focal, "auto"), expected, rtol=1e-5, atol=0)
+
+
+def test_a_second_derivative_is_refused():
+    logits, labels, _ = sample()
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(
+            focal_loss(logits.requires_grad_(), labels, Focal(2), "auto").sum(), logits, create_graph=True
+        )
+
+
+@pytest.mark.gpu
+def test_a_wrong_kernel_is_not_used(monkeypatch, request):
+    from smoothciou_kernels.detection.focal import triton
+
+    loss._failure.cache_clear()
+    request.addfinalizer(loss._failure.cache_clear)
+    monkeypatch.setattr(triton, "gradient", lambda logits, *_: torch.zeros_like(logits))
+    logits, labels = (values.cuda() for values in sample()[:2])
+    with pytest.raises(FailedError, match="gradient"):
+        focal_loss(logits, labels, Focal(2), "triton")
+    with pytest.warns(RuntimeWarning, match="focal loss in PyTorch"):
+        focal_loss(logits.requires_grad_(), labels, Focal(2), "auto").sum().backward()
+    assert logits.grad.any()
