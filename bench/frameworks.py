@@ -2,10 +2,12 @@
 
 import argparse
 import copy
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,12 +15,21 @@ import torch
 from torch import Tensor
 
 from smoothciou_kernels.detection import Labels
+from smoothciou_kernels.diagnostics import timing
 
 from . import measure, scenes
 from .counting import count, is_on_the_rig
 
 CLASSES = 91
-TRANSFORMERS = ("detr", "conditional_detr", "deformable_detr", "rt_detr")
+# The stages of the ResNet that each takes as its backbone. The others keep their own.
+RESNET_STAGES = {
+    "detr": [4],
+    "table-transformer": [4],
+    "conditional_detr": [4],
+    "dab-detr": [4],
+    "deformable_detr": [2, 3, 4],
+}
+TRANSFORMERS = (*RESNET_STAGES, "rt_detr", "d_fine", "deimv2", "lw_detr", "rf_detr")
 TORCHVISION = {"fcos": "fcos_resnet50_fpn", "retinanet": "retinanet_resnet50_fpn_v2"}
 
 
@@ -37,9 +48,12 @@ def from_transformers(name: str, images: Tensor, labels: Labels) -> Subject:
 
     from smoothciou_kernels.transformers import patch
 
-    stages = [2, 3, 4] if name == "deformable_detr" else [4]
-    backbone = {} if name == "rt_detr" else {"backbone_config": transformers.ResNetConfig(out_indices=stages)}
-    config = transformers.AutoConfig.for_model(name, num_labels=CLASSES, auxiliary_loss=True, **backbone)
+    options: dict[str, Any] = {}
+    if name in RESNET_STAGES:
+        options["backbone_config"] = transformers.ResNetConfig(out_indices=RESNET_STAGES[name])
+    elif name == "lw_detr":
+        options["projector_scale_factors"] = [1.0]
+    config = transformers.AutoConfig.for_model(name, num_labels=CLASSES, auxiliary_loss=True, **options)
     image, classes, boxes = (part.to(images.device) for part in labels)
     targets = [{"class_labels": classes[image == i].long(), "boxes": boxes[image == i]} for i in range(len(images))]
     model, inputs = transformers.AutoModelForObjectDetection.from_config(config), {"pixel_values": images}
@@ -70,7 +84,7 @@ def loss_steps(subject: Subject, models: dict[str, Any]) -> dict[str, Callable[[
     arguments, options = spy.call_args
     given = [*arguments, *options.values()]
     given += [value for outputs in given if isinstance(outputs, dict) for value in outputs.values()]
-    predictions = [value for value in given if isinstance(value, Tensor)]
+    predictions = [value for value in given if isinstance(value, Tensor) and value.is_floating_point()]
     for values in predictions:
         values.data = values.clone()  # some are views of others
         values.requires_grad_()
@@ -97,7 +111,10 @@ def training_step(subject: Subject, model: Any, device: torch.device) -> measure
 
 
 def compared(title: str, works: dict[str, Any], device: torch.device, seconds: float) -> None:
-    timings = measure.take_turns(works, device, seconds)
+    # On one CPU thread, the process's own time leaves out what other programs take.
+    clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+    with mock.patch.object(timing, "time", SimpleNamespace(perf_counter=clock)):
+        timings = measure.take_turns(works, device, seconds)
     print(f"\n{title:<32}{'median ms':>11}{'quartiles':>24}{'speed-up':>10}")
     for name, (median, low, high) in timings.items():
         quartiles, speedup = f"{low / 1e3:,.1f} - {high / 1e3:,.1f}", timings["stock"].median_us / median
@@ -144,6 +161,8 @@ def main(argv: list[str] | None = None) -> None:
         counted(losses)
         return
     compared(f"loss, {len(labels.box)} objects", losses, device, args.seconds)
+    peaks = (f"{name} {measure.memory(work, device).peak / 1e6:,.1f} MB" for name, work in losses.items())
+    print(f"  peak memory: {', '.join(peaks)}")
     if args.step:
         steps = {name: training_step(subject, model, device) for name, model in models.items()}
         compared("whole training step", steps, device, args.seconds)

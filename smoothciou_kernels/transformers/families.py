@@ -174,7 +174,7 @@ def _d_fine(is_deim: bool, step: Step, outputs_class: Any = None, outputs_coord:
     return Reading(parts, [dict(zip(names, (*layer, *teacher), strict=True)) for layer in layers])
 
 
-def _d_fine_terms(config: Any, sides: Tensor, references: Tensor, *teacher: Tensor) -> list[Term]:
+def _d_fine_terms(config: Any, sides: Tensor, references: Tensor, *teacher: Any) -> list[Term]:
     scale, bound = abs(config.reg_scale), abs(config.reg_scale * config.up)
     return [
         Term("loss_fgl", config.weight_loss_fgl, partial(distributions.localization, sides, references, scale, bound)),

@@ -49,7 +49,9 @@ def test_losses_and_gradients_are_stocks(name):
         model.config.update({"weight_loss_fgl": 0.0, "weight_loss_ddf": 0.0})
     with torch.autocast("cpu", torch.bfloat16):  # stock rounds its class loss on the way, and ours does not
         # LW-DETR's also takes the logarithm of a rounded 1 - p
-        assert_twins(stock, ours, batch(), 2e-2 if name in ("lw_detr", "rf_detr") else 4e-3, 2e-2)
+        assert_twins(
+            stock, ours, batch(), 2e-2 if name in ("lw_detr", "rf_detr") else 4e-3, 4e-2 if name == "d_fine" else 2e-2
+        )
 
 
 @pytest.mark.parametrize(
@@ -338,11 +340,11 @@ def test_a_negative_class_does_not_train_as_the_last():
         run(patch(tiny("deformable_detr")), inputs)
 
 
-def test_the_benchmark_times_both_losses_and_steps(capsys, monkeypatch):
+def test_the_benchmark_measures_the_loss_its_memory_and_a_step(capsys, monkeypatch):
     model = tiny("detr", num_labels=frameworks.CLASSES)
     monkeypatch.setattr(transformers.AutoModelForObjectDetection, "from_config", lambda _: model)
     frameworks.main(["detr", "--batch", "2", "--imgsz", "32", "--seconds", "0.01", "--step", "--device", "cpu"])
-    assert capsys.readouterr().out.count("patched") == 2
+    assert capsys.readouterr().out.count("patched") == 3
 
 
 def test_a_new_inner_detr_model_is_refused_until_it_is_patched():

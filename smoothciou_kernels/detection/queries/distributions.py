@@ -35,8 +35,8 @@ def localization(sides: Tensor, references: Tensor, scale: float, bound: float, 
     distances = torch.stack((-shift, shift), 2).add_(target_size[:, :, None], alpha=0.5)
     wanted = (distances / (size[:, :, None] / scale + 1e-16) - scale / 2).flatten(2).to(log_p.dtype)
 
-    offsets = _bin_offsets(log_p.shape[3], bound).astype(np.float64 if log_p.element_size() == 8 else np.float32)
-    offsets = upload(offsets, sides.device)
+    on_host = _bin_offsets(log_p.shape[3], bound).astype(np.float64 if log_p.element_size() == 8 else np.float32)
+    offsets = upload(on_host, sides.device)
     below = torch.bucketize(wanted, offsets[1:-1], right=True)
     pair = torch.stack((below, below + 1), 3)
     low, high = offsets[pair].unbind(3)
