@@ -18,7 +18,7 @@ from ..kinds.registry import BUILT_IN_SETTINGS
 from .options import COMMON, PREFIXES
 
 # Prefixes for a name that both a kind and Ultralytics have, such as `scale`.
-_OURS, _THEIRS = "kind_", "yolo_"
+KIND_PREFIX, _YOLO_PREFIX = "kind_", "yolo_"
 
 
 def read_pair(text: str) -> tuple[str, Any]:
@@ -48,7 +48,7 @@ def with_cfg_file(arguments: dict[str, Any]) -> dict[str, Any]:
     stored = read_cfg(file) if file else {}
     # The file is often a run's args.yaml, so there a name such as `scale` means Ultralytics' argument.
     shared = _settings_of_named_kinds(stored | arguments) & set(DEFAULT_CFG_DICT)
-    return {_THEIRS + name if name in shared else name: value for name, value in stored.items()} | arguments
+    return {_YOLO_PREFIX + name if name in shared else name: value for name, value in stored.items()} | arguments
 
 
 def _settings_of_named_kinds(arguments: dict[str, Any]) -> set[str]:
@@ -63,14 +63,14 @@ def take_loss_options(arguments: dict[str, Any], also: Iterable[str] = ()) -> di
     for name in list(arguments):
         if name in own and name in DEFAULT_CFG_DICT:
             raise ValueError(
-                f"{name} is a setting of the kind and of Ultralytics too: write {_OURS}{name}= or {_THEIRS}{name}="
+                f"both the kind and Ultralytics have {name}: write {KIND_PREFIX}{name}= or {_YOLO_PREFIX}{name}="
             )
-        if name.startswith(_THEIRS):
-            arguments[name.removeprefix(_THEIRS)] = arguments.pop(name)
+        if name.startswith(_YOLO_PREFIX):
+            arguments[name.removeprefix(_YOLO_PREFIX)] = arguments.pop(name)
         elif name not in DEFAULT_CFG_DICT and (
-            name in (*COMMON, *own, *BUILT_IN_SETTINGS) or name.startswith((_OURS, *PREFIXES))
+            name in (*COMMON, *own, *BUILT_IN_SETTINGS) or name.startswith((KIND_PREFIX, *PREFIXES))
         ):
-            value = options[name.removeprefix(_OURS)] = arguments.pop(name)
+            value = options[name.removeprefix(KIND_PREFIX)] = arguments.pop(name)
             if value is None and name != "contrast_below":
                 advice = "kind=ciou is Ultralytics' own loss" if name == "kind" else "leave it out for its default"
                 raise ValueError(f"{name}=none is not allowed: {advice}")

@@ -1,15 +1,18 @@
 """Every difference between the releases of Ultralytics, and every place where we replace one of its names."""
 
 import logging
+import subprocess
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from ultralytics.cfg import get_save_dir
 from ultralytics.engine import trainer as engine
+from ultralytics.engine import tuner
 from ultralytics.utils import LOGGER
 from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.torch_utils import unwrap_model
@@ -31,6 +34,8 @@ KNOWN_BOX_FUNCTIONS = {
 SMALL_BOX_RULES = ("under the second stride", "under the first stride", "none")
 # Since 8.4 the detection losses have a method of their own. In 8.3 each task computes everything in `__call__`.
 HAS_DETECTION_METHOD = hasattr(v8DetectionLoss, "get_assigned_targets_and_loss")
+# How the names start that `tune` takes beside the training arguments.
+TUNER_ARGUMENTS = ("space", "iterations", "use_ray", "mongodb_")
 
 
 def read_assigner(theirs: Any, strides: tuple[int, ...], small_box_rule: str) -> Assigner:
@@ -179,6 +184,27 @@ def stripping_with(strip: Callable[..., Any], trainer: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(replaced(vars(engine), strip_optimizer=strip_and_restore))
+        yield
+
+
+@contextmanager
+def tuning_with(tuner_class: type, train: Callable[[list[str]], None]) -> Iterator[None]:
+    """Makes `Model.tune` use this tuner, and call `train` with a trial's `key=value` texts in place of `yolo train`.
+
+    It has no argument for either. Both names are Ultralytics' own again while a trial trains.
+    """
+    launcher, stock_tuner = tuner if hasattr(tuner, "subprocess") else engine, tuner.Tuner  # it moved during 8.4
+
+    def run(command: list[str], **_: Any) -> subprocess.CompletedProcess[str]:
+        arguments = command[command.index("train") + 1 :]
+        if launcher is tuner:  # it reads the results from save_dir, which 8.3's trainer ignores
+            for folder in [Path(text.partition("=")[2]) for text in arguments if text.startswith("save_dir=")]:
+                arguments += [f"project={folder.parent}", f"name={folder.name}", "exist_ok=True"]
+        with replaced(vars(launcher), subprocess=subprocess), replaced(vars(tuner), Tuner=stock_tuner):
+            train(arguments)
+        return subprocess.CompletedProcess(command, 0)
+
+    with replaced(vars(launcher), subprocess=SimpleNamespace(run=run)), replaced(vars(tuner), Tuner=tuner_class):
         yield
 
 

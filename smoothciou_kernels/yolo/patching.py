@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ultralytics.engine.model import Model
 
@@ -15,10 +15,11 @@ from .options import KindLike, LossSettings
 from .training.record import is_finished, read_record
 from .training.resume import new_job, resumed_job, settings_to_resume
 from .training.trainer import SafeTrainer, trainer_for
+from .training.tuning import tune
 
 
 def patch(model: Any, kind: KindLike | None = None, **options: Any) -> Any:
-    """Makes a YOLO model train with the fused loss. Other models in the process are not changed.
+    """Makes a YOLO model train and tune with the fused loss. Other models in the process are not changed.
 
     An option that you leave out has its default. When you resume a run, it has that run's value.
 
@@ -54,7 +55,7 @@ def patch(model: Any, kind: KindLike | None = None, **options: Any) -> Any:
         if not (resumable and (record := read_record(Path(model.ckpt_path), model.ckpt))):
             raise
         settings_to_resume(record, options, Path(model.ckpt_path))
-    model.train, model.tune = partial(_train, model, options), _refuse_tuning
+    model.train, model.tune = partial(_train, model, options), partial(tune, patch, model, options)
     return model
 
 
@@ -130,7 +131,3 @@ def _checkpoint_to_resume(model: Any, resume: object) -> Path:
     if not model.ckpt_path:
         raise ValueError("nothing to resume: this model was not loaded from a checkpoint. Load the run's last.pt.")
     return Path(model.ckpt_path)
-
-
-def _refuse_tuning(*_: Any, **__: Any) -> NoReturn:
-    raise UnsupportedError("tune() is not supported: it trains in other processes, with Ultralytics' own loss")

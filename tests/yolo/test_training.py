@@ -77,9 +77,21 @@ def test_other_models_are_refused_by_name(make, name):
         patch(make())
 
 
-def test_tuning_is_refused_since_it_would_use_another_loss():
-    with pytest.raises(UnsupportedError, match="tune"):
-        patch(YOLO(TINY)).tune()
+def test_yolo_world_trains_as_stock_does(arguments, tmp_path, uses, monkeypatch):
+    def embeddings(_network, texts, *_, **__):  # in place of CLIP, which would be downloaded
+        return torch.stack([torch.full((512,), float(len(text))).cumsum(0).sin() for text in texts])[None]
+
+    monkeypatch.setattr("ultralytics.nn.tasks.WorldModel.get_text_pe", embeddings)
+    config = YAML.load(TINY) | {"nc": 80}
+    config["head"][0][2:] = "WorldDetect", ["nc", 512, True]
+    YAML.save("tiny-world.yaml", config)
+    YOLO("tiny-world.yaml").train(**arguments | {"name": "stock", "epochs": 1})
+    model = patch(YOLO("tiny-world.yaml"), kind="ciou")
+    model.train(**arguments | {"epochs": 1})
+    assert type(model.model).__name__ == "WorldModel" and model.trainer.fused_criterion.fused
+    assert {training for training, _ in uses} == {True, False}
+    for column in ("train/box_loss", "train/cls_loss", "train/dfl_loss"):
+        assert logged(tmp_path / "run", column) == pytest.approx(logged(tmp_path / "stock", column), rel=1e-5)
 
 
 def test_a_schedule_survives_a_kill_and_checkpoints_need_only_ultralytics(arguments, tmp_path, uses):
