@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ...core import backends
+from ...core import backends, compat
 from ...core.backends import gpu
 from ...core.backends.interface import FailedError, UnusableError
 from ...core.options import BACKENDS
@@ -57,8 +57,7 @@ def describe_backend(
 def _form(backend: str, head: Head) -> ModuleType:
     form = _form_on(head.box_logits.device, backend, head.box_logits.dtype)
     if form is not pytorch and (
-        torch.jit.is_tracing()
-        or get_proxy_mode() is not None
+        (compat.is_observed() and (torch.jit.is_tracing() or get_proxy_mode() is not None))
         or any(type(logits) not in (Tensor, torch.nn.Parameter) for logits in head[:2])
     ):
         raise RuntimeError("the Triton detection criterion takes plain tensors and cannot be traced")

@@ -111,7 +111,9 @@ class Snapshot:
     def __init__(self, stock: Any) -> None:
         modules = stock.bce, stock.bbox_loss, getattr(stock.bbox_loss, "dfl_loss", None)
         self.parts = [part for part in (stock, stock.assigner, *modules) if part is not None]
-        tables = [vars(owner) for owner in {owner for owner, _, _ in detection_code(stock)}]
+        code = [(owner, name) for owner, name, _ in detection_code(stock)]
+        tables: list[Any] = [vars(owner) for owner in {owner for owner, _ in code if isinstance(owner, type)}]
+        self.helpers = [(vars(owner), name) for owner, name in code if not isinstance(owner, type)]
         for part in self.parts:  # a module keeps its hooks, buffers and children in tables of its own
             tables += [vars(part), *(value for value in vars(part).values() if isinstance(value, dict))]
         self.views = [table.values() for table in tables]  # a view shows later changes
@@ -120,7 +122,8 @@ class Snapshot:
     def _now(self) -> list[Any]:
         hyp = self.parts[0].hyp
         gains = hyp.box, hyp.cls, hyp.dfl
-        return [*map(type, self.parts), *map(type, gains), *itertools.chain.from_iterable(self.views)]
+        helpers = [names.get(name) for names, name in self.helpers]
+        return [*map(type, self.parts), *map(type, gains), *helpers, *itertools.chain.from_iterable(self.views)]
 
     def is_current(self) -> bool:
         now = self._now()

@@ -89,6 +89,8 @@ class Launcher:
             do_not_specialize_on_alignment=[name for name in self.pointers if name not in aligned],
         )
         self.options = options
+        self.tokens: dict[Values, object] = {}  # each stands for one set of constants
+        self.last_constants: tuple[Any, object] = None, None
         self.variants: dict[Values, DirectLaunch | None] = {}  # None where only Triton can launch it
 
     def __call__(self, index: int, blocks: int, warps: int, arguments: Mapping[str, Any]) -> None:
@@ -105,7 +107,11 @@ class Launcher:
         if not INTERPRETED and compat.current_device() != index:
             with torch.cuda.device(index):
                 return self.launch(index, blocks, warps, tensors, tuples, numbers, constants)
-        key: list[Any] = [index, warps, constants]
+        last, token = self.last_constants
+        if constants != last:  # comparing is much quicker than hashing a Triton function
+            token = self.tokens.setdefault(constants, object())
+            self.last_constants = constants, token
+        key: list[Any] = [index, warps, token]
         values: list[Any] = []
         for tensor in tensors:
             if tensor is None:
