@@ -48,7 +48,8 @@ class Patch(ABC):
 
     term: BoxTerm
     backend: str
-    chosen: str | None  # the kind that the user chose; None keeps the model's own loss and numbers
+    chosen: str | None  # names the loss that the user chose; None keeps the model's own loss and numbers
+    progress = 0.0  # of training, from 0 to 1, for scheduled settings
 
     def __init__(self, model: Any, stock: Callable[..., Any]) -> None:
         self.model, self.stock = model, stock
@@ -58,8 +59,8 @@ class Patch(ABC):
     @classmethod
     def apply(
         cls, model: nn.Module, method: str, term: BoxTerm, backend: str, chosen: str | None, saved_mean: Any = None
-    ) -> None:
-        """Patches the model, or updates the patch that it has. After an error the model is unchanged."""
+    ) -> Any:
+        """Patches the model, or updates the patch that it has, and returns the patch. An error changes nothing."""
         check_choice("backend", backend, BACKENDS)
         check_kind(term)
         current = getattr(model, method)
@@ -76,6 +77,7 @@ class Patch(ABC):
             setattr(model, method, patch.attachment)
             patch.attach()
         patch.watch_input()
+        return patch
 
     @abstractmethod
     def __call__(self, *arguments: Any, **options: Any) -> Any: ...
@@ -116,15 +118,19 @@ class Patch(ABC):
         """The loss of each pair of boxes, in pixels. Call it once in a step, since it updates the running mean."""
         if not (self.term.kind.built_in or pred.numel()):  # a user's function may take the maximum of its rows
             return pred.float().sum(-1)
-        if self.term.needs_image_size and input_size is None:
-            raise RuntimeError(
-                f"{self.term.kind.name} needs the size of the input images, and the patch could not see it. If you "
-                "replaced a part of the model, call patch again. Otherwise pass image_diagonal to patch."
-            )
         # torchvision returns losses only in training mode, so its users validate under no_grad().
         moves = self.model.training and torch.is_grad_enabled()
         term = self.term.for_batch(pred, target, box_format, self.backend, moves=moves)
-        return term.on_image(math.hypot(*input_size or ()))(pred, target, box_format, "none", self.backend)
+        return self.for_step(term, input_size)(pred, target, box_format, "none", self.backend)
+
+    def for_step(self, term: BoxTerm, input_size: Sequence[int] | None) -> BoxTerm:
+        """Fills in the scheduled settings, and the size of the images."""
+        if term.needs_image_size and input_size is None:
+            raise RuntimeError(
+                f"{term.kind.name} needs the size of the input images, and the patch could not see it. If you "
+                "replaced a part of the model, call patch again. Otherwise pass image_diagonal to patch."
+            )
+        return term.at(self.progress).on_image(math.hypot(*input_size or ()))
 
     # A stock model would refuse a state dict with a key of ours. The metadata is saved too, and is never checked.
     def _save(self, _model: nn.Module, _weights: Any, _prefix: str, metadata: dict[str, Any]) -> None:
@@ -136,4 +142,4 @@ class Patch(ABC):
         if stored is not None:
             self.term = self.term.with_mean(stored.to(torch.float32, copy=True))
         elif self.term.running_mean is not None:
-            warnings.warn(f"These weights have no running mean, so {self.chosen} keeps its current one.", stacklevel=2)
+            warnings.warn("These weights have no running mean, so the current one is kept.", stacklevel=2)

@@ -9,5 +9,6 @@ for _needed in ("transformers", "scipy"):
         )
 
 from .patching import patch  # noqa: E402
+from .schedule import ScheduleCallback, set_progress  # noqa: E402
 
-__all__ = ["patch"]
+__all__ = ["ScheduleCallback", "patch", "set_progress"]

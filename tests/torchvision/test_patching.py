@@ -186,3 +186,27 @@ def test_a_method_put_on_the_head_after_the_patch_is_used_or_refused():
         assert own(*batch())["bbox_regression"] == 7
     with pytest.raises(RuntimeError, match="siou"):
         chosen(*batch())
+
+
+def test_retinanets_class_loss_is_fused_unless_it_was_changed(monkeypatch):
+    stock, ours = tiny("giou"), patch(tiny("giou"), "giou")
+
+    def is_fused():
+        def names(node):
+            return [node.name(), *(name for child, _ in node.next_functions if child for name in names(child))]
+
+        return "_FocalLossBackward" in names(ours(*batch())["classification"].grad_fn)
+
+    assert is_fused()
+    changed = partial(torchvision.ops.sigmoid_focal_loss, alpha=0.6)
+    monkeypatch.setattr("torchvision.models.detection.retinanet.sigmoid_focal_loss", changed)
+    assert not is_fused()
+    assert_twins(stock, ours, batch())
+
+
+@pytest.mark.parametrize("name", ["fcos", "giou"])
+def test_on_a_gpu_the_losses_are_stocks(emulator, name):
+    stock = (uncollapsed(tiny(name)) if name == "fcos" else tiny(name)).cuda()
+    images, targets = batch()
+    inputs = [image.cuda() for image in images], [{key: x.cuda() for key, x in each.items()} for each in targets]
+    assert_twins(stock, patch(copy.deepcopy(stock), backend="triton"), inputs)

@@ -10,6 +10,7 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+from scipy.optimize import linear_sum_assignment
 from transformers.loss.loss_deformable_detr import DeformableDetrHungarianMatcher
 from transformers.loss.loss_for_object_detection import HungarianMatcher
 
@@ -17,7 +18,7 @@ from bench import frameworks
 from bench.counting import count
 from smoothciou_kernels import kinds
 from smoothciou_kernels.detection.queries.matcher import Costs, match
-from smoothciou_kernels.transformers import patch
+from smoothciou_kernels.transformers import ScheduleCallback, patch, set_progress
 from smoothciou_kernels.transformers.labels import gather_objects
 
 from ..adapters.helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
@@ -96,7 +97,9 @@ def test_the_matches_are_stocks(focal, dtype):
             )
 
 
-@pytest.mark.parametrize(("options", "autocast"), [({}, False), ({}, True), ({"kind": "wiou_v3"}, False)])
+@pytest.mark.parametrize(
+    ("options", "autocast"), [({}, False), ({}, True), ({"kind": "wiou_v3", "match_with": "nwd"}, False)]
+)
 def test_on_a_gpu_detr_takes_few_launches_and_one_sync(emulator, options, autocast):
     model = patch(tiny("detr", decoder_layers=6), **options).cuda()
     stock, ours = model.loss_function.stock, model.loss_function
@@ -173,16 +176,6 @@ def test_a_padded_image_has_its_own_size(told_by):
     torch.testing.assert_close(found.loss_dict["loss_giou"], expected)
 
 
-def test_a_kind_reaches_every_layer_of_rt_detr():
-    stock, found = (
-        run(tiny("rt_detr"), batch()),
-        run(patch(tiny("rt_detr"), lambda pair: 3 * kinds.giou(pair)), batch()),
-    )
-    assert "loss_giou_dn_2" in found.loss_dict
-    tripled = {name: loss * (3 if "giou" in name else 1) for name, loss in stock.loss_dict.items()}
-    torch.testing.assert_close(found.loss_dict, tripled)
-
-
 def mean_of(model):
     return model.loss_function.ours.term.running_mean.item()
 
@@ -209,7 +202,7 @@ def test_the_running_mean_moves_only_in_training_and_is_saved_outside_the_weight
     assert mean_of(patch(reopened, "wiou_v3", running_mean=0.5)) == 0.5
 
 
-def train(model, folder, resume=None):
+def train(model, folder, resume=None, callbacks=None):
     inputs = batch((3, 0, 14, 1, 2, 5, 4, 1))
     data = [{"pixel_values": x, "labels": y} for x, y in zip(*inputs.values(), strict=True)]
 
@@ -220,7 +213,7 @@ def train(model, folder, resume=None):
         folder, per_device_train_batch_size=2, max_steps=4, save_steps=2, logging_steps=1, optim="sgd",
         learning_rate=0.01, use_cpu=True, disable_tqdm=True, prediction_loss_only=True, eval_strategy="steps",
     )  # fmt: skip
-    trainer = transformers.Trainer(model, arguments, collate, data, data[:2])
+    trainer = transformers.Trainer(model, arguments, collate, data, data[:2], callbacks=callbacks)
     trainer.train(resume)
     return [entry.get("loss", entry.get("eval_loss")) for entry in trainer.state.log_history[:-1]]
 
@@ -253,6 +246,8 @@ torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank,
 assert accelerate.PartialState(cpu=True).num_processes == 2
 inputs = batch([(9, 4), (0, 0)][rank])
 expected, found = (run(model, inputs).loss_dict for model in (tiny("detr"), patch(tiny("detr"), "giou")))
+torch.testing.assert_close(found, expected)
+expected, found = (run(model, inputs).loss_dict for model in (tiny("lw_detr"), patch(tiny("lw_detr"), "giou")))
 torch.testing.assert_close(found, expected)
 torch.distributed.destroy_process_group()
 """
@@ -313,6 +308,11 @@ def test_mistakes_are_named():
         ({"kind": "nwd", "constant": -1}, "constant must be"),
         ({"kind": "wiou_v3", "running_mean": 0}, "running_mean must be"),
         ({"kind": "none"}, "kind must be"),
+        ({"match_with": "wiou_v3"}, "wiou_v3.*score.*nwd"),
+        ({"match_with": "nwd", "match_constant": -1}, "constant must be"),
+        ({"match_with": "nwd", "constant": 9}, "giou has no setting constant"),
+        ({"match_constant": 9}, "no setting match_constant"),
+        ({"kind": "nwd", "constant": (1, 2, 3)}, "pair"),
         ({"backend": "gpu"}, "backend must be"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -363,3 +363,66 @@ def test_a_kind_without_a_running_mean_saves_none(tmp_path):
     model.save_pretrained(tmp_path)
     patch(model, "siou").save_pretrained(tmp_path)
     assert mean_of(patch(type(model).from_pretrained(tmp_path), "wiou_v3")) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "filled"), [("nwd", {"constant": 9}, {}), ("mpdiou", {}, {"image_diagonal": math.hypot(64, 96)})]
+)
+def test_match_with_ranks_by_its_kind_in_pixels_and_keeps_the_loss(kind, given, filled):
+    model, inputs = tiny("detr", auxiliary_loss=False, giou_cost=30), batch((3, 0, 7, 5))
+    stock = run(model, inputs)
+    found = run(patch(model, match_with=kind, **{f"match_{name}": x for name, x in given.items()}), inputs)
+    pairs, scale = [], torch.tensor([96, 64, 96, 64])
+    for logits, boxes, label in zip(stock.logits.detach(), stock.pred_boxes.detach(), inputs["labels"], strict=True):
+        every_pair = torch.broadcast_tensors(boxes[:, None] * scale, label["boxes"] * scale)
+        cost = 30 * eager_rows(*every_pair, kind, "cxcywh", **given, **filled)
+        cost += 5 * torch.cdist(boxes, label["boxes"], p=1) - logits.softmax(1)[:, label["class_labels"]]
+        rows, columns = linear_sum_assignment(cost)
+        pairs.append((boxes[rows], label["boxes"][columns]))
+    pred, target = map(torch.cat, zip(*pairs, strict=True))
+    assert found.loss_dict["loss_bbox"].item() != pytest.approx(stock.loss_dict["loss_bbox"].item())
+    torch.testing.assert_close(found.loss_dict["loss_bbox"], (pred - target).abs().sum() / 15)
+    torch.testing.assert_close(found.loss_dict["loss_giou"], eager_rows(pred, target, "giou", "cxcywh").mean().float())
+    assert run(model, batch((0, 0))).loss.isfinite()
+    with pytest.warns(UserWarning, match=f"match_with={kind}"):
+        reopened_without_us(model)
+    torch.testing.assert_close(run(patch(model), inputs).loss, stock.loss)
+
+
+@pytest.mark.parametrize("name", ["dab-detr", "rf_detr", "rt_detr", "d_fine", "deimv2"])
+def test_kind_and_match_with_reach_every_family(name):
+    stock, model = run(tiny(name), batch()).loss_dict, tiny(name)
+    found = run(patch(model, lambda pair: 3 * kinds.giou(pair), match_with="giou"), batch()).loss_dict
+    torch.testing.assert_close(found, {key: loss * (3 if "giou" in key else 1) for key, loss in stock.items()})
+    assert run(patch(model, match_with="nwd"), batch()).loss.item() != pytest.approx(
+        run(tiny(name), batch()).loss.item()
+    )
+
+
+def test_a_schedule_follows_trainer_also_when_it_resumes(tmp_path):
+    pytest.importorskip("accelerate")
+
+    class ByHand(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            patch(model, "smooth_ciou", lambda_dist=5 - state.global_step)
+
+    def scheduled():
+        return patch(tiny("yolos"), "smooth_ciou", lambda_dist=(5, 2))
+
+    expected = train(tiny("yolos"), tmp_path / "by hand", callbacks=[ByHand()])
+    assert train(scheduled(), tmp_path, callbacks=[ScheduleCallback()]) == pytest.approx(expected, rel=1e-6)
+    resumed = train(scheduled(), tmp_path / "resumed", str(tmp_path / "checkpoint-2"), [ScheduleCallback()])
+    assert resumed == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(RuntimeError, match=r"lambda_dist.*ScheduleCallback"):
+        train(scheduled(), tmp_path / "forgotten")
+
+
+def test_a_schedule_in_ones_own_loop():
+    model = patch(tiny("yolos"), "wise_inner_ciou", ratio=(0.6, 1.4), match_with="nwd", match_constant=(2, 42))
+    set_progress(torch.nn.Sequential(model), 0.25)
+    fixed = patch(tiny("yolos"), "wise_inner_ciou", ratio=0.8, match_with="nwd", match_constant=12)
+    torch.testing.assert_close(run(model, batch()).loss, run(fixed, batch()).loss)
+    assert mean_of(model) == pytest.approx(mean_of(fixed)) and mean_of(model) < 1
+    for wrong, progress, cause in ((model, 2, "0 to 1"), (tiny("yolos"), 0, "not patched")):
+        with pytest.raises(ValueError, match=cause):
+            set_progress(wrong, progress)

@@ -44,13 +44,19 @@ class Matches(NamedTuple):
     on_host: np.ndarray | None = None  # both, as `match` found them
 
 
-def stock_losses(kind: str, backend: str, pred: Tensor, target: Tensor, _images: Tensor | None = None) -> Tensor:
-    """The IoU or GIoU loss of each cxcywh pair, with DETR's numbers: in half precision, it rounds the corners."""
+def rounded_like_detr(pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor, str]:
+    """Returns cxcywh pairs with their format. In half precision they become corners, so that they round as DETR's."""
     if pred.element_size() > 2:
-        return box_loss(pred, target, box_format="cxcywh", kind=kind, reduction="none", backend=backend)
+        return pred, target, "cxcywh"
     halves = pred.chunk(2, -1), target.chunk(2, -1)
-    corners = (torch.cat((centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)), -1) for centre, size in halves)
-    return box_loss(*corners, box_format="xyxy", kind=kind, reduction="none", backend=backend)
+    pred, target = (torch.cat((at.sub(size, alpha=0.5), at.add(size, alpha=0.5)), -1) for at, size in halves)
+    return pred, target, "xyxy"
+
+
+def stock_losses(kind: str, backend: str, pred: Tensor, target: Tensor, _images: Tensor | None = None) -> Tensor:
+    """The loss of each cxcywh pair, with DETR's numbers."""
+    pred, target, box_format = rounded_like_detr(pred, target)
+    return box_loss(pred, target, box_format=box_format, kind=kind, reduction="none", backend=backend)
 
 
 def _class_costs(logits: Tensor, objects: Objects, focal: tuple[float, float] | None) -> Tensor:

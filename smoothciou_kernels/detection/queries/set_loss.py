@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .matcher import Matches, Objects, PairFunction, stock_losses
+from ...core.box_term import BoxTerm
+from .matcher import Matches, Objects, PairFunction, rounded_like_detr
+
+_IOU = BoxTerm.checked("iou", {})
 
 
 class Term(NamedTuple):
@@ -50,7 +53,7 @@ class Layers:
 
     @cached_property
     def iou(self) -> Tensor:
-        return 1 - stock_losses("iou", self.backend, self.pred.detach(), self.target)
+        return _IOU.overlap(*rounded_like_detr(self.pred.detach(), self.target), self.backend)
 
 
 def box_term(layers: Layers) -> Tensor:
