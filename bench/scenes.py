@@ -22,8 +22,11 @@ def random_labels(images: int, objects: int, classes: int, seed: int = 0) -> Lab
     )
 
 
-def real_labels(path: Path, images: int, objects: int | None = None) -> Labels:
-    """The labels of some of a file's images or, given `objects`, that many of its boxes for each image."""
+def real_labels(path: Path, images: int, objects: int | None = None, letterbox: bool = False) -> Labels:
+    """The labels of some of a file's images or, given `objects`, that many of its boxes for each image.
+
+    Each image is stretched to a square, or with `letterbox` padded to one.
+    """
     rows = read_columns(path, ("image_id", "class", "img_w", "img_h", "x", "y", "w", "h"))
     generator = torch.Generator().manual_seed(0)
     if objects is None:
@@ -34,6 +37,9 @@ def real_labels(path: Path, images: int, objects: int | None = None) -> Labels:
         image = torch.arange(images).repeat_interleave(objects)
         rows = rows[torch.randint(len(rows), (len(image),), generator=generator)]
     _, category, image_size, corner, size = rows.float().split((1, 1, 2, 2, 2), 1)
+    if letterbox:
+        side = image_size.amax(1, keepdim=True).repeat(1, 2)
+        corner, image_size = corner + (side - image_size) / 2, side
     return Labels(image.float(), category[:, 0], torch.cat((corner + size / 2, size), 1) / image_size.repeat(1, 2))
 
 
@@ -56,9 +62,12 @@ def untrained_head(
     return Head(box_logits, class_logits, image_size, strides)
 
 
-def as_outputs(head: Head, as_dict: bool, **others: torch.Tensor) -> Any:
+def as_outputs(head: Head, as_dict: bool, **others: Any) -> Any:
     """The head, with any masks' or keypoints' outputs, as Ultralytics 8.4 gives it, or as 8.3 does."""
     shapes = head.level_shapes
+    if "semantic" in others:
+        semantic = others.pop("semantic")
+        others["proto"] = others["proto"], semantic
     if as_dict:
         feats = [head.box_logits.new_empty(len(head.box_logits), 0, *shape) for shape in shapes]
         return {"boxes": head.box_logits, "scores": head.class_logits, "feats": feats, **others}
@@ -72,32 +81,46 @@ def as_batch(labels: Labels, device: torch.device | str = "cpu") -> dict[str, to
     return {"batch_idx": image, "cls": category[:, None], "bboxes": box}
 
 
-def with_masks(head: Head, labels: Labels, overlap: bool = True, prototypes: int = 32) -> tuple[Any, Any]:
-    """What a segment model's outputs and batch hold beside the boxes. Each mask fills its box."""
-    (images, _, anchors), generator = head.box_logits.shape, torch.Generator().manual_seed(1)
-    y, x = ((torch.arange(side // 4) + 0.5) / (side // 4) for side in head.image_size)
-    centre_x, centre_y, w, h = labels.box.T[..., None, None]
-    masks = (((x - centre_x).abs() < w / 2) & ((y[:, None] - centre_y).abs() < h / 2)).to(torch.uint8)
-    if overlap:  # one picture an image, which holds 1 + the object's place
-        pictures = torch.zeros(images, len(y), len(x))
-        for image, picture in enumerate(pictures):
-            for place, mask in enumerate(masks[labels.image == image]):
-                picture.masked_fill_(mask.bool(), place + 1)
-        masks = pictures
-    outputs = {
-        "mask_coefficient": torch.randn(images, prototypes, anchors, generator=generator),
-        "proto": torch.randn(images, prototypes, len(y), len(x), generator=generator),
-    }
-    return _as_leaves(outputs, head), {"masks": masks.to(head.box_logits.device)}
+def true_masks(labels: Labels, images: int, size: tuple[int, int], overlap: bool = True) -> dict[str, torch.Tensor]:
+    """An ellipse in each box, as Ultralytics' loader gives masks. A later object is drawn over an earlier one."""
+    y, x = ((torch.arange(side) + 0.5) / side for side in size)
+    pictures, classes = torch.zeros(images, *size, dtype=torch.int32), torch.zeros(images, *size)
+    masks, counts = torch.zeros(0 if overlap else len(labels.box), *size, dtype=torch.uint8), [0] * images
+    for row, (image, (centre_x, centre_y, w, h)) in enumerate(
+        zip(labels.image.int().tolist(), labels.box, strict=True)
+    ):
+        inside = ((x - centre_x) / w) ** 2 + ((y[:, None] - centre_y) / h) ** 2 < 0.25
+        counts[image] += 1
+        pictures[image][inside], classes[image][inside] = counts[image], labels.category[row]
+        if not overlap:
+            masks[row] = inside
+    pictures = pictures if max(counts) > 255 else pictures.byte()
+    return {"masks": pictures if overlap else masks, "sem_masks": classes}
 
 
-def with_keypoints(head: Head, labels: Labels, count: int = 17) -> tuple[Any, Any]:
-    """What a pose model's outputs and batch hold beside the boxes."""
+def with_masks(
+    head: Head, labels: Labels, overlap: bool = True, prototypes: int = 32, mask_ratio: int = 4, semantic: bool = False
+) -> tuple[Any, Any]:
+    """What a segment model's outputs and batch hold beside the boxes. YOLO26 has `semantic` logits."""
+    (images, classes, anchors), (height, width) = head.class_logits.shape, head.image_size
+    shapes = {"mask_coefficient": (prototypes, anchors), "proto": (prototypes, height // 4, width // 4)}
+    shapes |= {"semantic": (classes, height // 8, width // 8)} if semantic else {}
+    generator = torch.Generator().manual_seed(1)
+    outputs = {name: torch.randn(images, *shape, generator=generator) for name, shape in shapes.items()}
+    truth = true_masks(labels, images, (height // mask_ratio, width // mask_ratio), overlap)
+    return _as_leaves(outputs, head), {name: values.to(head.box_logits.device) for name, values in truth.items()}
+
+
+def with_keypoints(
+    head: Head, labels: Labels, count: int = 17, columns: int = 3, spreads: bool = False
+) -> tuple[Any, Any]:
+    """What a pose model's outputs and batch hold beside the boxes. YOLO26 has `spreads`."""
     (images, _, anchors), generator = head.box_logits.shape, torch.Generator().manual_seed(1)
-    spread = torch.rand(len(labels.box), count, 3, generator=generator)
-    points = labels.box[:, None, :2] + (spread[..., :2] - 0.5) * labels.box[:, None, 2:] / 2
-    keypoints = torch.cat((points, (spread[..., 2:] > 0.2) * 2.0), 2)
-    outputs = {"kpts": torch.randn(images, 3 * count, anchors, generator=generator) / 2}
+    noise = torch.rand(len(labels.box), count, 3, generator=generator)
+    points = labels.box[:, None, :2] + (noise[..., :2] - 0.5) * labels.box[:, None, 2:] / 2
+    keypoints = torch.cat((points, (noise[..., 2:] > 0.2) * 2.0), 2)[..., :columns]
+    channels = {"kpts": columns * count} | ({"kpts_sigma": 2 * count} if spreads else {})
+    outputs = {name: torch.randn(images, size, anchors, generator=generator) / 2 for name, size in channels.items()}
     return _as_leaves(outputs, head), {"keypoints": keypoints.to(head.box_logits.device)}
 
 

@@ -79,7 +79,7 @@ def test_the_proof_passes_under_any_mode_and_leaves_the_random_numbers_alone(unp
 
 def test_a_first_call_under_a_compiler_works(unproven):
     assert_close_to_largest(torch.compile(lambda: 2 * losses(), backend="eager")(), 2 * losses("reference"))
-    assert list(verify._outcomes.values()) == [{torch.float32: verify._triton_form()}]
+    assert list(verify._outcomes.values()) == [{(verify.detection, torch.float32): verify._triton_form()}]
 
 
 def test_under_graph_capture_the_proof_waits_for_a_later_call(unproven):

@@ -83,7 +83,9 @@ def checked_assigner(assigner: Assigner, head: Head) -> Assigner:
     term = _CIOU if is_default else as_box_term(assigner.kind, assigner.settings or {})
     term.kind.check_ranks()
     if assigner.overlap is not None and term.kind is not _CIOU.kind:
-        raise ValueError(f"the assigner cannot rank by {term.kind.name}: it has an overlap function of its own")
+        raise ValueError(
+            f"the assigner cannot rank by {term.kind.name}: it has masks, keypoints or an overlap function"
+        )
     return Assigner(*assigner[:-2], term.on_image(math.hypot(*head.image_size)))
 
 

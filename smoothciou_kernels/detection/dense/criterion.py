@@ -10,21 +10,25 @@ from ...core import backends, compat
 from ...core.backends import gpu
 from ...core.backends.interface import FailedError, UnusableError
 from ...core.options import BACKENDS
-from . import pytorch, verify
+from . import pytorch, task_samples, verify
 from .arguments import checked_assigner, checked_head, checked_labels, checked_terms
+from .task_arguments import checked_keypoints, checked_masks
+from .task_types import Keypoints, Masks
 from .types import Assigner, Assignment, Head, Labels, Terms
 
 _DEFAULT_ASSIGNER, _DEFAULT_TERMS = Assigner(), Terms()
 
 
-def _form_on(device: torch.device, backend: str, dtype: torch.dtype | None) -> ModuleType:
+def form_on(
+    device: torch.device, backend: str, dtype: torch.dtype | None, sample: verify.Sample = verify.detection
+) -> ModuleType:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
     kernel = backends.choose(backend, device)
     if kernel.name != "triton":
         return pytorch
     try:
-        return verify.triton_form(kernel, dtype)
+        return verify.triton_form(kernel, dtype, sample)
     except FailedError as error:
         if backend != "auto":
             raise FailedError(f"backend={backend!r} cannot run on {device}: {error}.") from error
@@ -49,16 +53,17 @@ def describe_backend(
 
     The Triton criterion is first verified for a head of this `dtype`. With None that is left to its first call.
     """
-    in_pytorch, kernel = whole and _form_on(device, backend, dtype) is pytorch, backends.choose(backend, device)
+    in_pytorch, kernel = whole and form_on(device, backend, dtype) is pytorch, backends.choose(backend, device)
     how = f"sparse PyTorch, with the box loss in {kernel.detail}" if in_pytorch else kernel.detail
     return f"backend {kernel.name} ({how}){_advice(device) if backend == 'auto' else ''}"
 
 
-def _form(backend: str, head: Head) -> ModuleType:
-    form = _form_on(head.box_logits.device, backend, head.box_logits.dtype)
+def form_for(backend: str, outputs: tuple[Tensor, ...], sample: verify.Sample = verify.detection) -> ModuleType:
+    """The form that computes on these outputs of a network. The kernels that `sample` launches are verified first."""
+    form = form_on(outputs[0].device, backend, outputs[0].dtype, sample)
     if form is not pytorch and (
         (compat.is_observed() and (torch.jit.is_tracing() or get_proxy_mode() is not None))
-        or any(type(logits) not in (Tensor, torch.nn.Parameter) for logits in head[:2])
+        or any(type(logits) not in (Tensor, torch.nn.Parameter) for logits in outputs)
     ):
         raise RuntimeError("the Triton detection criterion takes plain tensors and cannot be traced")
     return form
@@ -66,15 +71,25 @@ def _form(backend: str, head: Head) -> ModuleType:
 
 def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
     assigner = checked_assigner(assigner, head)
-    has_kernels = assigner.overlap is None and assigner.level_range is None
-    return (form if has_kernels else pytorch).assign(head, labels, assigner, backend)
+    if isinstance(assigner.overlap, Masks):
+        masks = checked_masks(assigner.overlap, head, labels)
+        form, assigner = form_for(backend, masks[:2], task_samples.ranking_by_masks), assigner._replace(overlap=masks)
+    elif isinstance(assigner.overlap, Keypoints):
+        keypoints = checked_keypoints(assigner.overlap, head, labels)
+        form = form_for(backend, keypoints[:1], task_samples.ranking_by_keypoints)
+        assigner = assigner._replace(overlap=keypoints)
+    elif assigner.overlap is not None:
+        form = pytorch
+    return form.assign(head, labels, assigner, backend)
 
 
 @torch.compiler.disable
 def assign(head: Head, labels: Labels, assigner: Assigner = _DEFAULT_ASSIGNER, *, backend: str = "auto") -> Assignment:
     """Takes the arguments of `detection_loss`. Returns each anchor's object, if it has one, and its weight."""
     head = checked_head(head)
-    return _assignment(_form(backend, head), head, checked_labels(labels, head.box_logits.device), assigner, backend)
+    return _assignment(
+        form_for(backend, head[:2]), head, checked_labels(labels, head.box_logits.device), assigner, backend
+    )
 
 
 @torch.compiler.disable
@@ -89,7 +104,7 @@ def loss_and_assignment(
     """Returns what `detection_loss` and `assign` return, from one pass."""
     head = checked_head(head)
     labels, checked = checked_labels(labels, head.box_logits.device), checked_terms(terms, head)
-    form = _form(backend, head)
+    form = form_for(backend, head[:2])
     assignment = _assignment(form, head, labels, assigner, backend)
     return form.losses(head, labels, assignment, checked, backend), assignment
 

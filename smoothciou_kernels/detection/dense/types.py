@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...core.box_term import BoxTerm
+from .task_types import Keypoints, Masks
 
 METRIC_EPS = 1e-9
 DFL_MARGIN = 0.01  # a distance stays this far below the last bin, so that it has a bin on either side
@@ -56,8 +57,9 @@ class Assigner(NamedTuple):
     small_sides: tuple[float, float] | None = (16.0, 16.0)
     # (least, most): an object keeps to the levels where the root of its area is that many strides, if it can.
     level_range: tuple[float, float] | None = None
-    # Replaces the kind. It gets each pair's row in Labels, image and anchor, and all (images, anchors, 4) pixel boxes.
-    overlap: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
+    # Replaces the kind. As in YOLO26, Masks give the mean of CIoU and the masks' IoU, and Keypoints their OKS.
+    # A function gets each pair's row in Labels, image and anchor, and all (images, anchors, 4) pixel boxes.
+    overlap: Masks | Keypoints | Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
     kind: Any = "ciou"
     settings: Mapping[str, Any] | None = None
 

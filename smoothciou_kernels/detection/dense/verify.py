@@ -2,6 +2,7 @@
 
 import importlib
 import weakref
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -17,11 +18,14 @@ from .types import Assigner, Head, Labels, Terms
 _IMAGES, _CLASSES, _BINS, _OBJECTS = 2, 3, 16, 6
 _IMAGE_SIZE, _STRIDES, _ANCHORS = (64, 112), (8, 16, 32), 8 * 14 + 4 * 7 + 2 * 4
 _RESULTS = ("an anchor's label", "an anchor's weight", "a loss", "a box gradient", "a class gradient")
-# For each device: the dtypes that have passed, or why one has failed.
-_outcomes: weakref.WeakKeyDictionary[Kernel, dict[torch.dtype, ModuleType] | str] = weakref.WeakKeyDictionary()
+# Given a form, a backend, a device, a dtype and a seed, it computes a sample batch and returns the results by name.
+Sample = Callable[[ModuleType, str, torch.device, torch.dtype, int], dict[str, Tensor]]
+# For each device: the samples and dtypes that have passed, or why one has failed.
+_outcomes: weakref.WeakKeyDictionary[Kernel, dict[tuple[Sample, torch.dtype | None], ModuleType] | str]
+_outcomes = weakref.WeakKeyDictionary()
 
 
-def _results(form: ModuleType, backend: str, device: torch.device, dtype: torch.dtype, seed: int) -> tuple[Tensor, ...]:
+def detection(form: ModuleType, backend: str, device: torch.device, dtype: torch.dtype, seed: int) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(seed)  # its own, so that the user's is left alone
 
     def noise(*shape: int) -> Tensor:
@@ -38,23 +42,24 @@ def _results(form: ModuleType, backend: str, device: torch.device, dtype: torch.
     labels = Labels((rows % _IMAGES).to(device), (rows % _CLASSES).to(device), boxes.to(device))
     assignment = form.assign(head, labels, checked_assigner(Assigner(), head), backend)
     losses = form.losses(head, labels, assignment, checked_terms(Terms("ciou", gains=(7.5, 0.5, 1.5)), head), backend)
-    return *assignment, losses.detach(), *torch.autograd.grad(losses, logits, (0.5 + noise(3)).to(device))
+    grads = torch.autograd.grad(losses, logits, (0.5 + noise(3)).to(device))
+    return dict(zip(_RESULTS, (*assignment, losses.detach(), *grads), strict=True))
 
 
 def _triton_form() -> ModuleType:
     return importlib.import_module(".triton", __package__)
 
 
-def _compare(device: torch.device, dtype: torch.dtype) -> None:
+def _compare(sample: Sample, device: torch.device, dtype: torch.dtype) -> None:
     for seed in range(2):  # the second launches are cached ones, and their rows differ, so stale memory cannot pass
-        found = _results(_triton_form(), "triton", device, dtype, seed)
-        expected = _results(pytorch, "reference", torch.device("cpu"), dtype, seed)
-        for name, ours, theirs in zip(_RESULTS, found, expected, strict=True):
-            verify.require_close(name, ours, theirs)
+        found = sample(_triton_form(), "triton", device, dtype, seed)
+        expected = sample(pytorch, "reference", torch.device("cpu"), dtype, seed)
+        for name, values in expected.items():
+            verify.require_close(name, found[name], values)
 
 
-def triton_form(kernel: Kernel, dtype: torch.dtype | None) -> ModuleType:
-    """Verifies it once for each dtype of the head, so that only the kernels that a run uses are compiled.
+def triton_form(kernel: Kernel, dtype: torch.dtype | None, sample: Sample = detection) -> ModuleType:
+    """Verifies it once for each sample and dtype of the head, so that only the kernels that a run uses are compiled.
 
     Raises FailedError if it has failed on the kernel's device. Without a dtype, or under graph capture, the
     verification waits for a later call.
@@ -62,13 +67,14 @@ def triton_form(kernel: Kernel, dtype: torch.dtype | None) -> ModuleType:
     outcome = _outcomes.get(kernel, {})
     if isinstance(outcome, str):
         raise FailedError(outcome)
-    if dtype in outcome:
-        return outcome[dtype]
+    if (sample, dtype) in outcome:
+        return outcome[sample, dtype]
     if dtype is not None and not gpu.is_capturing(device := kernel.device):
         try:
-            verify.attempt(f"the detection criterion in {kernel.detail}", lambda: _compare(device, dtype), device)
+            what = f"the criterion ({sample.__name__.replace('_', ' ')}) in {kernel.detail}"
+            verify.attempt(what, lambda: _compare(sample, device, dtype), device)
         except FailedError as error:
             _outcomes[kernel] = str(error)
             raise
-        _outcomes[kernel] = outcome | {dtype: _triton_form()}
+        _outcomes[kernel] = outcome | {(sample, dtype): _triton_form()}
     return _triton_form()

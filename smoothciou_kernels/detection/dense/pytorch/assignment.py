@@ -5,8 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from ..task_types import SHORTLIST_FACTOR, Keypoints, Masks
 from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels
 from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners
+from .keypoints import keypoint_overlap
+from .masks import mask_iou
 
 
 def _search_area(corners: Tensor, small_sides: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
@@ -66,6 +69,12 @@ def _among_best(values: Tensor, group: Tensor, count: int) -> Tensor:
     return best
 
 
+def _metric(head: Head, labels: Labels, assigner: Assigner, overlap: Tensor, *pairs: Tensor) -> Tensor:
+    label, image, anchor = pairs
+    score = head.class_logits[image, labels.category.long()[label], anchor].float().sigmoid()
+    return score**assigner.alpha * overlap**assigner.beta
+
+
 @torch.no_grad()
 def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
     images, classes, anchors = head.class_logits.shape
@@ -85,17 +94,25 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     slot = image * anchors + anchor
     predicted = _predicted_corners(head, grid)
     healthy = (sound | padding).all() & (predicted.sum(2).flatten()[slot].sum().abs() < math.inf)
-    if assigner.overlap is None:
+    if not callable(assigner.overlap):
         pairs = predicted.flatten(0, 1).index_select(0, slot), corners.index_select(0, label)
         overlap = assigner.kind.overlap(*pairs, "xyxy", backend)
     else:
         overlap = assigner.overlap(label, image, anchor, predicted).float()
+    if isinstance(assigner.overlap, Keypoints):
+        overlap = keypoint_overlap(head, labels, assigner.overlap, overlap, label, image, anchor)
+    elif isinstance(assigner.overlap, Masks):
+        metric = _metric(head, labels, assigner, overlap.clamp_(min=0), label, image, anchor) + METRIC_EPS
+        best = _among_best(metric, label, SHORTLIST_FACTOR * assigner.top_k).nonzero().squeeze(1)
+        boxes = predicted.flatten(0, 1)[slot[best]]
+        overlap[best] += mask_iou(head, labels, assigner.overlap, label[best], anchor[best], boxes)
+        overlap /= 2
+    if assigner.overlap is not None:
         healthy &= overlap.sum() < math.inf
 
     near = (overlap > 0).nonzero().squeeze(1)
     label, image, anchor, slot, overlap = (values[near] for values in (label, image, anchor, slot, overlap))
-    score = head.class_logits[image, labels.category.long()[label], anchor].float().sigmoid()
-    metric = score**assigner.alpha * overlap**assigner.beta
+    metric = _metric(head, labels, assigner, overlap, label, image, anchor)
     picked = _among_best(metric, label, assigner.top_k) & (metric > 0)
 
     # An anchor that several objects pick goes to the one that it fits best, of all that contain it.

@@ -14,10 +14,12 @@ import triton.language as tl
 from ....core.backends.triton.geometry import pair_loss
 from ....core.backends.triton.launcher import kernel, scalars
 from .. import pytorch, types
+from ..task_types import Keypoints, Masks
 from ..types import Assigner, Assignment, Head, Labels
 from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners, level_of, load_four
 from .kinds import device_function, kernel_numbers
 from .layout import allocator, launch, layout_of
+from .ranking import BY_BOXES_ALONE, compare_masks, keypoint_arguments, shortlist_arguments, task_overlap
 
 METRIC_EPS = tl.constexpr(types.METRIC_EPS)
 LAST_INDEX = tl.constexpr(2**31 - 1)
@@ -119,14 +121,26 @@ def cells_between(
 
 @triton.jit
 def anchors_inside(
-    place: tl.tensor, box: tl.tuple, height: tl.tensor, width: tl.tensor, STRIDES: tl.constexpr, SMALL: tl.constexpr
+    place: tl.tensor,
+    box: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    STRIDES: tl.constexpr,
+    SMALL: tl.constexpr,
+    SIDES: tl.constexpr,
 ) -> tl.tuple:
-    """The anchors at these places in the list of those inside the box, and that list's length."""
+    """The anchors at these places in the list of those inside the box, and that list's length.
+
+    If there are SIDES, they are each level's least and most root of a box's area, and other levels are left out.
+    """
     anchor, listed, start = place, 0, 0
     for level in tl.static_range(len(STRIDES)):
         level_rows, level_columns, _, per_stride = level_of(height, width, STRIDES, level)
         column, columns = cells_between(box[0], box[2], level_columns, per_stride, SMALL)
         row, rows = cells_between(box[1], box[3], level_rows, per_stride, SMALL)
+        if len(SIDES) > 0:
+            side = tl.sqrt_rn(tl.maximum((box[2] - box[0]) * (box[3] - box[1]), 0.0))
+            rows = tl.where((side >= list(SIDES)[2 * level]) & (side <= list(SIDES)[2 * level + 1]), rows, 0)
         cell, wrap = place - listed, tl.maximum(columns, 1)
         anchor = tl.where(cell >= 0, start + (row + cell // wrap) * level_columns + column + cell % wrap, anchor)
         listed += rows * columns
@@ -155,6 +169,11 @@ def pick_kernel(
     closest: tl.tensor,
     peaks: tl.tensor,
     fault: tl.tensor,
+    shortlist: tl.tensor,
+    mask_ious: tl.tensor,
+    keypoints: tl.tensor,
+    true_keypoints: tl.tensor,
+    sigmas: tl.tensor,
     ranking_settings: tl.tuple,
     class_image_stride: tl.int64,
     class_channel_stride: tl.int64,
@@ -165,8 +184,15 @@ def pick_kernel(
     classes: tl.int32,
     alpha: tl.float32,
     beta: tl.float32,
+    keypoint_count: tl.int32,
+    keypoint_scale: tl.float32,
+    keypoint_shift: tl.float32,
+    SHORTLIST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRUE_COLUMNS: tl.constexpr,
     STRIDES: tl.constexpr,
     SMALL: tl.constexpr,
+    SIDES: tl.constexpr,
     RANKING: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
@@ -174,8 +200,13 @@ def pick_kernel(
     PADDED_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each label votes for its best anchors, and offers its overlap to all that it contains."""
-    label = tl.program_id(0)
+    """One program for each label votes for its best anchors, and offers its overlap to all that it contains.
+
+    Given a `shortlist` but no `mask_ious` yet, it only writes its best anchors there.
+    """
+    LISTS: tl.constexpr = shortlist is not None and mask_ious is None
+    label, rank = tl.program_id(0), tl.arange(0, PADDED_K)
+    best = tl.where(rank < TOP_K, (-1 - rank).to(tl.int64), 2**63 - 1)
     tl.store(peaks + 2 * label + tl.arange(0, 2), 0)
     image_number, category = tl.load(label_images + label), tl.load(categories + label)
     box = label_corners(boxes, label, height, width)
@@ -186,26 +217,35 @@ def pick_kernel(
     if ~padding & sound:
         image = image_number.to(tl.int64)
         logits = class_logits + image * class_image_stride + category.to(tl.int64) * class_channel_stride
-        rank = tl.arange(0, PADDED_K)
-        best = tl.where(rank < TOP_K, (-1 - rank).to(tl.int64), 2**63 - 1)
         done, listed = 0, 1
         while done < listed:
             place = done + tl.arange(0, BLOCK)
-            anchor, listed = anchors_inside(place, box, height, width, STRIDES, SMALL)
+            anchor, listed = anchors_inside(place, box, height, width, STRIDES, SMALL, SIDES)
+            if len(SIDES) > 0:  # noqa: SIM102  (decided at compile time, unlike the next)
+                if listed == 0:
+                    anchor, listed = anchors_inside(place, box, height, width, STRIDES, SMALL, ())
             inside, slot = place < listed, image * anchors + anchor
             pred = load_four(predicted, slot, inside)
-            tl.store(fault + tl.zeros_like(place), 1, mask=~is_finite(pred))
-            overlap, logit = (
-                overlap_of(pred, box, ranking_settings, RANKING),
-                tl.load(logits + anchor, mask=inside, other=0.0).to(tl.float32),
-            )
+            overlap = task_overlap(
+                overlap_of(pred, box, ranking_settings, RANKING), (label, image, anchor, inside), box,
+                anchors, height, width, shortlist, mask_ious, keypoints, true_keypoints, sigmas,
+                keypoint_count, keypoint_scale, keypoint_shift, STRIDES, SHORTLIST, COLUMNS, TRUE_COLUMNS,
+            )  # fmt: skip
+            tl.store(fault + tl.zeros_like(place), 1, mask=~is_finite(pred) | (overlap != overlap))
+            logit = tl.load(logits + anchor, mask=inside, other=0.0).to(tl.float32)
             metric = power(tl.sigmoid(logit), alpha, ALPHA) * power(overlap, beta, BETA)
-            tl.atomic_max(closest + slot, rank_key(overlap, label), mask=inside & (overlap > 0), sem="relaxed")
+            if LISTS:
+                metric += METRIC_EPS  # so that an anchor can be listed whose box misses the object
+            else:
+                tl.atomic_max(closest + slot, rank_key(overlap, label), mask=inside & (overlap > 0), sem="relaxed")
             best = merge_best(best, tl.where(inside & (metric > 0), rank_key(metric, anchor), 0))
             done += BLOCK
-        # The high half counts the votes. After a single one, the low half is the voter.
-        vote = tl.full((PADDED_K,), 2**32, tl.int64) + label
-        tl.atomic_add(votes + image * anchors + key_index(best), vote, mask=(rank < TOP_K) & (best > 0), sem="relaxed")
+        if not LISTS:
+            # The high half counts the votes. After a single one, the low half is the voter.
+            vote, picked = tl.full((PADDED_K,), 2**32, tl.int64) + label, (rank < TOP_K) & (best > 0)
+            tl.atomic_add(votes + image * anchors + key_index(best), vote, mask=picked, sem="relaxed")
+    if LISTS:
+        tl.store(shortlist + label.to(tl.int64) * TOP_K + rank, tl.where(best > 0, key_index(best), -1), rank < TOP_K)
 
 
 @kernel(fuse_multiply_add=False)
@@ -219,6 +259,11 @@ def claim_kernel(
     peaks: tl.tensor,
     claims: tl.tensor,
     metrics: tl.tensor,
+    shortlist: tl.tensor,
+    mask_ious: tl.tensor,
+    keypoints: tl.tensor,
+    true_keypoints: tl.tensor,
+    sigmas: tl.tensor,
     ranking_settings: tl.tuple,
     class_image_stride: tl.int64,
     class_channel_stride: tl.int64,
@@ -227,6 +272,13 @@ def claim_kernel(
     width: tl.int32,
     alpha: tl.float32,
     beta: tl.float32,
+    keypoint_count: tl.int32,
+    keypoint_scale: tl.float32,
+    keypoint_shift: tl.float32,
+    SHORTLIST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRUE_COLUMNS: tl.constexpr,
+    STRIDES: tl.constexpr,
     RANKING: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
@@ -243,9 +295,12 @@ def claim_kernel(
     category = tl.load(categories + label, mask=claimed, other=0.0).to(tl.int64)
     logits = class_logits + image * class_image_stride + category * class_channel_stride
     logit = tl.load(logits + anchor, mask=claimed, other=0.0)
-    overlap = overlap_of(
-        load_four(predicted, slot, claimed), label_corners(boxes, label, height, width), ranking_settings, RANKING
-    )
+    pred, box = load_four(predicted, slot, claimed), label_corners(boxes, label, height, width)
+    overlap = task_overlap(
+        overlap_of(pred, box, ranking_settings, RANKING), (label, image, anchor, claimed), box,
+        anchors, height, width, shortlist, mask_ious, keypoints, true_keypoints, sigmas,
+        keypoint_count, keypoint_scale, keypoint_shift, STRIDES, SHORTLIST, COLUMNS, TRUE_COLUMNS,
+    )  # fmt: skip
     metric = power(tl.sigmoid(logit.to(tl.float32)), alpha, ALPHA) * power(overlap, beta, BETA)
     tl.atomic_max(peaks + 2 * label, rank_key(metric, anchor), mask=claimed, sem="relaxed")
     if ONE_TO_ONE:  # the one anchor that will be left has the best overlap among those left
@@ -285,18 +340,30 @@ def weigh_kernel(
 
 
 @functools.lru_cache(64)
+def _level_sides(strides: tuple[int, ...], low: float, high: float) -> tuple[float, ...]:
+    """The finest level also takes what is smaller, and the coarsest what is larger."""
+    least = [0.0 if stride == min(strides) else float(low * stride) for stride in strides]
+    most = [LARGEST_FLOAT.value if stride == max(strides) else float(high * stride) for stride in strides]
+    return tuple(side for pair in zip(least, most, strict=True) for side in pair)
+
+
+def _top(count: int) -> dict[str, int]:
+    return {"TOP_K": count, "PADDED_K": 1 << (count - 1).bit_length()}
+
+
+@functools.lru_cache(64)
 def _arguments_of(top_k: int, alpha: float, beta: float, one_to_one: bool, *small_sides: float) -> dict[str, Any]:
     """An exponent other than the usual ones is a number, so that a schedule of it does not compile at every step."""
     alpha, beta = float(alpha), float(beta)
     usual = {0.5: 0.5} | {exponent: exponent for exponent in range(9)}
     return {
+        **BY_BOXES_ALONE,
         "alpha": alpha,
         "beta": beta,
         "ALPHA": usual.get(alpha),
         "BETA": usual.get(beta),
         "SMALL": tuple(float(side) for side in small_sides),
-        "TOP_K": top_k,
-        "PADDED_K": 1 << (top_k - 1).bit_length(),
+        **_top(top_k),
         "ONE_TO_ONE": bool(one_to_one),
     }
 
@@ -307,11 +374,13 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     (images, _, anchors), objects = head.class_logits.shape, labels.box.shape[0]
     empty, slots, by_image = allocator(labels.box), (images * anchors,), (images, anchors)
     result = Assignment(empty(by_image, (anchors, 1), torch.int32), empty(by_image, (anchors, 1), torch.float32))
+    overlap = assigner.overlap
     arguments = {
         **layout_of(head, labels, result),
         **_arguments_of(*assigner[:4], *assigner.small_sides or ()),
         "RANKING": ranking,
         "ranking_settings": kernel_numbers(assigner.kind, labels.box),
+        "SIDES": () if assigner.level_range is None else _level_sides(head.strides, *assigner.level_range),
         "predicted": empty((images * anchors, 4), (4, 1), torch.float32),
         "votes": empty(slots, (1,), torch.int64),
         "closest": empty(slots, (1,), torch.int64),
@@ -322,6 +391,12 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     }
     launch(decode_kernel, arguments)
     if objects:
+        if isinstance(overlap, Keypoints):
+            arguments |= keypoint_arguments(overlap)
+        elif isinstance(overlap, Masks):
+            arguments |= shortlist_arguments(assigner.top_k, overlap, objects)
+            launch(pick_kernel, {**arguments, **_top(arguments["SHORTLIST"]), "BLOCK": SEARCH_BLOCK}, objects, warps=8)
+            compare_masks(overlap, arguments)
         launch(pick_kernel, arguments | {"BLOCK": SEARCH_BLOCK}, objects, warps=8)
     launch(claim_kernel, arguments)
     launch(weigh_kernel, arguments)

@@ -1,0 +1,90 @@
+"""What the mask, keypoint and semantic losses share. Each is a mean over what the programs of one kernel add up.
+
+Forward, a program writes one row of `partials`: each term's sum, and then each term's count. Backward, the same
+kernel is launched with `upstream`, and writes the gradients.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....core import compat
+from ....core.backends.triton.launcher import Launcher, kernel
+from ..arguments import refuse_second_derivative
+from .layout import SUMMED_AT_ONCE, allocator, launch
+from .terms import column_sums, softplus
+
+Arguments = dict[str, Any]
+
+
+@triton.jit
+def cross_entropy(logit: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Binary. Written like this, a confident right answer is no small difference of two large numbers."""
+    return softplus(-tl.abs(logit)) + logit * tl.where(logit > 0, 1 - wanted, -wanted)
+
+
+@kernel()
+def mean_kernel(
+    partials: tl.tensor,
+    means: tl.tensor,
+    factors: tl.tensor,
+    programs: tl.int32,
+    terms: tl.int32,
+    first_gain: tl.float32,
+    second_gain: tl.float32,
+    WIDTH: tl.constexpr,
+    SUMMED: tl.constexpr,
+) -> None:
+    """Writes each term's mean, and for backward the factor that its sum was multiplied by."""
+    column, totals = tl.arange(0, WIDTH), column_sums(partials, programs, WIDTH, SUMMED)
+    for term in tl.static_range(WIDTH // 2):
+        count = tl.sum(tl.where(column == WIDTH // 2 + term, totals, 0.0))
+        factor = (first_gain if term == 0 else second_gain if term == 1 else 1.0) / tl.maximum(count, 1.0)
+        tl.store(factors + term, factor, mask=term < terms)
+        tl.store(means + term, tl.sum(tl.where(column == term, totals, 0.0)) * factor, mask=term < terms)
+
+
+def means_of(summing: Launcher, tensors: Arguments, numbers: Arguments, like: Tensor, *gains: float) -> Tensor:
+    """Launches `summing` forward, and adds "factors" to `tensors`. One term gives a 0-d result.
+
+    `numbers` says how many "programs" and "terms" there are. A third term has no gain.
+    """
+    empty, programs, terms = allocator(like), numbers["programs"], numbers["terms"]
+    width, shape, strides = (2, (), ()) if terms == 1 else (8, (terms,), (1,))
+    means, tensors["factors"] = empty(shape, strides, torch.float32), empty(shape, strides, torch.float32)
+    arguments = {
+        **tensors,
+        **numbers,
+        "upstream": None,
+        "partials": empty((programs, width), (width, 1), torch.float32),
+        "means": means,
+        "first_gain": gains[0],
+        "second_gain": gains[-1],
+        "WIDTH": width,
+        "SUMMED": SUMMED_AT_ONCE,
+    }
+    if programs:
+        launch(summing, arguments, programs)
+    launch(mean_kernel, arguments, 1, warps=8)
+    return means
+
+
+def save(ctx: Any, tensors: Arguments, numbers: Arguments) -> None:
+    ctx.save_for_backward(*tensors.values())
+    ctx.names, ctx.numbers = tuple(tensors), numbers
+
+
+def backward_arguments(ctx: Any, upstream: Tensor) -> Arguments:
+    refuse_second_derivative()
+    saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    return {**saved, **ctx.numbers, "upstream": upstream.resolve_neg().contiguous(), "partials": None}
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, which refuses torch.func, but quicker where that is not at work."""
+    quick = compat.quick_apply(function)
+    return lambda *inputs: (function.apply if compat.is_transformed() else quick)(*inputs)
