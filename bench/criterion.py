@@ -1,7 +1,6 @@
 """Times and counts YOLO's criterion, and times a whole training step, stock beside ours."""
 
 import argparse
-import contextlib
 import copy
 import importlib.util
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from smoothciou_kernels.detection import Head, Labels
 
@@ -40,28 +40,40 @@ def network(name: str, classes: int, device: torch.device) -> tuple[Any, str]:
     return model, task
 
 
-def _others(head: Head, labels: Labels, task: str, keypoints: int = 17) -> tuple[Any, Any]:
-    if task == "detect":
-        return {}, {}
-    return scenes.with_masks(head, labels) if task == "segment" else scenes.with_keypoints(head, labels, keypoints)
+def task_tensors(head: Head, labels: Labels, task: str, keypoints: int = 17) -> tuple[Any, Any]:
+    is_yolo26 = head.bins == 1
+    if task == "segment":
+        return scenes.with_masks(head, labels, semantic=is_yolo26)
+    return scenes.with_keypoints(head, labels, keypoints, spreads=is_yolo26) if task == "pose" else ({}, {})
 
 
 def criterion_step(
     criterion: Any, head: Head, labels: Labels, as_dict: bool, task: str = "detect", keypoints: int = 17
 ) -> Callable[[], tuple[torch.Tensor, ...]]:
-    others, truth = _others(head, labels, task, keypoints)
+    others, truth = task_tensors(head, labels, task, keypoints)
     outputs: Any = scenes.as_outputs(head, as_dict, **others)
-    leaves = head[:2] if as_dict else outputs[0] if others else outputs
-    outputs = {"one2many": outputs, "one2one": outputs} if hasattr(criterion, "one2many") else outputs
+    if hasattr(criterion, "one2many"):  # each branch has its own outputs, but only the first trains the prototypes
+        second = tree_map_only(torch.Tensor, lambda part: part.detach().requires_grad_(part.requires_grad), outputs)
+        if "proto" in others:
+            second["proto"] = tree_map_only(torch.Tensor, torch.detach, outputs["proto"])
+        outputs = {"one2many": outputs, "one2one": second}
+    leaves = [part for part in tree_leaves(outputs) if part.requires_grad]
     batch = scenes.as_batch(labels, head.box_logits.device) | truth
     if getattr(criterion, "contrast_below", None) is not None:
         batch["img"] = torch.rand(len(head.box_logits), 3, *head.image_size, device=head.box_logits.device)
 
     def step() -> tuple[torch.Tensor, ...]:
         losses = criterion(outputs, batch)[0]
-        return losses.detach(), *torch.autograd.grad(losses.sum(), [*leaves, *others.values()], allow_unused=True)
+        return losses.detach(), *torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
 
     return step
+
+
+def flow_step(flow: Any) -> measure.Work:
+    """Forward and backward through the small network in YOLO26's keypoint loss, which stays Ultralytics'."""
+    errors = torch.zeros(8, 2, device=flow.mask.device, requires_grad=True)
+    upstream = errors.new_ones(8)
+    return lambda: torch.autograd.grad(flow.log_prob(errors), errors, upstream)
 
 
 def training_step(model: Any, criterion: Any, batch: dict[str, torch.Tensor]) -> measure.Work:
@@ -112,9 +124,10 @@ def counted(model: Any, title: str, step_of: Callable[..., measure.Work], varian
         small = scenes.untrained_head(1, layer.nc, (64, 64), bins=layer.reg_max, device="cuda")
         step_of(criterion, head=small, labels=scenes.random_labels(1, 2, layer.nc))()  # it verifies its kernels
         step = step_of(criterion)
-        # Masks and keypoints depend on what the kernels give. Detection alone does not.
-        with emulator.not_executing() if variants else contextlib.nullcontext():
+        with emulator.not_executing():  # no count depends on what the kernels compute
             found[f"Triton {name}".strip()] = count(step)
+    if flow := getattr(model.model[-1], "flow_model", None):
+        found["in every row, twice: the keypoints' flow"] = count(flow_step(flow))
     print(f"\n{f'counted, {title}':<44}{'launches':>11}{'host syncs':>12}{'allocated MB':>14}{'peak MB':>9}")
     for name, (launches, syncs, allocated, peak) in found.items():
         print(f"  {name:<42}{launches:>11,}{syncs:>12}{allocated / 1e6:>14,.0f}{peak / 1e6:>9,.0f}", flush=True)
@@ -183,10 +196,8 @@ def main(argv: list[str] | None = None) -> None:
         results += timed(f"criterion, {title}", works, device, args.seconds)
     if not (args.count or args.no_step):
         labels = next(iter(scenarios.values()))
-        batch = scenes.as_batch(labels, device) | _others(head, labels, task)[1]
+        batch = scenes.as_batch(labels, device) | task_tensors(head, labels, task)[1]
         batch["img"] = torch.rand(args.batch, 3, *size, device=device)
-        if task == "segment":
-            batch["sem_masks"] = torch.zeros_like(batch["masks"])
         steps = {name: training_step(model, criterion, batch) for name, criterion in criteria.items()}
         results += timed("whole training step", steps, device, args.seconds)
     conditions = f"{args.model}, {args.classes} classes, batch {args.batch}, {args.imgsz} px"

@@ -18,6 +18,7 @@ from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.torch_utils import unwrap_model
 
 from ..detection import Assigner, Head
+from ..detection.dense.task_arguments import resized
 
 # The tested releases, with the digests of loss.py, tal.py, metrics.py and ops.py in their utils/ folder.
 KNOWN_RELEASES = {
@@ -68,13 +69,28 @@ def read_head(outputs: Any, stock: Any, strides: tuple[int, ...]) -> Head:
     return Head(box_logits, class_logits, (rows * strides[0], columns * strides[0]), strides)
 
 
+def read_task_outputs(outputs: Any, stock: Any) -> tuple[Any, dict[str, Any]]:
+    """Splits a segment or pose head's outputs into what `read_head` takes, and the rest under the names of 8.4."""
+    outputs = outputs[1] if is_evaluation(outputs) else outputs
+    if isinstance(outputs, dict):
+        return outputs, outputs
+    names = ("kpts",) if hasattr(stock, "kpt_shape") else ("mask_coefficient", "proto")
+    return outputs[0], dict(zip(names, outputs[1:], strict=True))
+
+
+def true_masks(batch: dict[str, Any], prototypes: Tensor) -> Tensor:
+    """8.3 gives the masks the prototypes' size. Later releases resize the prototypes, as `mask_loss` does."""
+    return batch["masks"] if HAS_DETECTION_METHOD else resized(batch["masks"], prototypes.shape[2:])
+
+
 def as_outputs(tensors: dict[str, Tensor], level_shapes: list[tuple[int, int]]) -> Any:
     """The opposite of `read_head`. `tensors` holds "boxes", "scores", and then any masks or keypoints."""
     boxes, scores, *others = tensors.values()
     parts = torch.cat((boxes, scores), 1).split([rows * columns for rows, columns in level_shapes], 2)
     levels = [part.contiguous().unflatten(2, shape) for part, shape in zip(parts, level_shapes, strict=True)]
     if hasattr(v8DetectionLoss, "parse_output"):
-        return {**tensors, "feats": levels}
+        with_semantic = {"proto": (tensors["proto"], tensors["semantic"])} if "semantic" in tensors else {}
+        return {**tensors, **with_semantic, "feats": levels}
     return (levels, *others) if others else levels
 
 

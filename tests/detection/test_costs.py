@@ -7,7 +7,7 @@ import torch
 
 from bench import scenes
 from bench.counting import count
-from bench.criterion import criterion_step
+from bench.criterion import criterion_step, flow_step
 from smoothciou_kernels.core import backends
 from smoothciou_kernels.core.backends.interface import UnusableError
 from smoothciou_kernels.detection import detection_loss
@@ -73,6 +73,20 @@ def test_with_triton_a_step_is_a_dozen_launches_and_no_sync(emulator, options, l
     head = untrained_head(2, 3, SQUARE)
     ours = ours_for(loss.v8DetectionLoss(stand_in_model(head)), **options)
     assert count(criterion_step(ours, head, scenes.random_labels(2, 5, 3), AS_DICT))[:2] == (launches, 0)
+
+
+@from_8_4
+@pytest.mark.parametrize(
+    ("name", "most"), [("v8SegmentationLoss", 25), ("v8PoseLoss", 25), ("SegmentLoss26", 100), ("PoseLoss26", 100)]
+)
+def test_with_triton_masks_and_keypoints_add_few_launches_and_no_sync(emulator, name, most):
+    head, is_yolo26 = untrained_head(2, 3, (64, 64), bins=1 if "26" in name else 16), "26" in name
+    model = stand_in_model(head)
+    flow = model.model[-1].flow_model = pytest.importorskip("ultralytics.nn.modules.block").RealNVP().cuda()
+    ours = ours_for(loss.E2ELoss(model, getattr(loss, name)) if is_yolo26 else getattr(loss, name)(model))
+    task = "pose" if "Pose" in name else "segment"
+    launches, syncs, *_ = count(criterion_step(ours, head, scenes.random_labels(2, 2, 3), AS_DICT, task, keypoints=3))
+    assert launches - (2 * count(flow_step(flow)).launches if name == "PoseLoss26" else 0) <= most and syncs == 0
 
 
 def test_with_triton_neither_memory_nor_compiling_grows_with_the_objects(emulator):

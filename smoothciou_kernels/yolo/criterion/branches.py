@@ -20,7 +20,7 @@ from ...detection import describe_backend
 from ..compat import dtype_of
 from ..errors import UnsupportedError, edited_box_loss_error, likely_cause, mismatch_error
 from ..options import ASSIGN, ASSIGNER_NUMBERS, LossSettings
-from . import edits, source, verify
+from . import edits, source, task_edits, tasks, verify
 from .fused import Fusion
 from .live import LiveLoss
 from .terms import BboxLossModule, BceModule
@@ -144,6 +144,7 @@ class Branch:
         self.unpublished_files = source.unpublished_files(self._unedited())
         self.small_box_rule = self.mismatch = None
         self.compared_dtypes.clear()
+        self.task_agrees: dict[torch.dtype | None, bool] = {}  # None stands for the PyTorch code
         if names := source.unpublished_box_code(self.stock_box_loss):
             source.refuse_edited_box_code(names, self.replaced_code, self.live.settings.scope)
         # If the box term's source is known, a fork's criterion is not run for a test: that could change its state.
@@ -162,6 +163,29 @@ class Branch:
             return False
         # On Apple's GPUs torch keeps a graph for each tensor shape, and our assigner makes new shapes at every step.
         return self.stock.device.type != "mps"
+
+    def _can_fuse_task(self, dtype: torch.dtype | None) -> bool:
+        """Whether the mask or keypoint losses are ours too. If not, Ultralytics' own run on our assignment."""
+        backend, device = self.live.settings.backend, self.box_term.running_mean.device
+        if self.unpublished_files or not tasks.is_faster(self.stock, backend, device):
+            return False
+        slower = "Ultralytics' own slower mask or keypoint loss is used."
+        if found := list(task_edits.task_edits(self.stock)):
+            self._warn_once(f"{'; '.join(found)}. To keep that, {slower}")
+            return False
+
+        def compare(key: torch.dtype | None, backend: str) -> None:
+            agrees, cause = self._compare(verify.task_agrees, backend, self.small_box_rule, key or torch.float32)
+            self.task_agrees[key] = bool(agrees)
+            if not agrees:
+                self._warn_once(f"this release computes masks or keypoints in another way ({cause}), so {slower}")
+
+        if None not in self.task_agrees:
+            compare(None, "reference" if self._uses_triton() else backend)
+        needs_kernels = self.task_agrees[None] and dtype in self.compared_dtypes and self._uses_triton()
+        if needs_kernels and dtype not in self.task_agrees and not gpu.is_capturing(device):
+            attempt("the criterion", lambda: compare(dtype, backend), device)
+        return all(self.task_agrees.values()) and tasks.is_faster(self.stock, backend, device)  # a kernel can fail
 
     def _check_box_term(self) -> None:
         self.box_term_agrees, cause = self._compare(verify.box_term_agrees, self.live.settings.backend)
@@ -191,7 +215,9 @@ class Branch:
             if dtype is not None and dtype not in self.compared_dtypes and self.small_box_rule is not None:
                 self._compare_kernels(dtype)
             if self.small_box_rule is not None:
-                self.last_fused = edits.Snapshot(self.stock)
+                self.fusion = tasks.TaskFusion if self._can_fuse_task(dtype) else Fusion
+                task_parts = task_edits.task_modules(self.stock), task_edits.task_code(self.stock)
+                self.last_fused = edits.Snapshot(self.stock, *task_parts)
                 return True
         if self.live.settings.assign_with not in (None, "ciou"):
             cause = "; ".join(changes) or self.mismatch or "only the box term is replaced: set scope='criterion'"
@@ -209,7 +235,7 @@ class Branch:
             if self.is_fused(dtype_of(outputs)):
                 terms, rule = self.live.terms(self.box_term.running_mean), str(self.small_box_rule)
                 backend, ranking = self.live.settings.backend, self.live.rankings.get(ASSIGN)
-                return Fusion(self.stock, self.strides, rule, terms, backend, ranking)(outputs, batch)
+                return self.fusion(self.stock, self.strides, rule, terms, backend, ranking)(outputs, batch)
             self.live.calls += self.stock.bbox_loss is not self.box_term  # the user's choice, not a missed call
             result = getattr(type(self.stock), method)(self.stock, outputs, batch)
             if self.stock.bce is self.class_term and not self.class_term.was_called:

@@ -19,6 +19,7 @@ from ...detection.dense.types import METRIC_EPS
 
 _LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (ultralytics, torch))
 _HELPERS = ("bbox_iou", "bbox2dist", "dist2bbox", "make_anchors", "xywh2xyxy")
+GAINS = ("box", "cls", "dfl", "pose", "kobj", "rle")
 # The fused criterion reads these once, or has their meaning built in.
 FIXED_ATTRIBUTES = ("stride", "proj", "reg_max", "use_dfl", "nc")
 
@@ -101,17 +102,17 @@ def edits(stock: Any, fixed: dict[str, Any]) -> Iterator[str]:
     one_a_class = isinstance(weights, Tensor) and weights.shape[-1:] == (weights.numel(),) == (stock.nc,)
     if weights is not None and (not one_a_class or weights.requires_grad):
         yield "class_weights is not one constant for each class"
-    if not all(isinstance(gain, Real) for gain in (stock.hyp.box, stock.hyp.cls, stock.hyp.dfl)):
+    if not all(isinstance(getattr(stock.hyp, name, 0), Real) for name in GAINS):
         yield "a gain in hyp is not a number"
 
 
 class Snapshot:
     """Everything that this file's checks read. Comparing it with the criterion is ten times quicker than they are."""
 
-    def __init__(self, stock: Any) -> None:
-        modules = stock.bce, stock.bbox_loss, getattr(stock.bbox_loss, "dfl_loss", None)
+    def __init__(self, stock: Any, more_modules: list[nn.Module], more_code: list[tuple[Any, str]]) -> None:
+        modules = stock.bce, stock.bbox_loss, getattr(stock.bbox_loss, "dfl_loss", None), *more_modules
         self.parts = [part for part in (stock, stock.assigner, *modules) if part is not None]
-        code = [(owner, name) for owner, name, _ in detection_code(stock)]
+        code = [(owner, name) for owner, name, _ in detection_code(stock)] + more_code
         tables: list[Any] = [vars(owner) for owner in {owner for owner, _ in code if isinstance(owner, type)}]
         self.helpers = [(vars(owner), name) for owner, name in code if not isinstance(owner, type)]
         for part in self.parts:  # a module keeps its hooks, buffers and children in tables of its own
@@ -121,7 +122,7 @@ class Snapshot:
 
     def _now(self) -> list[Any]:
         hyp = self.parts[0].hyp
-        gains = hyp.box, hyp.cls, hyp.dfl
+        gains = [getattr(hyp, name, 0) for name in GAINS]
         helpers = [names.get(name) for names, name in self.helpers]
         return [*map(type, self.parts), *map(type, gains), *helpers, *itertools.chain.from_iterable(self.views)]
 

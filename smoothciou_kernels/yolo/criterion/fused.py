@@ -1,4 +1,4 @@
-"""Runs an Ultralytics criterion with our fused detection losses. It still computes its mask and keypoint losses."""
+"""Runs an Ultralytics criterion with our fused detection losses. It computes its own mask and keypoint losses."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ from torch import Tensor
 from ultralytics.utils.loss import v8DetectionLoss
 
 from ...core.box_term import BoxTerm
-from ...detection import Head, Labels, Terms, loss_and_assignment
+from ...detection import Assigner, Assignment, Head, Labels, Terms, loss_and_assignment
 from ...detection.dense.arguments import checked_labels
 from ...detection.dense.pytorch.geometry import grid_of, label_corners
 from .. import compat
@@ -21,7 +21,7 @@ class _Objects:
     """The labels as Ultralytics indexes them: by image, and by their place in that image. Computed only if needed."""
 
     def __init__(self, head: Head, labels: Labels) -> None:
-        self.head, self.labels = head, checked_labels(labels, head.box_logits.device)
+        self.head, self.labels = head, labels
 
     @functools.cached_property
     def corners(self) -> Tensor:
@@ -73,18 +73,24 @@ class Fusion:
     backend: str
     ranking: BoxTerm | None = None  # that of `assign_with`
 
-    def detect(self, outputs: Any, batch: dict[str, Any], **extra: Tensor) -> tuple[Tensor, Iterator[Tensor]]:
-        """Returns the box, class and DFL losses, and the targets for any other losses."""
+    def read(self, outputs: Any, batch: dict[str, Any]) -> tuple[Head, Labels, Assigner]:
         head = compat.read_head(outputs, self.stock, self.strides)
+        labels = checked_labels(Labels(batch["batch_idx"], batch["cls"], batch["bboxes"]), head.box_logits.device)
         assigner = compat.read_assigner(self.stock.assigner, self.strides, self.small_box_rule)
-        objects = _Objects(head, Labels(batch["batch_idx"], batch["cls"], batch["bboxes"]))
-        if self.ranking is not None:
-            assigner = assigner._replace(kind=self.ranking)
-        if extra:
-            assigner = assigner._replace(overlap=functools.partial(objects.their_overlap, self.stock.assigner, extra))
+        return head, labels, assigner if self.ranking is None else assigner._replace(kind=self.ranking)
+
+    def loss_and_assignment(self, head: Head, labels: Labels, assigner: Assigner) -> tuple[Tensor, Assignment]:
         self.terms.gains = self.stock.hyp.box, self.stock.hyp.cls, self.stock.hyp.dfl
         self.terms.class_weights = getattr(self.stock, "class_weights", None)
-        losses, assignment = loss_and_assignment(head, objects.labels, assigner, self.terms, backend=self.backend)
+        return loss_and_assignment(head, labels, assigner, self.terms, backend=self.backend)
+
+    def detect(self, outputs: Any, batch: dict[str, Any], **extra: Tensor) -> tuple[Tensor, Iterator[Tensor]]:
+        """Returns the box, class and DFL losses, and the targets for any other losses."""
+        head, labels, assigner = self.read(outputs, batch)
+        objects = _Objects(head, labels)
+        if extra:
+            assigner = assigner._replace(overlap=functools.partial(objects.their_overlap, self.stock.assigner, extra))
+        losses, assignment = self.loss_and_assignment(head, labels, assigner)
         return losses, objects.targets(assignment.label)
 
     def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:

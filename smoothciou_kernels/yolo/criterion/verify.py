@@ -16,11 +16,14 @@ from ...detection import Head, Terms
 from ...detection.dense.pytorch.geometry import grid_of
 from .. import compat
 from ..options import LossSettings
+from .edits import GAINS
 from .fused import Fusion
 from .live import LiveLoss
+from .tasks import TaskFusion, is_pose, is_segment
 from .terms import BboxLossModule
 
-_PROTOTYPES, _MASK_STRIDE = 4, 4
+# The true masks have another size than the prototypes, because releases differ in which of the two they resize.
+_PROTOTYPES, _PROTOTYPE_STRIDE, _MASK_STRIDE, _SEMANTIC_STRIDE = 32, 4, 8, 16
 _IMAGE_SIZE = (192, 256)
 # (image, x1, y1, x2, y2). Ultralytics orders anchors with a score of 0 arbitrarily. That order cannot change the
 # result here, because a box with few anchors overlaps at most one other box.
@@ -64,15 +67,15 @@ class _Scene:
             "cls": torch.arange(len(objects))[:, None].float() % stock.nc,
             "bboxes": torch.cat(((low + high) / 2, high - low), 1) / self.grid.extent,
         }
-        if hasattr(stock, "calculate_segmentation_loss"):
-            self.add_masks(stock.overlap)
-        if hasattr(stock, "calculate_keypoints_loss"):
+        if is_segment(stock):
+            self.add_masks(stock.overlap, stock.nc if hasattr(stock, "bcedice_loss") else 0)
+        if is_pose(stock):
             self.add_keypoints(*stock.kpt_shape, with_sigma=getattr(stock, "rle_loss", None) is not None)
 
     def noise(self, *shape: int) -> Tensor:
         return self.low.new_empty(shape).normal_(generator=self.generator)
 
-    def add_masks(self, in_one_picture: bool) -> None:
+    def add_masks(self, in_one_picture: bool, semantic_classes: int) -> None:
         y, x = (torch.arange(0, side, _MASK_STRIDE) for side in _IMAGE_SIZE)
         (x1, y1), (x2, y2) = self.low.T[..., None, None], self.high.T[..., None, None]
         masks = ((x >= x1) & (x < x2) & (y[:, None] >= y1) & (y[:, None] < y2)).float()
@@ -80,13 +83,18 @@ class _Scene:
             by_image = [masks[self.image[:, 0] == image] for image in range(2)]
             masks = torch.stack([(own * torch.arange(1, len(own) + 1)[:, None, None]).amax(0) for own in by_image])
         self.batch["masks"] = masks
-        self.outputs["mask_coefficient"] = self.noise(2, _PROTOTYPES, len(self.grid.points))
-        self.outputs["proto"] = self.noise(2, _PROTOTYPES, len(y), len(x))
+        sizes = {"mask_coefficient": [len(self.grid.points)], "proto": [n // _PROTOTYPE_STRIDE for n in _IMAGE_SIZE]}
+        for name, size in sizes.items():  # in quarters, a logit is exact, so its sign cannot depend on a sum's order
+            self.outputs[name] = (2 * self.noise(2, _PROTOTYPES, *size)).round() / 4
+        if semantic_classes:
+            self.batch["sem_masks"] = ((x // 40 + y[:, None] // 40) % semantic_classes).float().repeat(2, 1, 1)
+            self.outputs["semantic"] = self.noise(2, semantic_classes, *(n // _SEMANTIC_STRIDE for n in _IMAGE_SIZE))
 
     def add_keypoints(self, count: int, numbers: int, *, with_sigma: bool) -> None:
         centre, size, (points, cell) = (self.low + self.high) / 2, self.high - self.low, self.grid[:2]
         keypoints = torch.cat((centre / self.grid.extent[:2], torch.ones_like(self.image)), 1)
         self.batch["keypoints"] = keypoints[:, None, :numbers].repeat(1, count, 1)
+        self.batch["keypoints"][::2, 1::2, 2:] = 0  # not visible
         guesses = self.noise(2, len(points), count, numbers)
         guesses[..., :2] *= (0.03 * size[self.nearest] / cell)[:, :, None]
         guesses[..., :2] += (centre[self.nearest] / cell - points)[:, :, None]
@@ -101,17 +109,23 @@ class _Comparison:
     `stock` gets the same rounded values in float32, since in half precision it would round its decoded boxes too.
     """
 
-    def __init__(self, stock: Any, strides: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, stock: Any, strides: tuple[int, ...], dtype: torch.dtype = torch.float32, with_task: bool = False
+    ) -> None:
         self.stock, self.dtype = stock, dtype
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             self.scene = _Scene(stock, strides)
+        self.rounded = self.scene.outputs if with_task else ("boxes", "scores")
         self.expected = results_of(partial(self.run, stock, torch.float32), stock.device)
 
     def run(self, criterion: Callable[..., Any], dtype: torch.dtype) -> tuple[dict[str, Tensor], list[Tensor]]:
         device = self.stock.device
-        head = {name: self.scene.outputs[name].to(self.dtype).to(dtype) for name in ("boxes", "scores")}
+        rounded = {
+            name: values.to(self.dtype).to(dtype) for name, values in self.scene.outputs.items() if name in self.rounded
+        }
         leaves = {
-            name: values.to(device, copy=True).requires_grad_() for name, values in (self.scene.outputs | head).items()
+            name: values.to(device, copy=True).requires_grad_()
+            for name, values in (self.scene.outputs | rounded).items()
         }
         outputs = compat.as_outputs(leaves, self.scene.level_shapes)
         losses, items = criterion(outputs, {name: values.to(device) for name, values in self.scene.batch.items()})
@@ -127,8 +141,14 @@ class _Comparison:
 
 def _with_default_gains(hyp: Any) -> Any:
     """A gain of 0 would hide its term. The other arguments stay the run's, since a fork's loss may read them."""
-    gains = {name: getattr(DEFAULT_CFG, name) for name in ("box", "cls", "dfl")}
+    gains = {name: getattr(DEFAULT_CFG, name) for name in GAINS if hasattr(DEFAULT_CFG, name)}
     return type(DEFAULT_CFG)(**vars(DEFAULT_CFG) | getattr(hyp, "__dict__", {}) | gains)
+
+
+def _for_comparing(stock: Any) -> Any:
+    stock = copy.copy(stock)
+    stock.hyp, stock.assigner = _with_default_gains(stock.hyp), copy.copy(stock.assigner)
+    return stock
 
 
 @torch.inference_mode(False)
@@ -140,8 +160,7 @@ def small_box_rule(
     rules: Sequence[str] = compat.SMALL_BOX_RULES,
 ) -> str | None:
     """The first of these rules for small boxes with which the fused criterion agrees with `stock`, or None."""
-    stock = copy.copy(stock)
-    stock.hyp, stock.assigner = _with_default_gains(stock.hyp), copy.copy(stock.assigner)
+    stock = _for_comparing(stock)
     without_box_loss = copy.copy(stock)
     without_box_loss.bbox_loss = None  # so that a release which never calls our part cannot pass
     comparison = _Comparison(stock, strides, dtype)
@@ -149,6 +168,14 @@ def small_box_rule(
         if comparison.agrees_with(Fusion(without_box_loss, strides, rule, Terms("ciou"), backend)):
             return rule
     return None
+
+
+@torch.inference_mode(False)
+def task_agrees(stock: Any, strides: tuple[int, ...], backend: str, rule: str, dtype: torch.dtype) -> bool:
+    """Whether the fused criterion still agrees with `stock` when the mask or keypoint losses are ours too."""
+    stock = _for_comparing(stock)
+    ours = TaskFusion(stock, strides, rule, Terms("ciou"), backend)
+    return _Comparison(stock, strides, dtype, with_task=True).agrees_with(ours)
 
 
 @torch.inference_mode(False)
