@@ -14,6 +14,8 @@ from ..core.backends.interface import FailedError, UnusableError
 from ..core.backends.verify import require_close, sample
 from ..core.box_term import BoxTerm
 from ..detection import Head, Labels, detection_loss
+from ..detection.dense import task_samples
+from ..detection.dense.verify import triton_form
 from ..functional import box_loss, box_loss_and_grad
 from ..kinds.registry import FORMULAS
 from .speed import against_eager
@@ -150,6 +152,12 @@ def criterion(backend: str, device: torch.device) -> str:
     return "YOLO's whole criterion agrees with plain PyTorch"
 
 
+def masks_and_keypoints(backend: str, device: torch.device) -> str:
+    for sample_batch in task_samples.SAMPLES:
+        triton_form(backends.choose(backend, device), torch.float32, sample_batch)
+    return "their losses and YOLO26's assigners agree with plain PyTorch"
+
+
 def _check_backend(backend: str, device: torch.device, timed: bool) -> Iterator[tuple[str, str, str]]:
     """Yields each check's name, status and detail."""
     try:
@@ -160,7 +168,7 @@ def _check_backend(backend: str, device: torch.device, timed: bool) -> Iterator[
         return
     checks: dict[str, Check] = {"every kind": every_kind, "training call": training_call}
     if backend == "triton":
-        checks["own kind"] = own_kind
+        checks |= {"own kind": own_kind, "segment, pose": masks_and_keypoints}
     if backend != "reference":
         yield "first use", "ok", kernel.detail
         checks["criterion"] = criterion
