@@ -33,12 +33,15 @@ STAGES = {
     "loss": "the loss's speed against eager PyTorch",
     "criterion": "the criterion's speed against stock",
     "step": "smoothciou bench: real training steps against stock",
+    "tasks": "the criteria of segment and pose models against stock",
+    "task-steps": "whole steps of segment and pose models against stock",
     "memcheck": "compute-sanitizer, for stray memory accesses",
     "racecheck": "compute-sanitizer, for races in shared memory",
     "sweep": "block sizes and warps",
     "full": "the loss's whole benchmark, with every kind and torch.compile",
 }
-_NEED_ULTRALYTICS = ("train", "criterion", "step")
+_NEED_ULTRALYTICS = ("train", "criterion", "step", "tasks", "task-steps")
+_TASK_TESTS = ("tests/detection/test_masks.py", "tests/detection/test_keypoints.py")
 # A test may be skipped for these reasons, which say nothing against the product.
 _EXCUSED = re.compile(r"needs (two GPUs|the rig|a real GPU)|could not import '[\w.]+'|module '\w+' has __version__")
 
@@ -103,10 +106,14 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
         return module(name, words, f"--seconds 0.01 {small}", "--out", str(out))
 
     def sanitized(tool: str, selection: str) -> Stage:
-        stage = tests(tool, "tests/core/test_layouts.py", "tests/detection/test_forms.py", "-k", selection)
+        stage = tests(
+            tool, "tests/core/test_layouts.py", "tests/detection/test_forms.py", *_TASK_TESTS, "-k", selection
+        )
         return stage if rehearsal else _under_sanitizer(stage)
 
     workers = ["-n", str(min(12, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") and not rehearsal else []
+    tasks = "bench.tasks --models yolo11n-seg yolo26n-seg yolo11n-pose yolo26n-pose --batch 16"
+    few_objects = "--batch 2 --imgsz 64 --objects 2 --rounds 1"
     stages = [
         module("check", "smoothciou_kernels check", "--no-speed"),
         tests("train", "tests/yolo/test_training.py::test_amp_training_on_a_gpu"),
@@ -114,8 +121,10 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
         benchmark("loss", "bench --rows 100 2000 20000 1000000 16000000", "--rows 100"),
         benchmark("criterion", "bench.criterion", "--batch 2 --imgsz 64 --crowd 20"),
         module("step", "bench.training device=0", "batch=2 imgsz=64 steps=2 workers=0"),
-        sanitized("memcheck", "random_shapes or view or bad_label"),
-        sanitized("racecheck", "mask_is_indexing or padding"),
+        benchmark("tasks", f"{tasks} --criterion-only", few_objects),
+        benchmark("task-steps", tasks, f"{few_objects} --models yolo11n-seg"),
+        sanitized("memcheck", "random_shapes or view or bad_label or whole_masks or agrees_with"),
+        sanitized("racecheck", "mask_is_indexing or padding or soft"),
         benchmark("sweep", "bench.sweep", "--rows 100"),
         benchmark("full", "bench --full --seconds 0.2", "--rows 100"),
     ]

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -28,12 +29,12 @@ def write_data(folder: Path) -> Path:
     return folder / "data.yaml"
 
 
-def main(words: list[str]) -> None:
+def main(words: list[str], write: Callable[[Path], Path] = write_data) -> None:
     keep_ultralytics_offline()
     # Ultralytics' own check of mixed precision downloads a model.
     unchecked = mock.patch("ultralytics.engine.trainer.check_amp", lambda model: next(model.parameters()).is_cuda)
     with tempfile.TemporaryDirectory() as folder, unchecked:
-        cli.main(["bench", "model=yolo11n.yaml", f"data={write_data(Path(folder))}", *words])
+        cli.main(["bench", "model=yolo11n.yaml", f"data={write(Path(folder))}", *words])
 
 
 if __name__ == "__main__":
