@@ -14,6 +14,7 @@ LOSS_HELP = """\
   otherwise=ciou       and this kind on the rest; otherwise_<setting>= is a setting for it alone
   assign_with=ciou     the kind by which the assigner ranks anchors; assign_<setting>= is a setting for it
   assign_top_k=        with assign_alpha= and assign_beta=, the assigner's numbers; by default the model's own
+  match_with=giou      for RT-DETR, the kind in the matcher's cost; match_<setting>= is a setting for it
   class_loss=bce       or focal or varifocal, with class_gamma= and class_alpha=
   backend=auto         or triton, native or reference
   scope=auto           or criterion, to replace the whole criterion, or box, to replace only its box term"""
@@ -29,7 +30,7 @@ HELP = f"""\
 usage: smoothciou train model=yolo11n.pt data=night.yaml [epochs=160 kind=smooth_ciou ...]
        smoothciou train model=runs/detect/train/weights/last.pt resume
 
-Trains an Ultralytics YOLO model with the fused loss. Every argument of `yolo train` works, and these:
+Trains a YOLO or RT-DETR model with the fused loss. Every argument of `yolo train` works, and these:
 
 {LOSS_HELP}
 

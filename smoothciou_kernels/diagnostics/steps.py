@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ultralytics.utils.torch_utils import get_cpu_info, unset_deterministic, unwrap_model
 
 from ..yolo import compat, make_criterion, patch
+from ..yolo.criterion.criterion import set_criterion
 from ..yolo.criterion.live import check_labels
 from ..yolo.options import LossSettings
 from ..yolo.training.resume import Job
@@ -47,7 +48,7 @@ class Timings:
 
 
 class _Finished(Exception):
-    """Carries the Timings out of the trainer's loop, before it validates or saves."""
+    """Carries a result out of Ultralytics' code, such as the Timings before the trainer validates or saves."""
 
 
 def time_steps(model: Any, options: dict[str, Any], arguments: dict[str, Any], steps: int | None) -> Timings:
@@ -127,7 +128,7 @@ class _TimingTrainer(SafeTrainer):
 
     def _use(self, name: str) -> None:
         self._in_use = name
-        unwrap_model(self.model).criterion = self._criteria[name]
+        set_criterion(unwrap_model(self.model), self._criteria[name])
 
     def _measure(self) -> Iterator[None]:
         """Each `yield` lets the trainer take one step."""
@@ -192,26 +193,27 @@ class _TimingTrainer(SafeTrainer):
             for name in _NAMES * repeats:
                 began = self._now()
                 with self._autocast():
-                    loss = self._criteria[name](*inputs)[0].sum()
+                    losses = self._criteria[name](*inputs[0], **inputs[1])
+                    loss = sum(losses.values()) if isinstance(losses, dict) else losses[0].sum()
                 torch.autograd.grad(self.scaler.scale(loss), leaves, allow_unused=True)
                 times[name].append(self._now() - began)
-        del batch, inputs, leaves, loss  # they would count as the step's memory
+        del batch, inputs, leaves, losses, loss  # they would count as the step's memory
         for name in _NAMES:
             self._use(name)
             self.optimizer.zero_grad()
             costs[name].criterion, costs[name].peak_bytes = statistics.median(times[name]), self._peak_bytes(crowded)
 
     def _criterion_inputs(self, batch: dict[str, Any]) -> Any:
-        """What the network passes to its criterion, cut off from the network's graph."""
-        found = []
+        """The positional and keyword arguments that the network passes to its criterion, cut off from its graph."""
 
-        def capture(*inputs: Any) -> tuple[Tensor]:
-            found.append(tree_map_only(Tensor, lambda part: part.detach().requires_grad_(part.requires_grad), inputs))
-            return (torch.zeros(()),)
+        def capture(*given: Any, **named: Any) -> None:
+            raise _Finished(given, named)
 
-        unwrap_model(self.model).criterion = capture
-        self._loss(batch)
-        return found[0]
+        set_criterion(unwrap_model(self.model), capture)
+        try:
+            self._loss(batch)
+        except _Finished as finished:
+            return tree_map_only(Tensor, lambda part: part.detach().requires_grad_(part.requires_grad), finished.args)
 
     def _peak_bytes(self, batch: dict[str, Any]) -> int | None:
         def step() -> None:

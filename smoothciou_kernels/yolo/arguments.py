@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from ultralytics import YOLO
+from ultralytics import RTDETR, YOLO
 from ultralytics.cfg import DEFAULT_CFG_DICT, TASKS, get_cfg, parse_key_value_pair
 from ultralytics.nn.tasks import guess_model_task
 from ultralytics.utils import YAML
@@ -72,7 +72,11 @@ def take_loss_options(arguments: dict[str, Any], also: Iterable[str] = ()) -> di
         ):
             value = options[name.removeprefix(KIND_PREFIX)] = arguments.pop(name)
             if value is None and name != "contrast_below":
-                advice = "kind=ciou is Ultralytics' own loss" if name == "kind" else "leave it out for its default"
+                advice = (
+                    "YOLO's own loss is kind=ciou, and RT-DETR's is kind=giou"
+                    if name == "kind"
+                    else "leave it out for its default"
+                )
                 raise ValueError(f"{name}=none is not allowed: {advice}")
     return options
 
@@ -100,7 +104,7 @@ def load_model(name: object, task: str | None = None) -> Any:
     """`ultralytics.YOLO(name)`, with a ValueError for a file that holds no model."""
     path = Path(str(name))
     try:
-        model = YOLO(str(name))
+        model = (RTDETR if "rtdetr" in path.stem.lower() else YOLO)(str(name))  # as the `yolo` command chooses
     except AttributeError as error:
         raise ValueError(f"model={name} holds no model that Ultralytics can load: {error}") from error
     except KeyError as error:

@@ -20,10 +20,17 @@ from ultralytics.utils.torch_utils import unwrap_model
 from ..detection import Assigner, Head
 from ..detection.dense.task_arguments import resized
 
-# The tested releases, with the digests of loss.py, tal.py, metrics.py and ops.py in their utils/ folder.
+# The tested releases, with the digests of loss.py, tal.py, metrics.py and ops.py in utils/, and then of loss.py and
+# ops.py in models/utils/.
 KNOWN_RELEASES = {
-    "8.3.253": ("t-z7qkvqF8OtuRHr", "iabLTij-MVyKxrkw", "SpyMGnuRwwmorJqS", "nWvTLJSBeW_XrxCy"),
-    "8.4.190": ("ewznRreiC8d3yFe7", "wBaFpX8a3RITm-Wl", "vowk031l-jSChhFM", "exXNmAq71XiovpFm"),
+    "8.3.253": (
+        *("t-z7qkvqF8OtuRHr", "iabLTij-MVyKxrkw", "SpyMGnuRwwmorJqS", "nWvTLJSBeW_XrxCy"),
+        *("9CcqRXDj5-I-7eZu", "z-Ebjv_k14bWOoP6"),
+    ),
+    "8.4.190": (
+        *("ewznRreiC8d3yFe7", "wBaFpX8a3RITm-Wl", "vowk031l-jSChhFM", "exXNmAq71XiovpFm"),
+        *("5fQzcgPrtodhQmB2", "QENKtqlQPila6xm9"),
+    ),
 }
 # The digest of each version of the box term's functions, in ten releases from 8.3.200 to 8.4.190.
 KNOWN_BOX_FUNCTIONS = {
@@ -138,6 +145,16 @@ def _task_losses(stock: Any, targets: Any, batch: dict[str, Any], outputs: list[
     pred = stock.kpts_decode(points, outputs[0].mT.unflatten(2, stock.kpt_shape))
     where, seen = stock.calculate_keypoints_loss(foreground, place, truth, image, strides, boxes / strides, pred)
     return [where * stock.hyp.pose, seen * stock.hyp.kobj if isinstance(seen, Tensor) else torch.zeros_like(where)]
+
+
+def denoising_groups(meta: dict[str, Any]) -> tuple[Any, ...]:
+    """RT-DETR's last three arguments for `denoising_matches`. 8.3 uses every object, and has no list of them."""
+    return meta["dn_pos_idx"], meta["dn_num_group"], meta.get("dn_gt_idx")
+
+
+def denoising_meta(positives: list[Tensor], groups: int, counts: list[int]) -> dict[str, Any]:
+    """The opposite of `denoising_groups`, for a batch that uses every object."""
+    return {"dn_pos_idx": positives, "dn_num_group": groups, "dn_gt_idx": torch.arange(sum(counts)).split(counts)}
 
 
 def pick_folder(arguments: Any) -> Path:

@@ -13,6 +13,7 @@ from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
 from ..core.options import BACKENDS, check_choice
 from ..detection.dense import class_term
+from .errors import UnsupportedError
 
 SCOPES = ("auto", "criterion", "box")
 # For each of the assigner's numbers, its attribute in Ultralytics' assigner.
@@ -160,10 +161,19 @@ class LossSettings:
     def _ranking_options(self) -> dict[str, Any]:
         return {name: value for name, value in self.options(named=True).items() if name.startswith((ASSIGN, MATCH))}
 
-    @property
-    def is_stock(self) -> bool:
-        """Whether this is the loss that Ultralytics trains with."""
-        return (self.kind, self.otherwise, self.class_loss) == ("ciou", "ciou", "bce") and not self._ranking_options
+    def is_stock(self, own_kind: str) -> bool:
+        """Whether this is the loss that Ultralytics trains with, for a model whose own box loss is `own_kind`."""
+        is_own = self.kind == own_kind and (self.contrast_below is None or self.otherwise == own_kind)
+        return is_own and self.class_loss == "bce" and not self._ranking_options
+
+    def check_for_rt_detr(self) -> None:
+        names = ("contrast_below", "assign_with", *ASSIGNER_NUMBERS)
+        unused = [name for name in names if getattr(self, name) is not None]
+        unused += [
+            name for name, bad in (("class_loss", self.class_loss != "bce"), ("scope", self.scope == "box")) if bad
+        ]
+        if unused:
+            raise UnsupportedError(f"RT-DETR cannot use {unused[0]}={getattr(self, unused[0])!r}, which is for YOLO")
 
     def options(self, *, named: bool = False) -> dict[str, Any]:
         """The options of `patch` that give these settings.

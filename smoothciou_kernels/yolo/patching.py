@@ -24,13 +24,16 @@ def patch(model: Any, kind: KindLike | None = None, **options: Any) -> Any:
     An option that you leave out has its default. When you resume a run, it has that run's value.
 
     Args:
-        model: An `ultralytics.YOLO` for detection, segmentation or pose.
+        model: An `ultralytics.YOLO` for detection, segmentation or pose, a YOLO-World model, or an
+            `ultralytics.RTDETR`.
         kind: The box loss: a name ("smooth_ciou" by default), your own function, or "my_module:my_iou".
+            To keep the model's own loss, pass "ciou" for YOLO and "giou" for RT-DETR.
         **options: The kind's settings, such as `lambda_dist=3`. A pair such as `(5, 2)` changes linearly from the
             first epoch to the last. These are also accepted, and docs/yolo.md explains them:
             `class_loss` ("bce", "focal" or "varifocal"), with `class_gamma` and `class_alpha`;
             `contrast_below`, to use `kind` only on low-contrast images and the kind `otherwise` on the rest;
             `assign_with`, the kind by which the assigner ranks, with `assign_top_k`, `assign_alpha`, `assign_beta`;
+            `assign_with` for YOLO and `match_with` for RT-DETR, the kind by which predictions are paired with objects;
             `backend`, as in `box_loss`; and `scope="box"`, to replace only the box term of the criterion.
 
     Returns:
@@ -48,7 +51,7 @@ def patch(model: Any, kind: KindLike | None = None, **options: Any) -> Any:
     check_model(model.model)
     options = {name: value for name, value in {"kind": kind, **options}.items() if value is not None}
     try:
-        LossSettings(**options)
+        check_model(model.model, LossSettings(**options))
     except ValueError:
         # The options may still be right for the kind of a run that this model will resume.
         resumable = model.ckpt and "train_args" in model.ckpt and not is_finished(model.ckpt)

@@ -42,7 +42,7 @@ def mistake(*given):
         (["train", MODEL, "kind=xiou"], "kind must be one of"),
         (["train", MODEL, "kind=missing_module:my_iou"], "cannot be imported"),
         (["train", MODEL, "kind=ciou", "lambda_dist=5"], "ciou has no setting lambda_dist"),
-        (["train", MODEL, "kind=none"], "kind=ciou is Ultralytics' own loss"),
+        (["train", MODEL, "kind=none"], "kind=ciou"),
         (["train", MODEL, "kind=ciou", "kind=giou"], "kind is given twice"),
         (["train", MODEL, "kind=shape_iou", "scale=1"], "write kind_scale= or yolo_scale="),
         (["train", MODEL, "loss=lambda_dist=5,2"], "train takes kind="),

@@ -71,7 +71,7 @@ def test_a_shared_setting_of_a_sum_is_stored_for_each_part():
     settings = LossSettings("inner_ciou+inner_siou", ratio=(0.7, 0.9), ratio_2=0.5)
     assert (settings.options()["ratio_1"], settings.options()["ratio_2"]) == ([0.7, 0.9], 0.5)
     assert settings.replace(ratio=0.8).term.settings == {"ratio_1": 0.8, "ratio_2": 0.8}
-    assert not LossSettings("ciou", assign_top_k=5).is_stock
+    assert not LossSettings("ciou", assign_top_k=5).is_stock("ciou")
 
 
 def test_the_command_trains_with_a_composed_kind_and_records_it(arguments, tmp_path):

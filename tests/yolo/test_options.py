@@ -54,7 +54,9 @@ def test_the_class_loss_has_ultralytics_defaults_and_its_own_alpha():
             theirs.alpha,
             1.7,
         )
-        assert ours.replace(kind="ciou", class_loss="bce").is_stock and not ours.replace(kind="ciou").is_stock
+        assert ours.replace(kind="ciou", class_loss="bce").is_stock("ciou") and not ours.replace(kind="ciou").is_stock(
+            "ciou"
+        )
 
 
 def test_a_function_is_stored_by_name_and_known_by_what_it_computes():

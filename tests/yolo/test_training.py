@@ -15,7 +15,7 @@ from ..helpers import run_python
 from .helpers import TINY, KilledError, as_words, interrupt, kill_at_epoch, logged, make_data, tilted
 
 pytest.importorskip("ultralytics")
-from ultralytics import RTDETR, YOLO
+from ultralytics import YOLO
 from ultralytics.cfg import get_cfg
 from ultralytics.data import build_yolo_dataset
 from ultralytics.data.augment import Mosaic
@@ -69,11 +69,10 @@ def test_ciou_trains_as_stock_does_and_other_models_are_left_alone(arguments, tm
     [
         (lambda: YOLO("yolo11n-obb.yaml"), "OBB"),
         (lambda: YOLO("yolo11n-cls.yaml"), "classification"),
-        (lambda: RTDETR("yolov8n-rtdetr.yaml"), "RT-DETR"),
     ],
 )
 def test_other_models_are_refused_by_name(make, name):
-    with pytest.raises(UnsupportedError, match=f"{name} models are not supported"):
+    with pytest.raises(UnsupportedError, match=f"{name} models are not supported.*RT-DETR"):
         patch(make())
 
 

@@ -101,6 +101,13 @@ class Branch:
             found.append(f"bce is the user's, in place of class_loss={self.live.settings.class_loss!r}")
         return found
 
+    def numbers(self) -> dict[str, Any]:
+        return edits.numbers(self.stock)
+
+    @property
+    def running_mean(self) -> torch.Tensor:
+        return self.box_term.running_mean
+
     def _has_stock_dfl(self) -> bool:
         dfl, bins = self.box_term.dfl_loss, self.fixed["reg_max"]
         return bins == 1 if dfl is None else edits.is_stock(dfl) and edits.is_plain(dfl) and dfl.reg_max == bins
@@ -261,7 +268,7 @@ class BranchView:
         if name.startswith("__") or name == "_branch":  # copy and pickle ask before there is one
             raise AttributeError(name)
         if name == "running_mean":
-            return self._branch.box_term.running_mean
+            return self._branch.running_mean
         value = getattr(self._branch.stock, name)
         ours = name == "loss" and name not in vars(self._branch.stock)
         return functools.partial(self._branch, "loss") if ours else value

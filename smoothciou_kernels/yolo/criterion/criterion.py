@@ -3,19 +3,18 @@
 from typing import Any
 
 import torch
+from ultralytics.nn.tasks import RTDETRDetectionModel
 from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import unwrap_model
 
 from ...detection import describe_backend
 from ..errors import UnsupportedError
 from ..options import COMMON, EXECUTION_OPTIONS, LossSettings
-from . import edits
 from .branches import Branch, BranchView, warn_of_unknown
 from .live import LiveLoss, check_labels
 
 _REFUSED = {
     "OBBModel": "OBB",
-    "RTDETRDetectionModel": "RT-DETR",
     "ClassificationModel": "classification",
     "YOLOEModel": "YOLOE",
     "DepthModel": "depth",
@@ -24,12 +23,20 @@ _REFUSED = {
 _TWO_BRANCHES = ("one2many", "one2one")
 
 
-def check_model(network: Any) -> None:
+def own_kind(network: Any) -> str:
+    """The box loss that Ultralytics trains this network with."""
+    return "giou" if isinstance(network, RTDETRDetectionModel) else "ciou"
+
+
+def check_model(network: Any, settings: LossSettings | None = None) -> None:
+    if settings and isinstance(network, RTDETRDetectionModel):
+        settings.check_for_rt_detr()
     ancestry = [cls.__name__ for cls in type(network).__mro__]
     refused = next((_REFUSED[name] for name in ancestry if name in _REFUSED), None)
     if refused or "DetectionModel" not in ancestry:
         raise UnsupportedError(
-            f"{refused or ancestry[0]} models are not supported. YOLO detect, segment and pose models are."
+            f"{refused or ancestry[0]} models are not supported. These are: YOLO detect, segment and pose, "
+            "YOLO-World and RT-DETR."
         )
 
 
@@ -45,14 +52,17 @@ class Criterion:
     def __init__(self, stock: Any, settings: LossSettings, device: torch.device) -> None:
         vars(self).update(live=LiveLoss(settings), _device=device, _first_settings=settings)
         self.take_over(stock)
-        vars(self)["_first_numbers"] = [edits.numbers(branch.stock) for branch in self._branches()]
+        vars(self)["_first_numbers"] = [branch.numbers() for branch in self._branches()]
 
     def take_over(self, stock: Any) -> None:
         """Puts our loss into this Ultralytics criterion. The running means of any earlier one are kept."""
         earlier = self._branches() if "stock" in vars(self) else []
-        vars(self)["stock"] = stock if hasattr(stock, "one2many") else BranchView(Branch(stock, self.live))
+        vars(self)["stock"] = stock if hasattr(stock, "one2many") else BranchView(self._new_branch(stock))
         for old, new in zip(earlier, self._branches(), strict=False):
-            new.box_term.running_mean.copy_(old.box_term.running_mean)
+            new.running_mean.copy_(old.running_mean)
+
+    def _new_branch(self, stock: Any) -> Any:
+        return Branch(stock, self.live)
 
     def _branches(self) -> list[Branch]:
         """Also gives our loss to any branch that a user has replaced."""
@@ -97,11 +107,9 @@ class Criterion:
         branches = self._branches()
         found = {edit for branch in branches for edit in branch.edits()}
         for branch, first in zip(branches, self._first_numbers, strict=False):
-            found |= {
-                f"{name} is the user's" for name, now in edits.numbers(branch.stock).items() if now != first[name]
-            }
+            found |= {f"{name} is the user's" for name, now in branch.numbers().items() if now != first[name]}
         return {
-            "running_means": [branch.box_term.running_mean.item() for branch in branches],
+            "running_means": [branch.running_mean.item() for branch in branches],
             "assigned": None if self.settings == self._first_settings else self.settings.options(named=True),
             "edits": sorted(found),
         }
@@ -116,7 +124,7 @@ class Criterion:
             kept = [name for name in own if name in EXECUTION_OPTIONS or names[name] == state["assigned"].get(name)]
             self._use(LossSettings(**state["assigned"] | {name: own[name] for name in kept}))
         for branch, mean in zip(branches, means, strict=True):
-            branch.box_term.running_mean.fill_(mean)
+            branch.running_mean.fill_(mean)
 
     def _use(self, settings: LossSettings) -> None:
         describe_backend(settings.backend, self._device, settings.scope != "box", dtype=None)  # raises if it cannot run
@@ -159,6 +167,42 @@ class Criterion:
             setattr(self.stock, name, value)
 
 
+class DetrCriterion(Criterion):
+    """The same for RT-DETR, whose criterion takes other arguments and returns a dict."""
+
+    def __init__(self, stock: Any, settings: LossSettings, device: torch.device, arguments: Any) -> None:
+        vars(self)["_arguments"] = arguments
+        super().__init__(stock, settings, device)
+
+    def _new_branch(self, stock: Any) -> Any:
+        from .detr import DetrBranch  # it needs scipy, which YOLO does not
+
+        return DetrBranch(stock, self.live, self._arguments, self._device)
+
+    @torch.compiler.disable
+    def __call__(self, outputs: Any, batch: dict[str, Any], *denoising: Any, **named: Any) -> Any:
+        check_labels(batch, self.stock.nc)
+        return self.stock._branch.loss(outputs, batch, *denoising, **named)
+
+    @property
+    def description(self) -> str:
+        return f"{self.settings}; whole criterion on {describe_backend(self.settings.backend, self._device, False)}"
+
+
+def criterion_for(network: Any, stock: Any, settings: LossSettings) -> Criterion:
+    check_model(network)
+    device = next(network.parameters()).device
+    if isinstance(network, RTDETRDetectionModel):
+        return DetrCriterion(stock, settings, device, network.args)
+    return Criterion(stock, settings, device)
+
+
+def set_criterion(network: torch.nn.Module, criterion: Any) -> None:
+    """RT-DETR's own criterion is a submodule, and torch lets only another module replace one."""
+    network._modules.pop("criterion", None)
+    vars(network)["criterion"] = criterion
+
+
 def _one_in_each_branch(name: str) -> AttributeError:
     return AttributeError(f"this model has two branches: use criterion.one2many.{name} and criterion.one2one.{name}")
 
@@ -173,6 +217,7 @@ def make_criterion(detection_model: Any, **options: Any) -> Criterion:
 
     Returns:
         A criterion. Called with the network's outputs and the batch, it returns the losses and their values to log.
+        RT-DETR calls its criterion itself: assign this one to `detection_model.criterion`, before the first step.
 
     Example:
         >>> from ultralytics import YOLO, cfg
@@ -187,6 +232,6 @@ def make_criterion(detection_model: Any, **options: Any) -> Criterion:
     check_model(network)
     if not hasattr(getattr(network, "args", None), "box"):
         raise ValueError("the model has no loss gains: set `model.args = ultralytics.cfg.get_cfg()` first")
-    criterion = Criterion(network.init_criterion(), settings, next(network.parameters()).device)
+    criterion = criterion_for(network, network.init_criterion(), settings)
     LOGGER.info(f"smoothciou: {criterion.description}")
     return criterion

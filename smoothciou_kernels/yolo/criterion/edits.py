@@ -75,7 +75,7 @@ def _assigner_edit(assigner: Any) -> str | None:
 
 
 def is_ultralytics_criterion(criterion: Any) -> bool:
-    return any(cls.__module__ == loss.__name__ for cls in type(criterion).__mro__)
+    return any(cls.__module__ in (loss.__name__, "ultralytics.models.utils.loss") for cls in type(criterion).__mro__)
 
 
 def numbers(stock: Any) -> dict[str, Any]:

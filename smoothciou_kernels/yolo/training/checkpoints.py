@@ -20,7 +20,7 @@ _GUARDED = "exist_ok"
 
 
 def guard(checkpoint: dict[str, Any], loss: str) -> None:
-    """Makes a resume by plain Ultralytics fail with this message, since it would continue with CIoU."""
+    """Makes a resume by plain Ultralytics fail with this message, since it would use its own loss."""
     checkpoint["train_args"][_GUARDED] = (
         f"[This run trains with {loss}, and a plain resume would continue with another loss. Resume it with "
         "`smoothciou train resume model=path/to/last.pt`, or in Python with `patch(YOLO(last)).train(resume=True)`]"

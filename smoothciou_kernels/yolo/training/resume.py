@@ -7,6 +7,7 @@ from typing import Any
 from ultralytics.utils import DEFAULT_CFG_DICT
 
 from ...nms import Decay
+from ..criterion.criterion import own_kind
 from ..options import LossSettings
 from .checkpoints import training_arguments
 from .ownership import foreign_files
@@ -61,15 +62,16 @@ def resumed_job(path: Path, options: dict[str, Any] | None, decay: Decay | None,
     if own_decay and decay and own_decay not in (decay, decay.under(merged)):
         raise ValueError(f"cannot resume {path} with another Soft-NMS: it validates with {own_decay}")
     decay = own_decay or decay
+    stock_kind = own_kind(checkpoint.get("ema") or checkpoint.get("model"))
     if options is None:
-        if record and not record.matches(LossSettings("ciou")):
+        if record and not record.matches(LossSettings(stock_kind)):
             raise ValueError(f"{path} was trained with {record.loss['kind']}: patch the model to resume it")
         return Job(None, None, decay, merged)
     if record is None:
         if "kind" not in options:
             raise ValueError(
                 f"{path} does not say which loss trained it, and has no {FILE_NAME} of its own. Name the loss with "
-                "kind= and its settings. For a run of plain Ultralytics, that is kind='ciou'."
+                f"kind= and its settings. For a run of plain Ultralytics, that is kind={stock_kind!r}."
             )
         record = Record(unrecorded_epochs=done).of(LossSettings(**options))
     settings = settings_to_resume(record, options, path)

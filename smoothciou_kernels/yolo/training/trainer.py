@@ -14,7 +14,7 @@ from ultralytics.utils.torch_utils import unwrap_model
 from ..._files import check_folder, replacing
 from ...core.backends.interface import UnusableError
 from .. import compat
-from ..criterion.criterion import Criterion, check_model
+from ..criterion.criterion import Criterion, criterion_for, own_kind, set_criterion
 from ..criterion.edits import is_ultralytics_criterion
 from ..criterion.live import check_labels
 from ..errors import UnsupportedError, mismatch_error
@@ -153,12 +153,11 @@ class LossTrainer(SafeTrainer):
 
     def _install(self) -> None:
         network = unwrap_model(self.model)
-        check_model(network)
         self._record, self.loss_settings = cast(Record, self.job.record), cast(LossSettings, self.job.settings)
         # A resumed model may already have a criterion, with its schedule restored.
         stock = getattr(network, "criterion", None) or network.init_criterion()
-        criterion = Criterion(stock, self.loss_settings, next(network.parameters()).device)
-        network.criterion = self.fused_criterion = criterion
+        criterion = self.fused_criterion = criterion_for(network, stock, self.loss_settings)
+        set_criterion(network, criterion)
         self._made_from = _sources(network)
         if self._record.state:
             criterion.load_state_dict(self._record.state)
@@ -196,7 +195,8 @@ class LossTrainer(SafeTrainer):
                     "Edit the criterion's attributes instead, or train without patch."
                 )
             ours.take_over(found)
-            network.criterion, self._made_from = ours, _sources(network)
+            set_criterion(network, ours)
+            self._made_from = _sources(network)
         return ours
 
     def _load_checkpoint_state(self, checkpoint: dict[str, Any]) -> None:
@@ -213,13 +213,13 @@ class LossTrainer(SafeTrainer):
         return batch
 
     def validate(self) -> Any:
-        self.ema.ema.criterion = self._installed()
+        set_criterion(self.ema.ema, self._installed())
         return super().validate()
 
     def _amend(self, checkpoint: dict[str, Any]) -> None:
         super()._amend(checkpoint)
         checkpoint |= self._record.as_entry()
-        if self._record.edits or not self.loss_settings.is_stock:
+        if self._record.edits or not self.loss_settings.is_stock(own_kind(self.ema.ema)):
             checkpoints.guard(checkpoint, str(self.loss_settings))
 
     def save_model(self) -> Any:

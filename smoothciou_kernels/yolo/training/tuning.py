@@ -19,13 +19,14 @@ _FILE_NAME, _FILE_VERSION = "smoothciou_tune.json", 1
 
 def _first_values(space: dict[str, Any], options: dict[str, Any]) -> dict[str, float]:
     """Checks the loss's settings in the search space. Returns the value of each in the first trial."""
-    first, now = {}, LossSettings(**options).options()
+    settings = LossSettings(**options)
+    first, now = {}, settings.options()
     for key in (key for key in space if key not in DEFAULT_CFG_DICT):
         name, (low, high) = key.removeprefix(KIND_PREFIX), space[key][:2]
         if isinstance(now.get(name), list):
             raise ValueError(f"tune would replace the schedule of {name}. Leave it out of either patch or the space.")
         for bound in (low, high):
-            LossSettings(**options | {name: bound})
+            settings.replace(**{name: float(bound)})
         first[key] = now.get(name, (low + high) / 2)
     return first
 
@@ -63,7 +64,8 @@ def tune(patch: Callable[..., Any], model: Any, options: dict[str, Any], *args: 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             _check_same_loss(self.tune_dir, LossSettings(**options))
-            vars(self.args).update(first)
+            for key, value in first.items():
+                setattr(self.args, key, value)
 
         def _mutate(self, *args: Any, **kwargs: Any) -> Any:
             check_trained()
