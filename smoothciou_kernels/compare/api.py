@@ -8,15 +8,17 @@ from typing import Any
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
 from ..yolo.arguments import take_loss_options
+from ..yolo.criterion.criterion import own_kind
 from ..yolo.options import EXECUTION_OPTIONS
 from .report.report import write_report
 from .scoring.evaluation import Evaluator
 from .study.arms import make_arms
 from .study.descriptions import SWEEP, Description
-from .study.models import Layers, import_modules
+from .study.models import Layers, import_modules, starting_model
+from .study.recipe import checked_arguments
 from .study.study import Study
 
-DEFAULT_LOSSES = ("ciou", "smooth_ciou")
+DEFAULT_LOSSES = ("ciou", "smooth_ciou")  # for RT-DETR the first is its own loss, "giou"
 DEFAULT_PROJECT = "study"
 
 
@@ -67,8 +69,11 @@ def compare(
     unknown = {name: training[name] for name in training if name not in DEFAULT_CFG_DICT}
     if stray := [*take_loss_options(unknown), *(name for name in unknown if name.startswith(SWEEP))]:
         raise ValueError(f"{', '.join(stray)} belongs to one loss: write it there, as in loss=nwd,constant=20")
+    arguments, layers = {"model": model, "data": data, **training}, Layers.of(modules)
+    if losses is DEFAULT_LOSSES:
+        losses = own_kind(starting_model(checked_arguments(arguments)).model), *DEFAULT_LOSSES[1:]
     arms = make_arms(losses, shared, modules)
-    study = Study(Path(project), arms, seeds, {"model": model, "data": data, **training}, Layers.of(modules))
+    study = Study(Path(project), arms, seeds, arguments, layers)
     evaluate = Evaluator(study.scored)
     study.train(then=evaluate)
     return write_report(study, evaluate)

@@ -7,6 +7,7 @@ import torch
 
 from ...core.box_term import BoxTerm
 from ...functional import box_loss
+from ...yolo.criterion.criterion import own_kind
 from ...yolo.options import LossSettings
 from ..scoring.detections import Detections
 from ..study.data import Sample
@@ -69,7 +70,7 @@ def histograms(
     size = int(np.max(run.arguments.get("imgsz", DEFAULTS["imgsz"])))
     scales = size / np.array([max(sample.shape) for sample in samples])
     pred, target, image = (torch.cat(parts) for parts in zip(*(_hits(found, scales) for found in seeds), strict=True))
-    loss = run.arm.loss or LossSettings("ciou")
+    loss = run.arm.loss or LossSettings(own_kind(run.saved()["model"]))
     grad = _gradients(pred, target, loss.term.at(1), size)
     if loss.contrast_below is not None:
         faint = torch.tensor(contrasts)[image, None] < loss.contrast_below

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torchvision.ops import box_iou
-from ultralytics import YOLO
+from ultralytics import RTDETR, YOLO
 
+from ...nms import soft_nms
 from ...yolo import use_soft_nms
 from ..study.data import Sample, Split
 from ..study.runs import Run
@@ -81,8 +82,17 @@ def predictions(model: Any, run: Run, split: Split, options: dict[str, Any]) -> 
         yield from model.predict(split.pixels(sample.file), verbose=False, device=device, **options)
 
 
+def _softened(rows: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    classes = None if options.get("agnostic_nms") else rows[:, 5]
+    kept, scores = soft_nms(rows[:, :4], rows[:, 4], classes, score_threshold=options["conf"], max_detections=len(rows))
+    return torch.cat((rows[kept, :4], scores[:, None], rows[kept, 5:]), 1)[kept >= 0]
+
+
 def detect(run: Run, split: Split, options: dict[str, Any], soft: bool) -> Detections:
-    model = use_soft_nms(_detector(run.checkpoint)) if soft else _detector(run.checkpoint)
+    model = _detector(run.checkpoint)
+    afterwards = soft and isinstance(model, RTDETR)  # it has no NMS to replace
+    if soft and not afterwards:
+        use_soft_nms(model)
     options = {name: options[name] for name in options if not (soft and name == "iou")}  # only NMS has that
-    results = predictions(model, run, split, options)
-    return matched(split.samples, [result.boxes.data.cpu().numpy() for result in results])
+    found = [result.boxes.data.cpu() for result in predictions(model, run, split, options)]
+    return matched(split.samples, [(_softened(rows, options) if afterwards else rows).numpy() for rows in found])

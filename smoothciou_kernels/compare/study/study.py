@@ -16,6 +16,7 @@ from ultralytics.utils.checks import check_version
 
 from ..._files import check_folder, version_and_content, write_versioned
 from ...yolo import patch
+from ...yolo.criterion.criterion import check_model
 from ...yolo.training.record import is_finished
 from .arms import Arm, check_arms, loss_name
 from .data import load_split
@@ -52,7 +53,7 @@ class Study:
         check_folder(project)
         self.project, self.arms, self.seeds, self.layers = project.resolve(), arms, seeds, layers
         self.given = checked_arguments(arguments)
-        self.arguments, model = self._with_model_defaults(self.given)
+        self.arguments, model = self._with_model_defaults(self.given, [a for a in arms if "model" not in a.training])
         self.split = self.arguments.get("split") or "val"
         self.training, self.scored = load_split(self.arguments, "train"), load_split(self.arguments, self.split)
         if self.split != "val" and get_split_fraction(self.arguments.get("fraction", 1.0), "val"):
@@ -72,11 +73,13 @@ class Study:
         for warning in self.warnings:
             LOGGER.warning(f"smoothciou: {warning}")
 
-    def _with_model_defaults(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    def _with_model_defaults(self, arguments: dict[str, Any], arms: list[Arm]) -> tuple[dict[str, Any], str]:
         """Adds the arguments that are stored in the model's file. Also returns the model's hash."""
         model = patch(starting_model(arguments))
         if model.task not in ("detect", "segment", "pose"):
             raise ValueError(f"compare takes detect, segment and pose models, and this is a {model.task} model")
+        for arm in arms:
+            check_model(model.model, arm.loss)
         self.layers.warn_of_clashes(model)
         stored = {name: model.overrides[name] for name in ("imgsz", "single_cls") if name in model.overrides}
         return {"task": model.task, **stored, **arguments}, model_digest(model, arguments)
@@ -86,7 +89,7 @@ class Study:
         arguments, model = checked_arguments(self.arguments | arm.training), self.recipe["model"]
         if {"model", *WEIGHTS} & set(arm.training):
             shared = {name: self.arguments.get(name, DEFAULTS[name]) for name in ("task", "single_cls", "imgsz")}
-            arguments, model = self._with_model_defaults(shared | arguments)
+            arguments, model = self._with_model_defaults(shared | arguments, [arm])
         refuse_unequal_training(arm.training)
         return arguments, self.recipe | {"loss": loss_name(arm.loss), "training": normalized(arguments), "model": model}
 
