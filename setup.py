@@ -60,7 +60,7 @@ class BuildKernels(build_ext):
     def build_extensions(self) -> None:
         self.msvc = self.compiler.compiler_type == "msvc"
         self.flags = ["/std:c++17", "/O2", "/EHsc"] if self.msvc else ["-std=c++17", "-O3", "-g0", "-pthread"]
-        self.flags += [] if self.msvc else ["-fno-trapping-math", "-fno-math-errno"]
+        self.flags += [] if self.msvc else ["-fno-trapping-math", "-fno-math-errno", "-Wno-psabi"]
         failures, built = {}, []
         for extension in self.extensions:
             try:

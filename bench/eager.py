@@ -20,14 +20,15 @@ class _Box(NamedTuple):
     w: Tensor
     h: Tensor
     centre: tuple[Tensor, Tensor] | None  # only where it was given
+    angle: Tensor | None = None  # in "cxcywh_rad". Only the Gaussian kinds read it.
 
 
 def _box(coordinates: Sequence[Tensor], box_format: str) -> _Box:
-    a, b, c, d = coordinates
+    a, b, c, d, *angle = coordinates
     if box_format == "xyxy":
         return _Box(a, b, c, d, c - a, d - b, None)
     half_w, half_h = c / 2, d / 2
-    return _Box(a - half_w, b - half_h, a + half_w, b + half_h, c, d, (a, b))
+    return _Box(a - half_w, b - half_h, a + half_w, b + half_h, c, d, (a, b), *angle)
 
 
 def _iou_and_union(p: _Box, t: _Box) -> tuple[Tensor, Tensor]:
@@ -215,6 +216,56 @@ def _alpha_ciou(p: _Box, t: _Box, power: Setting = 3.0) -> Tensor:
     return 1 - iou**power + (_distance2(p, t) / _hull_diagonal2(p, t)) ** power + (alpha * v) ** power
 
 
+def _covariance(box: _Box, divisor: float) -> tuple[Tensor, Tensor, Tensor | float]:
+    """xx, yy and xy, where a side's variance is its square over `divisor`."""
+    a, b = box.w**2 / divisor, box.h**2 / divisor
+    if box.angle is None:
+        return a, b, 0.0
+    cos, sin = box.angle.cos(), box.angle.sin()
+    return a * cos**2 + b * sin**2, a * sin**2 + b * cos**2, (a - b) * cos * sin
+
+
+def _determinant(xx: Tensor, yy: Tensor, xy: Tensor | float) -> Tensor:
+    return xx * yy - xy**2
+
+
+def _mahalanobis2(p: _Box, t: _Box, xx: Tensor, yy: Tensor, xy: Tensor | float) -> Tensor:
+    dx, dy = _offsets(p, t)
+    return (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / (_determinant(xx, yy, xy) + EPS)
+
+
+def _probiou(p: _Box, t: _Box) -> Tensor:
+    first, second = _covariance(p, 12), _covariance(t, 12)
+    both = first[0] + second[0], first[1] + second[1], first[2] + second[2]
+    shapes = _determinant(*both) / (4 * (_determinant(*first) * _determinant(*second)).sqrt() + EPS)
+    return (1 - torch.exp(-_mahalanobis2(p, t, *both) / 4 - shapes.log() / 2) + EPS).sqrt()
+
+
+def _gwd(p: _Box, t: _Box) -> Tensor:
+    (xx, yy, xy), (XX, YY, XY) = _covariance(p, 4), _covariance(t, 4)
+    root = (_determinant(xx, yy, xy) * _determinant(XX, YY, XY)).sqrt()
+    shapes = xx + yy + XX + YY - 2 * (xx * XX + yy * YY + 2 * xy * XY + 2 * root).sqrt()
+    return 1 - 1 / (1 + torch.log1p((_distance2(p, t) + shapes).clamp(min=EPS).sqrt() / (2 * root**0.25)))
+
+
+def _kld(p: _Box, t: _Box) -> Tensor:
+    (xx, yy, xy), (XX, YY, XY) = _covariance(p, 4), _covariance(t, 4)
+    own = _determinant(xx, yy, xy)
+    shapes = (yy * XX - 2 * xy * XY + xx * YY) / own + torch.log(own / _determinant(XX, YY, XY)) - 2
+    return 1 - 1 / (1 + torch.log1p(((_mahalanobis2(p, t, xx, yy, xy) + shapes) / 2).clamp(min=EPS).sqrt()))
+
+
+def _kfiou(p: _Box, t: _Box) -> Tensor:
+    (first, second), (dx, dy) = (_covariance(p, 4), _covariance(t, 4)), _offsets(p, t)
+    both = _determinant(first[0] + second[0], first[1] + second[1], first[2] + second[2])
+    shared = 4 * (_determinant(*first) * _determinant(*second) / both).sqrt()
+    if t.angle is not None:
+        dx, dy = t.angle.cos() * dx + t.angle.sin() * dy, t.angle.cos() * dy - t.angle.sin() * dx
+    shifts = torch.stack((dx / t.w, dy / t.h))
+    centres = torch.nn.functional.smooth_l1_loss(shifts, torch.zeros_like(shifts), reduction="none", beta=1 / 9).sum(0)
+    return centres + 1 / 3 - shared / (p.w * p.h + t.w * t.h - shared + EPS)
+
+
 _LOSSES: dict[str, Callable[..., Tensor]] = {
     "smooth_ciou": _smooth_ciou,
     "iou": _iou,
@@ -236,11 +287,16 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
     "nwd": _nwd,
     "alpha_iou": _alpha_iou,
     "alpha_ciou": _alpha_ciou,
+    "probiou": _probiou,
+    "gwd": _gwd,
+    "kld": _kld,
+    "kfiou": _kfiou,
 }
 # The format that each loss is usually written for.
-BOX_FORMATS = {kind: "cxcywh" if kind in ("smooth_ciou", "inner_ciou", "nwd") else "xyxy" for kind in _LOSSES}
+_CENTRED = ("smooth_ciou", "inner_ciou", "nwd", "probiou", "gwd", "kld", "kfiou")
+BOX_FORMATS = {kind: "cxcywh" if kind in _CENTRED else "xyxy" for kind in _LOSSES}
 
 
 def row_losses(pred: Sequence[Tensor], target: Sequence[Tensor], kind: str, box_format: str, **settings: Any) -> Tensor:
-    """Takes each box as its four coordinates."""
+    """Takes each box as its separate numbers."""
     return _LOSSES[kind](_box(pred, box_format), _box(target, box_format), **settings)

@@ -44,7 +44,7 @@ inline Operand to_operand(PyObject* object, int64_t row_stride = 0) {
 
 // Of boxes that are not packed: the four strides of pred, those of target, and the Nesting.
 inline void read_layout(PyObject* object, Call& call) {
-  long long v[10] = {4, 1, 0, 0, 4, 1, 0, 0, 0, 0};
+  long long v[10] = {call.numbers(), 1, 0, 0, call.numbers(), 1, 0, 0, 0, 0};
   if (object && object != Py_None) read_integers(object, v);
   call.pred = {call.pred.data, call.pred.dtype, v[0], v[1], v[2], v[3], 0.0};
   call.target = {call.target.data, call.target.dtype, v[4], v[5], v[6], v[7], 0.0};
@@ -90,17 +90,17 @@ bool parse_call(PyObject* const* args, Py_ssize_t positional, PyObject* keywords
   }
   Operand* const inputs[] = {&call.pred, &call.target, &call.weight, &call.mask, &call.divisor, &call.upstream};
   for (size_t i = 0; i < std::size(inputs); ++i) *inputs[i] = to_operand(given[i]);
+  long long options[2] = {};
+  read_integers(given[kOptions], options);
+  call.box_format = BoxFormat(options[0]), call.reduction = Reduction(options[1]);
   read_layout(given[kLayout], call);
   const DType real = call.in_float64() ? DType::float64 : DType::float32;
   call.loss = {to_address(to_integer(given[kLoss])), real, 1, 1, 0, 0, 0.0};
   call.count = {to_address(to_integer(given[kCount])), real, 1, 1, 0, 0, 0.0};
-  call.grad_pred = to_operand(given[kGradPred], 4), call.grad_target = to_operand(given[kGradTarget], 4);
+  call.grad_pred = to_operand(given[kGradPred], call.numbers()), call.grad_target = to_operand(given[kGradTarget], call.numbers());
   call.setting_count = int(PyTuple_Size(given[kSettings]));
   for (int i = 0; i < call.setting_count; ++i) call.settings[i] = to_operand(PyTuple_GetItem(given[kSettings], i));
-  long long options[2] = {};
-  read_integers(given[kOptions], options);
   read_integers(given[kDriver], driver);
-  call.box_format = BoxFormat(options[0]), call.reduction = Reduction(options[1]);
   call.rows = to_integer(given[kRows]);
   return !PyErr_Occurred();
 }

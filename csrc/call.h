@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "geometry.h"
+#include "oriented.h"
 
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
@@ -53,6 +53,7 @@ struct Call {
   int setting_count;
   Operand settings[kMostNumbers];
 
+  SMOOTHCIOU_INLINE int numbers() const { return numbers_in_box(box_format); }
   SMOOTHCIOU_INLINE bool scores() const { return reduction == Reduction::overlap; }
   SMOOTHCIOU_INLINE bool in_float64() const { return pred.dtype == DType::float64 || target.dtype == DType::float64; }
   SMOOTHCIOU_INLINE Gradients gradients() const {

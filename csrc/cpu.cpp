@@ -18,7 +18,7 @@ constexpr int64_t kChunksPerThread = 2;  // less work than this does not pay for
 
 static void scale_rows(const Scaling& scaling, int64_t begin, int64_t end) {
   with_floats(scaling.grad, [&](auto* grad) {
-    for (int64_t at = 4 * begin; at < 4 * end; ++at) encode(scaling.kept[at] * scaling.upstream, grad[at]);
+    for (int64_t at = scaling.numbers * begin; at < scaling.numbers * end; ++at) encode(scaling.kept[at] * scaling.upstream, grad[at]);
   });
 }
 
@@ -41,12 +41,12 @@ const std::vector<InstructionSet>& instruction_sets() {
 }
 
 // A gradient this large is fresh from the system, and faulting it in by small pages costs as much as the maths.
-static void prefer_huge_pages([[maybe_unused]] const Operand& grad, [[maybe_unused]] int64_t rows) {
+static void prefer_huge_pages([[maybe_unused]] const Operand& grad, [[maybe_unused]] int64_t size) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20, kAlwaysFresh = 32 << 20;
   if (!grad.data) return;
   with_floats(grad, [&](auto* data) {
-    const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage, end = uintptr_t(data + 4 * rows) & -kHugePage;
+    const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage, end = uintptr_t(data + size) & -kHugePage;
     if (end >= begin + kAlwaysFresh) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
   });
 #endif
@@ -77,8 +77,8 @@ static void share_chunks(int64_t rows, int max_threads, Use use) {
 }
 
 static Totals sum_chunks(const Call& call, SumRows* sum, int max_threads) {
-  prefer_huge_pages(call.grad_pred, call.rows);
-  prefer_huge_pages(call.grad_target, call.rows);
+  prefer_huge_pages(call.grad_pred, call.rows * call.numbers());
+  prefer_huge_pages(call.grad_target, call.rows * call.numbers());
   std::vector<Totals> partials((call.rows + kChunkRows - 1) / kChunkRows);
   share_chunks(call.rows, max_threads, [&](int64_t begin, int64_t end) { partials[begin / kChunkRows] = sum(call, begin, end); });
   Totals totals{0, 0};
@@ -95,7 +95,7 @@ void run_on_cpu(const Call& call, const InstructionSet& instruction_set, int max
 }
 
 void run_on_cpu(const Scaling& scaling, const InstructionSet& instruction_set, int max_threads) {
-  prefer_huge_pages(scaling.grad, scaling.rows);
+  prefer_huge_pages(scaling.grad, scaling.rows * scaling.numbers);
   share_chunks(scaling.rows, max_threads, [&](int64_t begin, int64_t end) { instruction_set.scale_rows(scaling, begin, end); });
 }
 

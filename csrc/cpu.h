@@ -13,6 +13,7 @@ struct Scaling {
   float upstream;
   Operand grad;
   int64_t rows;
+  int numbers;  // in a box
 };
 
 using SumRows = Totals(const Call& call, int64_t begin, int64_t end);

@@ -28,11 +28,13 @@ static PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t positional, Py
 
 static PyObject* scale(PyObject*, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
   PyObject* given[kKeywordCount] = {};
-  long long driver[2] = {};
+  long long driver[2] = {}, options[2] = {};
   read_keywords(args, positional, keywords, given);
+  read_integers(given[kOptions], options);
   read_integers(given[kDriver], driver);
   const Scaling scaling{static_cast<const float*>(to_address(to_integer(given[kKept]))),
-                        float(to_operand(given[kUpstream]).number), to_operand(given[kGradPred]), to_integer(given[kRows])};
+                        float(to_operand(given[kUpstream]).number), to_operand(given[kGradPred]), to_integer(given[kRows]),
+                        numbers_in_box(BoxFormat(options[0]))};
   return PyErr_Occurred() ? nullptr : run_without_gil(scaling, driver);
 }
 
@@ -47,7 +49,7 @@ static PyObject* instruction_set_names(PyObject*, PyObject*) {
 
 static PyMethodDef methods[] = {
     {"run", as_method(run), METH_FASTCALL | METH_KEYWORDS, "run(**call, driver=(instruction_set, max_threads))"},
-    {"scale", as_method(scale), METH_FASTCALL | METH_KEYWORDS, "scale(kept=, upstream=, grad_pred=, rows=, driver=)"},
+    {"scale", as_method(scale), METH_FASTCALL | METH_KEYWORDS, "scale(options=, kept=, upstream=, grad_pred=, rows=, driver=)"},
     {"instruction_sets", instruction_set_names, METH_NOARGS, "The names of the usable instruction sets, fastest first."},
     {}};
 

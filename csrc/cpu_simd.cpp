@@ -63,8 +63,8 @@ __attribute__((noinline)) uint32_t compute(const Formula& formula, const Arrays 
   uint32_t degenerate = 0;
   for (int row = begin; row < end; row += sizeof(V) / sizeof(float)) {
     V pred[4], target[4], gain(0);
-    load_boxes(io.pred + 4 * row, pred);
-    load_boxes(io.target + 4 * row, target);
+    load_boxes(io.pred + kUpright * row, pred);
+    load_boxes(io.target + kUpright * row, target);
     if (gradients != Gradients::none) load_column(io.gain + row, gain);
     Measured<V> raw = measure(io.box_format, pred, target);
     if (!guarded) degenerate |= uint32_t(any(raw.is_degenerate())) << (row / kStep);
@@ -72,8 +72,8 @@ __attribute__((noinline)) uint32_t compute(const Formula& formula, const Arrays 
     if constexpr (std::is_same_v<Formula, Steps>) pair = pair_loss<guarded>(formula, io.box_format, raw, io.settings, gain, io.scores);
     else pair = pair_loss<guarded>(formula, io.box_format, raw, settings, gain, false);
     store_column(pair.loss, io.loss + row);
-    if (gradients != Gradients::none) store_boxes(pair.d_pred, io.grad_pred + 4 * row);
-    if (gradients == Gradients::both) store_boxes(pair.d_target, io.grad_target + 4 * row);
+    if (gradients != Gradients::none) store_boxes(pair.d_pred, io.grad_pred + kUpright * row);
+    if (gradients == Gradients::both) store_boxes(pair.d_target, io.grad_target + kUpright * row);
   }
   return degenerate;
 }
@@ -97,6 +97,21 @@ void compute_tile(const Call& call, const Arrays& io, int rows) {
   }
 }
 
+// One loop serves every kind. An output that is not wanted is not computed.
+template <int... i>
+void compute_oriented_tile(const Call& call, const Arrays io, int rows, std::integer_sequence<int, i...> five) {
+  const Gradients gradients = call.gradients();
+  for (int row = 0; row < rows; row += kLanes) {
+    const int first = kOriented * row;
+    Lanes pred[] = {column_of_five<i>(io.pred + first, five)...}, target[] = {column_of_five<i>(io.target + first, five)...};
+    auto pair = oriented_loss(call.kind, io.box_format, pred, target, io.settings, Lanes::load(io.gain + row), io.scores);
+    pair.loss.store(io.loss + row);
+    if (gradients == Gradients::none) continue;
+    (vector_of_five<i>(pair.d_pred, five).store(io.grad_pred + first + i * kLanes), ...);
+    if (gradients == Gradients::both) (vector_of_five<i>(pair.d_target, five).store(io.grad_target + first + i * kLanes), ...);
+  }
+}
+
 // Multiplies in the weights, if there are any, and sums.
 float finish_losses(float* loss, const float* weight, const Tile& tile) {
   for (int i = 0; weight && i < tile.rows; ++i) loss[i] *= weight[i];
@@ -108,8 +123,9 @@ float finish_losses(float* loss, const float* weight, const Tile& tile) {
   return total;
 }
 
-Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
-  alignas(64) float pred[4 * kTile], target[4 * kTile], grad_pred[4 * kTile], grad_target[4 * kTile];
+template <int numbers>
+Totals sum_tiles(const Call& call, int64_t begin, int64_t end) {
+  alignas(64) float pred[numbers * kTile], target[numbers * kTile], grad_pred[numbers * kTile], grad_target[numbers * kTile];
   alignas(64) float weight[kTile], gain[kTile], loss[kTile];
   float settings[kMostNumbers];
   for (int i = 0; i < kMostNumbers; ++i) settings[i] = read_setting<float>(call, i);
@@ -125,31 +141,36 @@ Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
     if (call.gradients() != Gradients::none && (upstream_by_row || call.weight.data)) {
       for (int i = 0; i < tile.rows; ++i) gain[i] = (upstream_by_row ? gain[i] * share : share) * (call.weight.data ? weight[i] : 1);
     }
-    const Arrays io{tile.boxes(call.pred, call.nesting, pred),
-                    tile.boxes(call.target, call.nesting, target),
+    const Arrays io{tile.boxes<numbers>(call.pred, call.nesting, pred),
+                    tile.boxes<numbers>(call.target, call.nesting, target),
                     gain,
                     tile.output(row_losses, 1, loss),
-                    tile.output(call.grad_pred, 4, grad_pred),
-                    tile.output(call.grad_target, 4, grad_target),
+                    tile.output(call.grad_pred, numbers, grad_pred),
+                    tile.output(call.grad_target, numbers, grad_target),
                     settings,
                     call.box_format,
                     call.scores()};
-    compute_tile(call, io, tile.padded());
+    if constexpr (numbers == kOriented) compute_oriented_tile(call, io, tile.padded(), std::make_integer_sequence<int, numbers>());
+    else compute_tile(call, io, tile.padded());
     for (int i = 0, end = call.scores() ? tile.padded() : 0; i < end; i += kLanes) (Lanes(1) - Lanes::load(io.loss + i)).store(io.loss + i);
     if (call.loss.data && !call.scores()) totals.loss += finish_losses(io.loss, call.weight.data ? weight : nullptr, tile);
     totals.count += tile.unmasked;
     tile.flush<1>(row_losses, io.loss);
-    tile.flush<4>(call.grad_pred, io.grad_pred);
-    tile.flush<4>(call.grad_target, io.grad_target);
+    tile.flush<numbers>(call.grad_pred, io.grad_pred);
+    tile.flush<numbers>(call.grad_target, io.grad_target);
   }
   return totals;
+}
+
+Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
+  return call.numbers() == kOriented ? sum_tiles<kOriented>(call, begin, end) : sum_tiles<kUpright>(call, begin, end);
 }
 
 void scale_rows(const Scaling& scaling, int64_t begin, int64_t end) {
   alignas(64) float scaled[kTile];
   const float upstream = scaling.upstream;
-  for (int64_t first = 4 * begin; first < 4 * end; first += kTile) {
-    const int count = int(4 * end - first < kTile ? 4 * end - first : kTile);
+  for (int64_t first = scaling.numbers * begin, last = scaling.numbers * end; first < last; first += kTile) {
+    const int count = int(last - first < kTile ? last - first : kTile);
     for (int i = 0; i < count; ++i) scaled[i] = scaling.kept[first + i] * upstream;
     with_floats(scaling.grad, [&](auto* grad) { encode_all(scaled, grad + first, count); });
   }

@@ -1,4 +1,4 @@
-// From two boxes to the pair that a formula takes, and from its gradients back to the boxes' gradients.
+// From two upright boxes to the pair that a formula takes, and from its gradients back to the boxes' gradients.
 // It is the same for every kind. docs/losses.md defines it.
 // No local of a vector type is const, here or in kinds.h: GCC would copy it through memory, at twice the time.
 #pragma once
@@ -8,7 +8,11 @@
 namespace smoothciou {
 
 // Numbered as BOX_FORMATS in smoothciou_kernels/core/options.py.
-enum class BoxFormat : int { xyxy, cxcywh, xywh };
+enum class BoxFormat : int { xyxy, cxcywh, xywh, cxcywh_rad, cxcywhr };
+
+// How many numbers a box has.
+constexpr int kUpright = 4, kOriented = 5;
+SMOOTHCIOU_INLINE int numbers_in_box(BoxFormat box_format) { return box_format < BoxFormat::cxcywh_rad ? kUpright : kOriented; }
 
 constexpr double kMinScale = 1e-8;
 constexpr double kMinSideRatio = 1e-4, kMinScoredRatio = 1e-8;
@@ -39,9 +43,9 @@ struct Measured {
   SMOOTHCIOU_INLINE auto is_degenerate() const { return shortest() < min_side(); }
 };
 
-template <class V>
+template <class V, int numbers = kUpright>
 struct PairLoss {
-  V loss, d_pred[4], d_target[4];
+  V loss, d_pred[numbers], d_target[numbers];
 };
 
 template <class V>
@@ -53,7 +57,7 @@ SMOOTHCIOU_INLINE Axis<V> measure(BoxFormat box_format, V p0, V p1, V t0, V t1) 
 }
 
 template <class V>
-SMOOTHCIOU_INLINE Measured<V> measure(BoxFormat box_format, const V (&pred)[4], const V (&target)[4]) {
+SMOOTHCIOU_INLINE Measured<V> measure(BoxFormat box_format, const V (&pred)[kUpright], const V (&target)[kUpright]) {
   Axis<V> x = measure(box_format, pred[0], pred[2], target[0], target[2]);
   Axis<V> y = measure(box_format, pred[1], pred[3], target[1], target[3]);
   return {x, y, maximum(maximum(fabs(x.target_side), fabs(y.target_side)), V(kMinScale))};

@@ -7,7 +7,9 @@ namespace smoothciou {
 
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 512;
-constexpr int kComposedThreads = 256;  // a composed kind needs twice the registers
+// A composed kind, oriented boxes and float64 need twice the registers.
+template <class Real>
+constexpr int kUsualThreads = sizeof(Real) == 8 ? kMaxThreads / 2 : kMaxThreads;
 
 template <class Sum>
 __device__ Sum sum_over_warp(Sum value) {
@@ -34,15 +36,16 @@ __device__ Totals sum_over_block(Sum loss, Sum count) {
 }
 
 // Unless told that one block at a time will do, ptxas spills registers to fit two.
-template <class Real, Gradients gradients, bool composed = false>
-__global__ void __launch_bounds__(composed ? kComposedThreads : kMaxThreads, 1) box_loss_kernel(const Call call, Totals* partials) {
+template <class Real, Gradients gradients, bool composed = false, int numbers = kUpright>
+__global__ void __launch_bounds__(composed || numbers == kOriented ? kMaxThreads / 2 : kUsualThreads<Real>, 1)
+    box_loss_kernel(const Call call, Totals* partials) {
   __shared__ Real settings[kMostNumbers];  // a step picks among them at run time, which registers do not allow
   if (threadIdx.x < kMostNumbers) settings[threadIdx.x] = read_setting<Real>(call, threadIdx.x);
   __syncthreads();
   Real loss = 0, count = 0;
   const int64_t first = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, stride = int64_t(gridDim.x) * blockDim.x;
-  if constexpr (composed) visit_rows<Real, gradients>(call, call.kind, settings, first, call.rows, stride, loss, count);
-  else visit_rows<Real, gradients>(call, OneStep{call.kind}, settings, first, call.rows, stride, loss, count);
+  if constexpr (composed) visit_rows<Real, gradients, numbers>(call, call.kind, settings, first, call.rows, stride, loss, count);
+  else visit_rows<Real, gradients, numbers>(call, OneStep{call.kind}, settings, first, call.rows, stride, loss, count);
   if (!reduces(call)) return;
   const Totals totals = sum_over_block(loss, count);
   if (threadIdx.x != 0) return;
@@ -73,10 +76,12 @@ static cudaError_t launch(Call call, Grid grid) {
   auto kernel = box_loss_kernel<Real, Gradients::none>;
   if (call.gradients() == Gradients::pred) kernel = box_loss_kernel<Real, Gradients::pred>;
   if (call.gradients() == Gradients::both) kernel = box_loss_kernel<Real, Gradients::both>;
-  if (!call.kind.is_one_formula()) {
-    kernel = box_loss_kernel<Real, Gradients::both, true>;
-    if (grid.threads > kComposedThreads) grid.threads = kComposedThreads;
-  }
+  const bool composed = !call.kind.is_one_formula(), oriented = call.numbers() == kOriented;
+  if (composed) kernel = box_loss_kernel<Real, Gradients::both, true>;
+  if (oriented) kernel = box_loss_kernel<Real, Gradients::both, false, kOriented>;
+  if (oriented && composed) kernel = box_loss_kernel<Real, Gradients::both, true, kOriented>;
+  const int threads = composed || oriented ? kMaxThreads / 2 : kUsualThreads<Real>;
+  if (grid.threads > threads) grid.threads = threads;
   void* arguments[] = {&call, &grid.partials, &grid.blocks};
   const cudaError_t error = cudaLaunchKernel(address_of(kernel), dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
   if (error != cudaSuccess || grid.blocks == 1 || !reduces(call)) return error;

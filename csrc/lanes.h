@@ -80,6 +80,21 @@ SMOOTHCIOU_INLINE Lanes floor(Lanes a) {
   return a;
 }
 
+// The same lanes in float64.
+struct WideLanes {
+  typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+  Doubles v;
+  SMOOTHCIOU_INLINE WideLanes(const Doubles& values) : v(values) {}
+  SMOOTHCIOU_INLINE explicit WideLanes(double value) : v(value - Doubles{}) {}
+};
+
+SMOOTHCIOU_INLINE WideLanes operator+(const WideLanes& a, const WideLanes& b) { return a.v + b.v; }
+SMOOTHCIOU_INLINE WideLanes operator-(const WideLanes& a, const WideLanes& b) { return a.v - b.v; }
+SMOOTHCIOU_INLINE WideLanes operator*(const WideLanes& a, const WideLanes& b) { return a.v * b.v; }
+SMOOTHCIOU_INLINE WideLanes to_double(Lanes a) { return __builtin_convertvector(a.v, WideLanes::Doubles); }
+template <class V>
+SMOOTHCIOU_INLINE V from_double(const WideLanes& a) { return Lanes(__builtin_convertvector(a.v, Floats)); }
+
 // Two terms at a time, which halves the chain of dependent operations.
 template <int degree, class Coefficient>
 SMOOTHCIOU_INLINE Lanes series(Lanes x, Coefficient coefficient) {
@@ -159,6 +174,35 @@ SMOOTHCIOU_INLINE void transpose(Lanes (&m)[4]) {
   m[1] = shuffle<Zip<2, 2>>(a, c);
   m[2] = shuffle<Zip<2, 0>>(b, d);
   m[3] = shuffle<Zip<2, 2>>(b, d);
+}
+
+// Five vectors of five-number boxes hold each column once in every lane. So a column is a blend of the five, with its
+// rows in another order.
+template <int vector, int column>
+struct BlendFive {
+  static constexpr int source(int lane) { return (vector * kLanes + lane) % 5 == column ? kLanes + lane : lane; }
+};
+template <int column>
+struct FiveToRows {
+  static constexpr int source(int row) { return (5 * row + column) % kLanes; }
+};
+template <int column>
+struct FiveToLanes {
+  static constexpr int source(int lane, int row = 0) { return FiveToRows<column>::source(row) == lane ? row : source(lane, row + 1); }
+};
+
+template <int column, int... vector>
+SMOOTHCIOU_INLINE Lanes column_of_five(const float* from, std::integer_sequence<int, vector...>) {
+  Lanes blend = Lanes::load(from);
+  ((blend = shuffle<BlendFive<vector, column>>(blend, Lanes::load(from + vector * kLanes))), ...);
+  return shuffle<FiveToRows<column>>(blend, blend);
+}
+
+template <int vector, int... column>
+SMOOTHCIOU_INLINE Lanes vector_of_five(const Lanes (&columns)[5], std::integer_sequence<int, column...>) {
+  Lanes blend = shuffle<FiveToLanes<0>>(columns[0], columns[0]);
+  ((blend = shuffle<BlendFive<vector, column>>(blend, shuffle<FiveToLanes<column>>(columns[column], columns[column]))), ...);
+  return blend;
 }
 
 struct ToLanes {

@@ -7,56 +7,54 @@
 
 namespace smoothciou {
 
-// Aligned, so that a GPU moves a whole box with one instruction.
-template <class T>
-struct alignas(4 * sizeof(T) < 16 ? 4 * sizeof(T) : 16) Box {
-  T at[4];
+// Four numbers are aligned, so that a GPU moves them with one instruction.
+template <class T, int numbers>
+struct alignas(numbers != 4 ? sizeof(T) : 4 * sizeof(T) < 16 ? 4 * sizeof(T) : 16) Box {
+  T at[numbers];
 };
 
-template <class T>
-SMOOTHCIOU_INLINE bool holds_box(const T* data) { return reinterpret_cast<uintptr_t>(data) % alignof(Box<T>) == 0; }
-
-template <class Real>
-SMOOTHCIOU_INLINE void read_box(const Operand& boxes, int64_t offset, Real (&out)[4]) {
+template <class Real, int numbers>
+SMOOTHCIOU_INLINE void read_box(const Operand& boxes, int64_t offset, Real (&out)[numbers]) {
   with_floats(boxes, [&](auto* data) {
     using T = std::remove_pointer_t<decltype(data)>;
     data += offset;
-    Box<T> box;
-    if (boxes.column_stride == 1 && holds_box(data)) {
-      box = *reinterpret_cast<const Box<T>*>(data);
+    Box<T, numbers> box;
+    if (numbers == 4 && boxes.column_stride == 1 && reinterpret_cast<uintptr_t>(data) % alignof(decltype(box)) == 0) {
+      box = *reinterpret_cast<const decltype(box)*>(data);
     } else {
-      for (int i = 0; i < 4; ++i) box.at[i] = data[i * boxes.column_stride];
+      for (int i = 0; i < numbers; ++i) box.at[i] = data[i * boxes.column_stride];
     }
-    for (int i = 0; i < 4; ++i) out[i] = decode<Real>(box.at[i]);
+    for (int i = 0; i < numbers; ++i) out[i] = decode<Real>(box.at[i]);
   });
 }
 
 // Outputs come straight from torch's allocator, so they are aligned.
-template <class Real>
-SMOOTHCIOU_INLINE void write_box(const Operand& boxes, int64_t row, const Real (&values)[4]) {
+template <class Real, int numbers>
+SMOOTHCIOU_INLINE void write_box(const Operand& boxes, int64_t row, const Real (&values)[numbers]) {
   if (!boxes.data) return;
   with_floats(boxes, [&](auto* data) {
-    Box<std::remove_pointer_t<decltype(data)>> box;
-    for (int i = 0; i < 4; ++i) encode(values[i], box.at[i]);
+    Box<std::remove_pointer_t<decltype(data)>, numbers> box;
+    for (int i = 0; i < numbers; ++i) encode(values[i], box.at[i]);
     reinterpret_cast<decltype(box)*>(data)[row] = box;
   });
 }
 
 // Visits rows begin, begin + stride, ... below end, adding each to `loss` and `count`.
-template <class Real, Gradients gradients, class Kind, class Sum>
+template <class Real, Gradients gradients, int numbers = kUpright, class Kind, class Sum>
 SMOOTHCIOU_INLINE void visit_rows(const Call& call, const Kind& kind, const Real* settings, int64_t begin, int64_t end,
                                   int64_t stride, Sum& loss, Sum& count) {
   const Real share = share_of(read<Real>(call.divisor));
   for (int64_t row = begin; row < end; row += stride) {
     const bool present = unmasked(call, row);
     const Real weight = present ? read<Real>(call.weight, row) : Real(0);
-    PairLoss<Real> pair{};
+    PairLoss<Real, numbers> pair{};
     if (weight != Real(0)) {
-      Real pred[4], target[4];
+      Real pred[numbers], target[numbers];
       read_box(call.pred, call.nesting.offset(call.pred, row), pred);
       read_box(call.target, call.nesting.offset(call.target, row), target);
       const Real upstream = read<Real>(call.upstream, row) * share * weight;
-      pair = pair_loss<true>(kind, call.box_format, measure(call.box_format, pred, target), settings, upstream, call.scores());
+      if constexpr (numbers == kOriented) pair = oriented_loss(kind, call.box_format, pred, target, settings, upstream, call.scores());
+      else pair = pair_loss<true>(kind, call.box_format, measure(call.box_format, pred, target), settings, upstream, call.scores());
     }
     const Real weighted = call.scores() ? 1 - pair.loss : pair.loss * weight;
     loss += weighted;
@@ -72,7 +70,9 @@ Totals sum_rows(const Call& call, int64_t begin, int64_t end) {
   Totals totals{0, 0};
   Real settings[kMostNumbers];
   for (int i = 0; i < kMostNumbers; ++i) settings[i] = read_setting<Real>(call, i);
-  if (!call.kind.is_one_formula()) {
+  if (call.numbers() == kOriented) {
+    visit_rows<Real, Gradients::both, kOriented>(call, call.kind, settings, begin, end, 1, totals.loss, totals.count);
+  } else if (!call.kind.is_one_formula()) {
     visit_rows<Real, Gradients::both>(call, call.kind, settings, begin, end, 1, totals.loss, totals.count);
   } else if (call.gradients() == Gradients::none) {
     visit_rows<Real, Gradients::none>(call, OneStep{call.kind}, settings, begin, end, 1, totals.loss, totals.count);

@@ -85,38 +85,39 @@ struct Tile {
   }
 
   // Broadcast boxes, with one division for each run of evenly spaced rows.
-  template <class T>
+  template <int numbers, class T>
   void copy_runs(const T* data, const Operand& operand, Nesting nesting, float* buffer) const {
     for (int64_t done = 0, run; done < rows; done += run) {
       const int64_t left = nesting.inner - (first + done) % nesting.inner, stride = operand.row_stride;
       const T* box = data + nesting.offset(operand, first + done);
       run = left < rows - done ? left : rows - done;
-      float* to = buffer + 4 * done;
-      if (stride == 4) {
-        decode_all(box, to, int(4 * run));
+      float* to = buffer + numbers * done;
+      if (stride == numbers) {
+        decode_all(box, to, int(numbers * run));
       } else if (stride == 0) {
-        float one[4];
-        decode_all(box, one, 4);
-        for (int i = 0; i < run; ++i) memcpy(to + 4 * i, one, sizeof one);
+        float one[numbers];
+        decode_all(box, one, numbers);
+        for (int i = 0; i < run; ++i) memcpy(to + numbers * i, one, sizeof one);
       } else {
-        for (int i = 0; i < run; ++i) decode_all(box + i * stride, to + 4 * i, 4);
+        for (int i = 0; i < run; ++i) decode_all(box + i * stride, to + numbers * i, numbers);
       }
     }
   }
 
+  template <int numbers>
   const float* boxes(const Operand& operand, Nesting nesting, float* buffer) const {
-    if (!nesting.inner && in_place(operand, 4)) return static_cast<const float*>(operand.data) + 4 * first;
+    if (!nesting.inner && in_place(operand, numbers)) return static_cast<const float*>(operand.data) + numbers * first;
     with_floats(operand, [&](const auto* data) {
-      if (!nesting.inner && dense() && operand.row_stride == 4 && operand.column_stride == 1) {
-        return decode_all(data + 4 * first, buffer, 4 * rows);
+      if (!nesting.inner && dense() && operand.row_stride == numbers && operand.column_stride == 1) {
+        return decode_all(data + numbers * first, buffer, numbers * rows);
       }
-      if (nesting.inner && dense() && operand.column_stride == 1) return copy_runs(data, operand, nesting, buffer);
+      if (nesting.inner && dense() && operand.column_stride == 1) return copy_runs<numbers>(data, operand, nesting, buffer);
       for (int i = 0; i < rows; ++i) {
         const auto* box = data + nesting.offset(operand, row(i));
-        for (int j = 0; j < 4; ++j) buffer[4 * i + j] = decode<float>(box[j * operand.column_stride]);
+        for (int j = 0; j < numbers; ++j) buffer[numbers * i + j] = decode<float>(box[j * operand.column_stride]);
       }
     });
-    for (int i = 4 * rows; i < 4 * padded(); ++i) buffer[i] = float(1 + i % 4);  // a box in every format
+    for (int i = numbers * rows; i < numbers * padded(); ++i) buffer[i] = float(1 + i % numbers);  // a box in every format
     return buffer;
   }
 

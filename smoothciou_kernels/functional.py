@@ -27,8 +27,10 @@ def box_loss(
     """The loss of each predicted box against its target, in float32 (float64 if either input is).
 
     Args:
-        pred, target: boxes of shape (..., 4), broadcast against each other.
-        box_format: "xyxy", "cxcywh" (which Ultralytics calls xywh) or "xywh" (top-left corner and size).
+        pred, target: boxes of shape (..., 4), or (..., 5) if they are oriented, broadcast against each other.
+        box_format: "xyxy", "cxcywh" (which Ultralytics calls xywh) or "xywh" (top-left corner and size). For
+            oriented boxes, a centre, two sides and an angle: "cxcywh_rad" (radians clockwise, which Ultralytics calls
+            xywhr) or "cxcywhr" (degrees anticlockwise, as in torchvision).
         kind: a name in `kinds.KINDS`, such as "ciou"; a composed name, such as "wise_inner_mpdiou" or
             "0.7*ciou+0.3*nwd"; or your own function of a `kinds.Pair` and its settings.
         reduction: "none", "sum" or "mean". The mean of no rows is 0.
@@ -87,7 +89,8 @@ def box_overlap(
     """How well each of N boxes fits each of M: 1 minus the kind's loss, so the IoU by default. It has no gradient.
 
     Args:
-        boxes1, boxes2: of shapes (..., N, 4) and (..., M, 4). A box without area, such as padding, has IoU 0.
+        boxes1, boxes2: of shapes (..., N, 4) and (..., M, 4), with 5 for 4 if they are oriented. A box without area,
+            such as padding, has IoU 0.
         box_format, kind, backend, settings: as in `box_loss`. The kind must have a score.
 
     Returns:

@@ -134,7 +134,7 @@ class BoxLoss(nn.Module):
         self._faults = faults if any(faults) else ()
 
     def _check_unit(self, target: Tensor, mask: Tensor | None) -> None:
-        sizes = target.detach().abs().nan_to_num(0, 0).amax(-1)
+        sizes = target[..., :4].detach().abs().nan_to_num(0, 0).amax(-1)  # without an angle
         sizes = sizes if mask is None else sizes * mask
         if sizes.any():
             if fault := self._faults[bool(sizes[sizes > 0].median() > LARGEST_FRACTION)]:

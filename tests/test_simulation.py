@@ -14,7 +14,8 @@ def test_every_kind_without_a_unit_is_simulated_and_stalls_only_where_its_pull_d
     assert written["cases"] == 8 * 343 and (tmp_path / "simulation.png").stat().st_size
     assert errors.keys() == kinds.KINDS.keys() - {"nwd", "mpdiou"} | {"smooth_ciou, enclosing"}
     assert errors["iou"] > 2 and max(errors["ciou"], errors["smooth_ciou, enclosing"]) < 0.01
-    assert [name for name, error in errors.items() if not error <= errors["iou"]] == ["piou_v2"]  # it repels from afar
+    # Without overlap alpha_iou has no pull either, and piou_v2 repels from afar.
+    assert {name for name, error in errors.items() if not error <= errors["iou"]} == {"alpha_iou", "piou_v2"}
 
 
 def test_nothing_is_written_unless_asked(tmp_path, monkeypatch, capsys):

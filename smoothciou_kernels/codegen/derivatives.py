@@ -2,17 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..kinds.pair import Pair
+from ..kinds.pair import FIELDS, UPRIGHT_FIELDS
 from ..kinds.registry import Kind
 from . import expressions as e
 from .expressions import Expression, Value, inverse, is_known, is_positive, magnitude, where
-from .tracer import Trace
+from .tracer import Step, Trace, trace_oriented_pair
 
-DIFFERENTIABLE = Pair._fields[:-1]
-_POSITIVE = ("union", "w", "h", "target_w", "target_h", "hull_w", "hull_h")
+_POSITIVE = ("union", "w", "h", "target_w", "target_h", "hull_w", "hull_h", "area", "own_w", "own_h")
 _MOST_MULTIPLICATIONS = 16
 
 
@@ -100,6 +99,7 @@ RULES = {
     "clamp_max": Rule(lambda a, b, _: e.minimum(a, b), lambda g, y, a, b, tie: _split(g, a < b, e.equal(a, b), tie)),
     "where": Rule(where, lambda g, y, c, a, b: (None, where(c, g, 0.0), where(c, 0.0, g))),
     "detach": Rule(lambda a: a),
+    "with_gradient": Rule(lambda a, x, gradient: a, lambda g, y, a, x, gradient: (g, g * gradient)),
     "lt": Rule(lambda a, b: a < b),
     "le": Rule(lambda a, b: a <= b),
     "eq": Rule(e.equal),
@@ -114,7 +114,8 @@ class Derived(NamedTuple):
     # What the loss and its gradient are multiplied by: NaN for a setting out of range, and for our own kinds
     # exactly 0 on identical boxes, whatever the rounding. Else 1.
     gate: Value
-    gradients: dict[str, Value]  # only of the fields that have one
+    gradients: dict[str, Value]  # a missing one is -0, the one number that a compiler may leave out of a sum
+    fields: tuple[str, ...]  # of the pair that it takes
 
 
 def _named(value: Value, name: str | None) -> Value:
@@ -123,34 +124,69 @@ def _named(value: Value, name: str | None) -> Value:
     return value
 
 
-def derive(kind: Kind, trace: Trace, names: Mapping[int, str]) -> Derived:
-    settings = {
-        name: _named(Expression("setting", place, positive=allowed.lowest > 0), name)
-        for place, (name, allowed) in enumerate(kind.ranges.items())
-    }
+def _input(name: str) -> Expression:
+    return Expression("input", name, positive=name in _POSITIVE)
+
+
+def _values(steps: Sequence[Step], names: Mapping[int, str], given: Mapping[str, Value]) -> list[Value]:
+    """Of every step. `given` holds the settings by their place, and the inputs that are not read from the pair."""
     values: list[Value] = []
-    for index, (operation, *operands) in enumerate(trace.steps):
+    for index, (operation, *operands) in enumerate(steps):
         if operation == "constant":
             values.append(float.fromhex(operands[0]))
-        elif operation == "input":
-            values.append(Expression("input", operands[0], positive=operands[0] in _POSITIVE))
-        elif operation == "setting":
-            values.append(list(settings.values())[int(operands[0])])
+        elif operation in ("input", "setting"):
+            values.append(given.get(operands[0], _input(operands[0])))
         else:
             values.append(_named(RULES[operation].value(*(values[at] for at in operands)), names.get(index)))
+    return values
 
-    gradients: dict[int, Value] = {trace.result: 1.0}
-    for index, (operation, *operands) in reversed(list(enumerate(trace.steps))):
+
+def _input_gradients(
+    steps: Sequence[Step], names: Mapping[int, str], values: list[Value], gradients: dict[int, Value]
+) -> dict[str, Value]:
+    """A backward pass from the steps in `gradients`. An input that it does not reach is left out."""
+    for index, (operation, *operands) in reversed(list(enumerate(steps))):
         if index in gradients and operation in RULES:
             gradient = _named(gradients[index], f"d_{names[index]}" if index in names else None)
             found = RULES[operation].gradients(gradient, values[index], *(values[at] for at in operands))
             for at, part in zip(operands, found, strict=False):
                 if part is not None:
                     gradients[at] = gradients.get(at, 0.0) + part
+    return {step[1]: gradients[at] for at, step in enumerate(steps) if step[0] == "input" and at in gradients}
+
+
+def derive(kind: Kind, trace: Trace, names: Mapping[int, str]) -> Derived:
+    """For upright boxes it reads only `UPRIGHT_FIELDS`, so the kernels need to know of no others."""
+    settings = {
+        name: _named(Expression("setting", place, positive=allowed.lowest > 0), name)
+        for place, (name, allowed) in enumerate(kind.ranges.items())
+    }
+    given = {str(place): setting for place, setting in enumerate(settings.values())}
+    w, h = _input("w"), _input("h")
+    if not trace.is_oriented:
+        given |= {"area": w * h, "skew": 0.0, "own_w": w, "own_h": h, "sin": 0.0}
+    values = _values(trace.steps, names, given)
+    gradients = _input_gradients(trace.steps, names, values, {trace.result: 1.0})
+    if not trace.is_oriented:
+        for field, side, factor in (("area", "w", h), ("area", "h", w), ("own_w", "w", 1.0), ("own_h", "h", 1.0)):
+            if field in gradients:
+                gradients[side] = gradients.get(side, 0.0) + gradients[field] * factor
 
     in_range = (allowed.holds(settings[name], settings) for name, allowed in kind.ranges.items())
     gate = where(_named(functools.reduce(e.both, in_range, True), "in_range"), 1.0, math.nan)
     if kind.built_in:
         gate = where(Expression("apart") > 0.0, gate, 0.0)
-    by_field = {name: gradients[at] for at, name in enumerate(DIFFERENTIABLE) if at in gradients}
-    return Derived(values[trace.result], gate, by_field)
+    fields = FIELDS if trace.is_oriented else UPRIGHT_FIELDS
+    by_field = {name: gradients.get(name, -0.0) for name in fields if name != "widened"}
+    return Derived(values[trace.result], gate, by_field, fields)
+
+
+def derive_oriented_pair(with_names: bool) -> tuple[dict[str, Value], dict[str, Value]]:
+    """The pair's fields from those of a `Placement`. Then the gradients in the latter, from a formula's."""
+    names: dict[int, str] = {}
+    steps, fields = trace_oriented_pair(names if with_names else None)
+    values, outputs = _values(steps, names, {}), dict[int, Value]()
+    for name, at in fields.items():
+        if name != "widened":
+            outputs[at] = outputs.get(at, 0.0) + Expression("gradient", name)
+    return {name: values[at] for name, at in fields.items()}, _input_gradients(steps, names, values, outputs)

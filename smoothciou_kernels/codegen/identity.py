@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from ..kinds.pair import Pair
+from ..kinds.pair import FIELDS, Pair
 from ..kinds.registry import Formula
 from .python_code import described, plain, unchanged
 from .tracer import UnfusableError, trace
@@ -29,7 +29,7 @@ def _digest(*parts: Any) -> str:
 
 
 def _traced(formula: Formula) -> str:
-    steps, result = trace(formula)
+    steps, result, _ = trace(formula)
     digests: list[str] = []
     for operation, *operands in steps:
         if operation == "setting":
@@ -88,8 +88,8 @@ def _recorded(formula: Formula, numbers: Sequence[float]) -> tuple[str, bool]:
     with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         values = torch.arange(1, _SAMPLE_ROWS + 1, dtype=torch.float32) / (2 * _SAMPLE_ROWS)
-        fields = {name: values.clone().requires_grad_().clone() for name in Pair._fields} | {"widened": values < 0}
-        fields["plain_iou"] = fields["iou"]
+        fields: dict[str, Any] = {name: values.clone().requires_grad_().clone() for name in FIELDS}
+        fields["plain_iou"], fields["widened"] = fields["iou"], values < 0
         settings = [torch.tensor(number, dtype=torch.float32) for number in numbers]
         named = {f"setting {name}": tensor for name, tensor in formula.named(settings).items()}
         with _Recorder({name: fields[name] for name in fields.keys() - {"plain_iou"}} | named) as recorder:

@@ -5,16 +5,17 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..kinds.pair import Pair
+from ..kinds.oriented import Placement
+from ..kinds.pair import FIELDS
 from ..kinds.registry import BUILT_IN, COMPILED, Formula
-from .derivatives import DIFFERENTIABLE, RULES, Derived, derive
+from .derivatives import RULES, Derived, derive, derive_oriented_pair
 from .expressions import Expression, Value, is_known
 from .tracer import trace
 
-_SOURCES = ("input", "setting", "apart")
+_SOURCES = ("input", "setting", "apart", "gradient")
 _COMMUTATIVE = ("add", "mul", "eq", "and", "or")
 _TRUTHS = ("lt", "le", "eq", "and", "or", "not")
 _ARITHMETIC = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}"}
@@ -35,7 +36,8 @@ _BINDING = {
 }
 _CALL = 5
 _LONGEST_INLINE = 60
-_RESERVED = {*Pair._fields, *RULES, *_SOURCES, "pair", "settings", "out", "no_gradient", "tl", "real", "float", "floor"}
+_RESERVED = {*FIELDS, *RULES, *_SOURCES, "pair", "settings", "outcome", "out", "no_gradient", "tl", "real"}
+_RESERVED |= {"float", "floor", "cos"}
 
 
 class Language(NamedTuple):
@@ -59,14 +61,14 @@ _TRITON = Language(
     | {name: f"tl.{name}({{}})" for name in ("exp", "log", "sqrt", "abs", "floor")}
     | {name: f"tl.{name}({{}}, {{}}, tl.PropagateNan.ALL)" for name in ("minimum", "maximum")}
     | {"where": "tl.where({}, {}, {})", "inverse": "1 / {}", "and": "{} & {}", "or": "{} | {}", "not": "~{}"}
-    | {"input": "{}", "setting": "settings[{}]", "apart": "apart"},
+    | {"input": "{}", "setting": "settings[{}]", "apart": "apart", "gradient": "_d_{}"},
     _triton_number,
     lambda name, text, _: f"    {name} = {text}",
 )
 _CPP = Language(
     _INFIX
     | {"abs": "fabs({})", "inverse": "V(1) / {}", "and": "{} && {}", "or": "{} || {}", "not": "!{}"}
-    | {"input": "pair.{}", "setting": "settings[{}]", "apart": "apart"},
+    | {"input": "pair.{}", "setting": "settings[{}]", "apart": "apart", "gradient": "outcome.d_{}"},
     _cpp_number,
     lambda name, text, truth: f"    {'auto' if truth else 'V'} {name} = {text};",
 )
@@ -106,7 +108,8 @@ class _Printer:
     def _printed(self, value: Expression) -> tuple[str, int]:
         operation, binding = value.operation, _BINDING.get(value.operation, _CALL)
         if operation in _SOURCES:
-            parts = [f"{part}_" if part == "union" and self.language is _CPP else part for part in value.operands]
+            is_keyword = self.language is _CPP and (operation, *value.operands) == ("input", "union")
+            parts = ["union_"] if is_keyword else list(value.operands)
         else:
             infix = operation in _ARITHMETIC and not all(map(is_known, value.operands))
             # Only a left operand may go without brackets, so that the order of rounding is the formula's.
@@ -117,7 +120,7 @@ class _Printer:
             parts = [self.text(part, right if at else left, infix) for at, part in enumerate(value.operands)]
         text = self.language.forms.get(operation, f"{operation}({', '.join(['{}'] * len(parts))})").format(*parts)
         is_short = self.uses[value] == 1 and len(text) <= _LONGEST_INLINE
-        if operation in ("input", "apart") or (is_short and not value.name):
+        if operation in ("input", "apart", "gradient") or (is_short and not value.name):
             return text, binding
         name = self.fresh(value.name)
         self.lines.append(self.language.statement(name, text, operation in _TRUTHS))
@@ -131,72 +134,98 @@ class _Printer:
         return name
 
 
-def derived(formula: Formula, with_names: bool = True) -> Derived:
+def derived(formula: Formula, with_names: bool = True, *, is_oriented: bool = False) -> Derived:
     names: dict[int, str] = {}
-    return derive(formula.kind, trace(formula, names if with_names else None), names)
+    return derive(formula.kind, trace(formula, names if with_names else None, is_oriented=is_oriented), names)
 
 
-def _outputs(result: Derived) -> list[Value]:
-    """A missing gradient is -0, the one number that a compiler may leave out of a sum."""
-    return [result.value, result.gate, *(result.gradients.get(name, -0.0) for name in DIFFERENTIABLE)]
-
-
-def triton_body(result: Derived) -> str:
-    """Of a function of `pair`, `apart` and `settings`. It returns the value, the gate, and the gradients."""
-    printer = _Printer(_TRITON, _outputs(result))
+def _triton_body(fields: Sequence[str], outputs: list[Value]) -> str:
+    printer = _Printer(_TRITON, outputs)
     returned = ", ".join(printer.outputs).replace("real(-0.0, apart)", "no_gradient")
-    unpacked = f"    {', '.join(Pair._fields)} = pair"
+    unpacked = f"    {', '.join(fields)} = pair"
     return "\n".join(
         (unpacked, "    no_gradient = real(0.0, apart) * -1.0", *printer.lines, f"    return {returned}\n")
     )
 
 
+def triton_body(result: Derived) -> str:
+    """Of a function of `pair`, `apart` and `settings`. It returns the value, the gate, and the gradients."""
+    return _triton_body(result.fields, [result.value, result.gate, *result.gradients.values()])
+
+
+def triton_oriented_bodies() -> tuple[str, str]:
+    """Of two functions of `pair`, which here is a `Placement` and then `widened`, and of `apart`.
+
+    The first returns the whole pair. The second also takes a formula's `outcome`, and returns the `Placement`'s
+    gradients. The compiler merges what both compute.
+    """
+    (fields, gradients), inputs = derive_oriented_pair(with_names=True), (*Placement._fields, "widened")
+    unpacked = f"    _value, _gate, {', '.join(f'_d_{name}' for name in fields if name != 'widened')} = outcome\n"
+    return _triton_body(inputs, [*fields.values()]), unpacked + _triton_body(inputs, [*gradients.values()])
+
+
+def _cpp_lines(outputs: dict[str, Value], declaration: str) -> list[str]:
+    """They compute and return `out`. A member that would be -0 is left as it starts."""
+    printer = _Printer(_CPP, list(outputs.values()))
+    pairs = zip(outputs, printer.outputs, strict=True)
+    assignments = [f"    out.{name} = {text};" for name, text in pairs if text != "V(-0.0)"]
+    return [*printer.lines, f"    {declaration};", *assignments, "    return out;", "  }"]
+
+
+def _cpp_function(signature: str, lines: list[str]) -> list[str]:
+    return ["  template <class V, class M>", f"  static SMOOTHCIOU_INLINE {signature} {{", *lines]
+
+
+def _cpp_gradients(gradients: dict[str, Value]) -> dict[str, Value]:
+    return {f"d_{name}": gradient for name, gradient in gradients.items()}
+
+
 def _cpp_struct(formula: Formula, with_names: bool) -> str:
-    printer = _Printer(_CPP, _outputs(derived(formula, with_names)))
-    value, gate, *gradients = printer.outputs
-    assignments = [
-        f"    out.d_{name} = {gradient};"
-        for name, gradient in zip(DIFFERENTIABLE, gradients, strict=True)
-        if gradient != "V(-0.0)"
-    ]
-    return "\n".join(
-        (
-            f"struct {formula.name} {{",
-            f"  static constexpr bool is_prefix = {str(formula.kind.name not in BUILT_IN).lower()};",
-            "  template <class V, class M>",
-            "  static SMOOTHCIOU_INLINE Outcome<V> of(const Pair<V, M>& pair, V apart, "
-            "[[maybe_unused]] const V* settings) {",
-            *printer.lines,
-            "    Outcome<V> out;",
-            f"    out.value = {value};",
-            f"    out.gate = {gate};",
-            *assignments,
-            "    return out;",
-            "  }",
-            "};\n",
-        )
+    """It has a second function only if the formula differs for oriented boxes."""
+    lines, bodies = [f"  static constexpr bool is_prefix = {str(formula.kind.name not in BUILT_IN).lower()};"], []
+    for pair in ("Pair", "OrientedPair"):
+        value, gate, gradients, _ = derived(formula, with_names, is_oriented=pair != "Pair")
+        bodies.append(_cpp_lines({"value": value, "gate": gate} | _cpp_gradients(gradients), "Outcome<V> out"))
+        if bodies.count(bodies[-1]) == 1:
+            signature = f"Outcome<V> of(const {pair}<V, M>& pair, V apart, [[maybe_unused]] const V* settings)"
+            lines += _cpp_function(signature, bodies[-1])
+    return "\n".join((f"struct {formula.name} {{", *lines, "};\n"))
+
+
+def _cpp_oriented_struct(with_names: bool) -> str:
+    fields, gradients = derive_oriented_pair(with_names)
+    members = {"union_" if name == "union" else name: value for name, value in fields.items()}
+    forward = _cpp_function(
+        "OrientedPair<V, M> pair_of(const Placement<V, M>& pair)", _cpp_lines(members, "OrientedPair<V, M> out")
     )
+    backward = _cpp_function(
+        "Outcome<V> gradients(const Placement<V, M>& pair, const Outcome<V>& outcome)",
+        _cpp_lines(_cpp_gradients(gradients), "Outcome<V> out"),
+    )
+    return "\n".join(("// From kinds/oriented.py.", "struct oriented {", *forward, *backward, "};\n"))
+
+
+def _cpp_structs(with_names: bool) -> list[str]:
+    return [*(_cpp_struct(formula, with_names) for formula in COMPILED), _cpp_oriented_struct(with_names)]
 
 
 @functools.cache
 def digest() -> str:
     """Of what the header computes. Its variable names are left out, as they could vary with Python's release."""
-    code = "".join(_cpp_struct(formula, with_names=False) for formula in COMPILED)
-    return hashlib.sha256(code.encode()).hexdigest()[:16]
+    return hashlib.sha256("".join(_cpp_structs(with_names=False)).encode()).hexdigest()[:16]
 
 
 def header() -> str:
     cases = (f"    case {code}: return use(kinds::{each.name}{{}});" for code, each in enumerate(COMPILED))
     return "\n".join(
         (
-            "// Written by `python -m smoothciou_kernels.kinds` from smoothciou_kernels/kinds/formulas.py. "
-            "Do not edit.",
+            "// Written by `python -m smoothciou_kernels.kinds` from smoothciou_kernels/kinds/. Do not edit.",
             '#pragma once\n\n#include "pair.h"\n\nnamespace smoothciou {\n',
             f'constexpr char kKindsDigest[] = "{digest()}";',
             f"constexpr int kFormulas = {len(COMPILED)};",
             f"constexpr int kMostSettings = {max(len(formula.kind.numbers) for formula in COMPILED)};\n",
             "namespace kinds {\n",
-            *(_cpp_struct(formula, with_names=True) for formula in COMPILED),
+            *_cpp_structs(with_names=True),
             "}  // namespace kinds\n",
             "// Calls `use` with the formula of this number, which the binding has checked.",
             "template <class Use>\nSMOOTHCIOU_INLINE void with_formula(int formula, Use use) {\n  switch (formula) {",

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..kinds.pair import Pair
+from ..kinds.oriented import Placement, oriented_pair
+from ..kinds.pair import FIELDS, Pair
 from ..kinds.registry import Formula, resolve
 
 # An operation, then the earlier steps that it takes. An "input" or a "constant" has a text instead.
@@ -26,6 +27,7 @@ class Trace(NamedTuple):
 
     steps: tuple[Step, ...]
     result: int
+    is_oriented: bool
 
 
 class UnfusableError(Exception):
@@ -176,6 +178,10 @@ class Symbol:
         self.is_shared = result.is_shared = True
         return result
 
+    def with_gradient(self, x: "Symbol", gradient: "Symbol") -> "Symbol":
+        """Not torch's: see kinds/oriented.py."""
+        return self.tape.record("with_gradient", self, x, gradient)
+
     def ne(self, other: Any) -> "Symbol":
         return ~self.tape.record("eq", self, other)
 
@@ -256,22 +262,31 @@ class _KeepTensors(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def trace(formula: Formula, names: dict[int, str] | None = None) -> Trace:
+def trace(formula: Formula, names: dict[int, str] | None = None, *, is_oriented: bool = False) -> Trace:
     """`names` receives, for some of the steps, the variable that the formula kept it in."""
-    return _run(formula, _Tape(names))
+    return _run(formula, _Tape(names), is_oriented)
+
+
+def trace_oriented_pair(names: dict[int, str] | None) -> tuple[tuple[Step, ...], dict[str, int]]:
+    """The steps from a `Placement` to its pair, and the step of each field."""
+    tape = _Tape(names)
+    inputs: Any = [tape.add(("input", name), name == "widened") for name in (*Placement._fields, "widened")]
+    with torch.enable_grad():
+        pair = oriented_pair(Placement(*inputs[:-1]), inputs[-1])
+    return tuple(tape.steps), {name: getattr(pair, name).index for name in FIELDS}
 
 
 def is_rowwise(function: Callable[..., Tensor], choices: tuple[Any, ...]) -> bool:
     """Whether each row's loss certainly depends on that row alone."""
     try:
-        _run(Formula(resolve(function), choices), _Tape(None, lenient=True))
+        _run(Formula(resolve(function), choices), _Tape(None, lenient=True), False)
     except UnfusableError:
         return False
     return True
 
 
-def _run(formula: Formula, tape: _Tape) -> Trace:
-    pair: Any = [tape.add(("input", name), name == "widened") for name in Pair._fields]
+def _run(formula: Formula, tape: _Tape, is_oriented: bool) -> Trace:
+    pair: Any = [*(tape.add(("input", name), name == "widened") for name in FIELDS), is_oriented]
     numbers = [tape.add(("setting", str(place))) for place in range(len(formula.kind.numbers))]
     try:
         with torch.enable_grad(), _KeepTensors():
@@ -280,4 +295,4 @@ def _run(formula: Formula, tape: _Tape) -> Trace:
         raise
     except Exception as error:  # if it is the formula's own mistake, the reference will raise it
         raise UnfusableError(f"something that cannot be traced ({type(error).__name__}: {error})") from error
-    return Trace(tuple(tape.steps), result.index)
+    return Trace(tuple(tape.steps), result.index, is_oriented)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..kinds.pair import AT_LEAST_0, Scalar
 from ..kinds.registry import check_ranges, checked_scalar
 from .backends.interface import Inputs, Kernel, compute_dtype
-from .options import Options
+from .options import GEOMETRIES, Options
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -36,11 +36,12 @@ def _check_device(name: str, value: Tensor, pred: Tensor) -> None:
         raise ValueError(f"{name} is on {value.device} and pred on {pred.device}: move them to one device")
 
 
-def _boxes(pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def _boxes(pred: Tensor, target: Tensor, box_format: str) -> tuple[Tensor, Tensor]:
+    numbers = GEOMETRIES[box_format].numbers
     for name, boxes in (("pred", pred), ("target", target)):
         _check_real(name, boxes)
-        if boxes.dim() == 0 or boxes.shape[-1] != 4:
-            raise ValueError(f"{name} must have shape (..., 4), not {tuple(boxes.shape)}")
+        if boxes.dim() == 0 or boxes.shape[-1] != numbers:
+            raise ValueError(f"{name} must have shape (..., {numbers}), not {tuple(boxes.shape)}, in {box_format!r}")
     _check_device("target", target, pred)
     dtype = compute_dtype(pred, target)
     pred, target = (boxes if boxes.is_floating_point() else boxes.to(dtype) for boxes in (pred, target))
@@ -101,7 +102,7 @@ def normalize(
     settings: Sequence[Scalar],
     avg_factor: Scalar | None,
 ) -> Inputs:
-    pred, target = _boxes(pred, target)
+    pred, target = _boxes(pred, target, options.box_format)
     if weight is not None:
         weight = _weight(weight, pred)
     if mask is not None:

@@ -56,7 +56,7 @@ class Plan:
 
     def __init__(self, launch: Launch, given: dict[str, Any]) -> None:
         kind: Kind = launch.options.formula.kind
-        self.launch, self.kernel = launch, launch.kernel
+        self.launch, self.kernel, self.numbers_in_box = launch, launch.kernel, launch.numbers_in_box
         self.defaults = tuple(kind.defaults[name] for name in kind.numbers)
         places = {name: place for place, name in enumerate(kind.numbers)}
         sources = kind.spelled_out({name: name for name in given})
@@ -85,12 +85,12 @@ class Plan:
         settings: dict[str, Any],
     ) -> tuple[Any, ...] | None:
         """The fields of `Inputs`, or None if a shape or a value does not fit."""
-        shape = pred.shape
-        if shape != target.shape or shape[-1] != 4:
+        shape, numbers_in_box = pred.shape, self.numbers_in_box
+        if shape != target.shape or shape[-1] != numbers_in_box:
             return None
-        if weight is not None and (*weight.shape, 4) != shape and weight.shape != (*shape[:-1], 1):
+        if weight is not None and (*weight.shape, numbers_in_box) != shape and weight.shape != (*shape[:-1], 1):
             return None
-        if mask is not None and (*mask.shape, 4) != shape:
+        if mask is not None and (*mask.shape, numbers_in_box) != shape:
             return None
         if avg_factor is not None and (avg_factor := self._scalar(avg_factor, AT_LEAST_0)) is None:
             return None

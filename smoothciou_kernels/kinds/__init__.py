@@ -12,6 +12,7 @@ from .registry import REQUIRED, Kind, resolve
 __all__ = [
     "smooth_ciou", "iou", "giou", "diou", "ciou", "eiou", "siou", "smooth_eiou", "smooth_siou", "wiou", "wiou_v3",
     "inner_ciou", "focaler_ciou", "shape_iou", "piou", "piou_v2", "mpdiou", "nwd", "alpha_iou", "alpha_ciou",
+    "probiou", "gwd", "kld", "kfiou",
     "with_inner", "with_focaler", "with_wise", "with_focal", "ranks",
     "distance", "focaler", "held_if_widened", "inner", "saturate",
     "KINDS", "REQUIRED", "Kind", "Pair", "resolve",

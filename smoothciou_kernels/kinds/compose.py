@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .formulas import WITHOUT_IOU
-from .pair import Pair, Range
+from .pair import FIELDS, Pair, Range
 from .registry import BUILT_IN, FORMULAS, PREFIXES, REQUIRED, Formula, Kind, resolve
 
 # What a step does with its value, numbered as Role in csrc/steps.h.
@@ -79,7 +79,7 @@ class Composed(Kind):
 
     def __call__(self, pair: Pair, **settings: Any) -> Tensor:
         values = {**self.defaults, **self.spelled_out(settings)}
-        _, *others = pair
+        others: list[Any] = list(pair)[1:]
         terms, current, factors = [], pair, []
         for step in self.steps:
             value = step.kind.function(current, **{own: values[name] for own, name in step.names.items()})
@@ -108,10 +108,11 @@ class Composed(Kind):
 def _has_iou_term(kind: Kind) -> bool:
     """Whether its value depends on `pair.iou`. A function that cannot run on one sample pair is trusted."""
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        others = [*torch.linspace(1, 2, len(Pair._fields) - 2)[:, None].expand(-1, 2), torch.zeros(2, dtype=torch.bool)]
+        fields: dict[str, Any] = {name: torch.full((2,), 1 + at / 16) for at, name in enumerate(FIELDS)}
+        fields |= {"iou": torch.tensor([0.3, 0.6]), "widened": torch.zeros(2, dtype=torch.bool), "sin": torch.zeros(2)}
         numbers = {name: torch.tensor(0.5) for name in kind.numbers if kind.defaults[name] is REQUIRED}
         try:
-            first, second = kind.function(Pair(torch.tensor([0.3, 0.6]), *others), **numbers)
+            first, second = kind.function(Pair(**fields), **numbers)
         except Exception:
             return True
     return bool(first != second)

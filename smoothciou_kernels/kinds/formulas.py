@@ -7,6 +7,8 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor
 
+from . import gaussians
+from .oriented import Placement, shared_area
 from .pair import AboveLow, NonNegative, Pair, Positive, Scalar
 
 ALPHA_EPS = 1e-7
@@ -16,7 +18,7 @@ MIN_SQUARE = 1e-32  # a squared distance under this counts as 0, since float32 c
 KINDS: dict[str, Callable[..., Tensor]] = {}
 # These change with the boxes' unit, so an adapter gives them pixels.
 WITH_UNIT: set[str] = set()
-WITHOUT_IOU = {"nwd"}  # inner_ and focaler_ would have nothing to change
+WITHOUT_IOU = {"nwd", "probiou", "gwd", "kld", "kfiou"}  # inner_ and focaler_ would have nothing to change
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
@@ -100,6 +102,23 @@ def _corner_distances(pair: Pair) -> Tensor:
     return (pair.dx1**2 + pair.dy1**2) + (pair.dx2**2 + pair.dy2**2)
 
 
+def _root(square: Tensor) -> Tensor:
+    return torch.where(square > MIN_SQUARE, square, MIN_SQUARE).sqrt()  # at 0 it has no gradient
+
+
+def _wasserstein(pair: Pair) -> Tensor:
+    square = _corner_distances(pair) / 2  # rho ** 2 + ((w - W) ** 2 + (h - H) ** 2) / 4
+    return _root(square + gaussians.turn_in_wasserstein(pair) if pair.is_oriented else square)
+
+
+def _bounded_log(x: Tensor) -> Tensor:
+    return 1 - 1 / (1 + torch.log1p(x))
+
+
+def _smooth_l1(x: Tensor, beta: float) -> Tensor:
+    return torch.where(x.abs() < beta, x**2 / (2 * beta), x.abs() - beta / 2)
+
+
 def _scaled_overlap(shift: Tensor, growth: Tensor, target_side: Tensor, ratio: Scalar) -> Tensor:
     half = 0.5 * ratio * growth
     low, high, zero = shift - half, shift + half, torch.zeros_like(shift)
@@ -124,6 +143,10 @@ def _aspect_term(pair: Pair) -> Tensor:
 
 
 def inner_iou(pair: Pair, ratio: Positive = 0.7) -> Tensor:
+    if pair.is_oriented:  # shrinking both boxes gives the same IoU as moving them apart
+        sides = pair.own_w, pair.own_h, pair.sin, pair.target_w, pair.target_h
+        shared = shared_area(Placement(pair.dx / ratio, pair.dy / ratio, *sides))
+        return shared / (pair.area + pair.target_w * pair.target_h - shared)
     overlap_w = _scaled_overlap(pair.dx, pair.dx2 - pair.dx1, pair.target_w, ratio)
     overlap_h = _scaled_overlap(pair.dy, pair.dy2 - pair.dy1, pair.target_h, ratio)
     shared = overlap_w * overlap_h
@@ -310,9 +333,7 @@ def mpdiou(pair: Pair, image_diagonal: Positive) -> Tensor:
 @ranks
 def nwd(pair: Pair, constant: Positive = 12.8) -> Tensor:
     """Normalized Wasserstein Distance. `constant` is in the boxes' unit. https://arxiv.org/abs/2110.13389"""
-    square = _corner_distances(pair) / 2  # rho ** 2 + ((w - W) ** 2 + (h - H) ** 2) / 4
-    root = torch.where(square > MIN_SQUARE, square, MIN_SQUARE).sqrt()  # at 0 it has no gradient
-    return saturate(root / constant)
+    return saturate(_wasserstein(pair) / constant)
 
 
 @kind
@@ -327,3 +348,34 @@ def alpha_iou(pair: Pair, power: Positive = 3.0) -> Tensor:
 def alpha_ciou(pair: Pair, power: Positive = 3.0) -> Tensor:
     """Alpha-CIoU: each of CIoU's three terms to the `power`. https://arxiv.org/abs/2110.13675"""
     return alpha_iou(pair, power) + _power(distance(pair), power) + _power(_aspect_term(pair), power)
+
+
+@kind
+@ranks
+def probiou(pair: Pair) -> Tensor:
+    """1 - ProbIoU, YOLO-OBB's own loss: the Hellinger distance of two Gaussians. https://arxiv.org/abs/2106.06072"""
+    return _root(gaussians.squared_hellinger(pair))
+
+
+@kind
+@ranks
+def gwd(pair: Pair) -> Tensor:
+    """Gaussian Wasserstein Distance, relative to the boxes' size, as in MMRotate. https://arxiv.org/abs/2101.11952"""
+    size = (pair.area.sqrt() * (pair.target_w * pair.target_h).sqrt()).sqrt()
+    return _bounded_log(_wasserstein(pair) / size)
+
+
+@kind
+@ranks
+def kld(pair: Pair) -> Tensor:
+    """Kullback-Leibler Divergence of two Gaussians, as in MMRotate. https://arxiv.org/abs/2106.01883"""
+    return _bounded_log(_root(gaussians.kullback_leibler(pair)))
+
+
+@kind
+def kfiou(pair: Pair) -> Tensor:
+    """KFIoU: the Gaussians' overlap, at most 1/3, and Smooth L1 on the centres. https://arxiv.org/abs/2201.12558"""
+    target_area = pair.target_w * pair.target_h
+    shared = pair.area * (target_area / gaussians.joint_area(pair))
+    centres = _smooth_l1(pair.dx / pair.target_w, 1 / 9) + _smooth_l1(pair.dy / pair.target_h, 1 / 9)
+    return centres + (1 / 3 - shared / (pair.area + target_area - shared))

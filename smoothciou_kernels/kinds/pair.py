@@ -15,6 +15,9 @@ class Pair(NamedTuple):
     """What a kind is given: a prediction and its target. Each field has one value for each row of boxes.
 
     A difference is prediction minus target. A width or height near or below 0 has been raised to a minimum size.
+
+    For oriented boxes, x and y are the target's axes: the one nearest to the image's x, and the other. `w`, `h` and the
+    edges then describe the upright box that spreads as far along those axes as the prediction does.
     """
 
     iou: Tensor  # the prefixes inner_ and focaler_ replace it
@@ -33,6 +36,16 @@ class Pair(NamedTuple):
     dy2: Tensor  # bottom
     plain_iou: Tensor  # the IoU that no prefix replaces, for weights such as CIoU's alpha
     widened: Tensor  # True if the predicted width or height was raised to the minimum size
+    area: Tensor  # of the prediction
+    skew: Tensor  # the prediction's covariance is a multiple of [[w ** 2, skew], [skew, h ** 2]]; 0 if it is upright
+    own_w: Tensor  # the prediction's real sides, which for upright boxes are w and h
+    own_h: Tensor
+    sin: Tensor  # of the angle from the target's x axis to `own_w`, which is between -45 and 45 degrees
+    is_oriented: bool = False  # lets a built-in kind skip work that upright boxes do not need
+
+
+FIELDS = Pair._fields[:-1]  # those that are tensors
+UPRIGHT_FIELDS = FIELDS[: FIELDS.index("area")]  # for upright boxes, the others follow from these
 
 
 class Range(NamedTuple):

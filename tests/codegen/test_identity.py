@@ -3,8 +3,8 @@
 import json
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -114,8 +114,9 @@ def test_an_unused_step_does_not_count(name):
 def test_new_fields_of_the_pair_and_torch_s_gradient_at_a_bound_do_not_count(monkeypatch):
     functions = [defined(name) for name in ("traced", "recorded")]
     before = list(map(identities, functions))
-    wider = NamedTuple("Pair", [(name, torch.Tensor) for name in ("new", *kinds.Pair._fields)])
+    wider = namedtuple("Pair", ("new", *kinds.Pair._fields), defaults=[False])
     for module in (tracer, identity):
+        monkeypatch.setattr(module, "FIELDS", wider._fields[:-1])
         monkeypatch.setattr(module, "Pair", wider)
     monkeypatch.setattr(tracer, "_share_at_bound", lambda _: 0.25)
     assert list(map(identities, functions)) == before

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 from smoothciou_kernels import kinds
 from smoothciou_kernels.codegen import printing
-from smoothciou_kernels.codegen.derivatives import DIFFERENTIABLE
 from smoothciou_kernels.codegen.expressions import is_known
 from smoothciou_kernels.core.backends import reference
+from smoothciou_kernels.kinds.pair import FIELDS
 
 from ..helpers import differentiate, oracle, pairs, run_python
 from ..rigs import builds
@@ -38,10 +38,10 @@ def assert_derived_as_autograd_does(function, pair, numbers=()):
 
     numbers = [torch.tensor(number, dtype=torch.float64) for number in numbers]
     derived = printing.derived(kinds.resolve(function).bind({})[0])
-    leaves = [field.detach().requires_grad_() for field in pair[:-1]]
-    value = function(kinds.Pair(*leaves, pair.widened), *numbers)
-    expected = value, *torch.autograd.grad(value.sum(), leaves, materialize_grads=True)
-    found = derived.value, *(derived.gradients.get(name, 0.0) for name in DIFFERENTIABLE)
+    leaves = {name: getattr(pair, name).detach().requires_grad_() for name in derived.gradients}
+    value = function(pair._replace(**leaves), *numbers)
+    expected = value, *torch.autograd.grad(value.sum(), list(leaves.values()), materialize_grads=True)
+    found = derived.value, *derived.gradients.values()
     assert_close(
         [evaluated(part).expand(value.shape) for part in found], expected, rtol=1e-10, atol=1e-10, equal_nan=True
     )
@@ -72,7 +72,7 @@ EDGES = {
 @pytest.mark.parametrize("name", EDGES)
 def test_kinks_zeros_and_negative_bases(name):
     dx, dy = torch.cartesian_prod(*[torch.tensor([-3, -2, -1, -0.5, 0, 0.5, 1, 2], dtype=torch.float64)] * 2).T
-    pair = kinds.Pair(*[torch.ones_like(dx)] * 14, dx > 9)._replace(dx=dx, dy=dy)
+    pair = kinds.Pair(*[torch.ones_like(dx)] * len(FIELDS))._replace(dx=dx, dy=dy, widened=dx > 9)
     if name == "atan2" and torch.func.grad(torch.atan2)(*torch.zeros(2)).isnan():  # as in older torch; ours is 0
         pair = pair._replace(dy=dy.where((dx != 0) | (dy != 0), 1))
     assert_derived_as_autograd_does(EDGES[name], pair)

@@ -8,7 +8,7 @@ import torch
 from bench import machine_code
 from smoothciou_kernels import box_loss, box_loss_and_grad
 from smoothciou_kernels.core.backends import verify
-from smoothciou_kernels.core.options import BOX_FORMATS
+from smoothciou_kernels.core.options import UPRIGHT_FORMATS
 
 from ..codegen.random_formulas import random_formula
 from ..helpers import FORMULAS
@@ -30,13 +30,16 @@ def main(target):
 
     both = partial(box_loss_and_grad, boxes[:9], boxes[:9], backend="triton")
     for name, formula in FORMULAS.items():
-        for box_format in BOX_FORMATS:
+        for box_format in UPRIGHT_FORMATS:
             check(f"{name} {box_format}", partial(both, box_format=box_format, **formula), 1)
     check(
         "SmoothCIoULoss()",
         lambda: box_loss(boxes[:9].clone().requires_grad_(), boxes[:9], box_format="cxcywh").backward(),
         2,
     )
+    turned = partial(box_loss_and_grad, *torch.rand(2, 9, 5, device="cuda"), box_format="cxcywh_rad", backend="triton")
+    for kind in ("smooth_ciou", "0.25*inner_siou+0.25*probiou+0.25*gwd+0.25*kld"):
+        check(f"{kind} cxcywh_rad", partial(turned, kind=kind), 1)
     check("everything", with_everything, 3)
     check("float64", partial(box_loss_and_grad, boxes[:9].double(), boxes[:9], box_format="xywh", kind="ciou"), 1)
     if target == "sm_120":

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.measure import memory
 from smoothciou_kernels import box_loss_and_grad
-from smoothciou_kernels.core.options import BOX_FORMATS
+from smoothciou_kernels.core.options import UPRIGHT_FORMATS
 
 from ..helpers import assert_within, differentiate, pairs
 from ..routes import GPU, only_routes
@@ -109,7 +109,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_row(route, way, formula):
         assert part[:25].isnan().all() and part[25].isfinite().all()
 
 
-@pytest.mark.parametrize("box_format", BOX_FORMATS[1:])
+@pytest.mark.parametrize("box_format", UPRIGHT_FORMATS[1:])
 def test_it_does_so_in_the_other_formats(route, box_format):
     for part in differentiate(partial(route.loss, box_format=box_format, reduction="none"), *spoiled_rows(route)):
         assert part[:25].isnan().all() and part[25].isfinite().all()

@@ -10,7 +10,7 @@ import torch
 
 from bench.measure import memory
 from smoothciou_kernels import box_loss_and_grad, kinds
-from smoothciou_kernels.core.options import BOX_FORMATS, REDUCTIONS
+from smoothciou_kernels.core.options import REDUCTIONS, UPRIGHT_FORMATS
 
 from ..helpers import (
     FORMULAS,
@@ -51,7 +51,7 @@ def test_random_shapes_strides_offsets_and_dtypes(route, seed):
     shape = rng.choice(
         [(), (0,), (3, 0), (1,), (rng.randrange(30),), (256,), (rng.randrange(250, 600),), (3, 5), (2, 3, 43)]
     )
-    rows, box_format = math.prod(shape), rng.choice(BOX_FORMATS[1:])
+    rows, box_format = math.prod(shape), rng.choice(UPRIGHT_FORMATS[1:])
     options = {"box_format": box_format, "reduction": rng.choice(REDUCTIONS), **rng.choice(BUILT)}
     pred, target = (
         scrambled(route.tensor(boxes.view(*shape, 4), rng.choice(FLOATS)), rng)

@@ -80,5 +80,5 @@ def test_the_extension_spills_nothing_on_sm_90():
     module = pytest.importorskip("smoothciou_kernels._cuda", reason="built without nvcc")
     if "90" not in os.environ.get("SMOOTHCIOU_CUDA_ARCHS", "90").split():
         pytest.skip("built for other GPUs")
-    # The last is a composed kind in float64, which needs more registers than a thread can have.
-    assert sorted(machine_code.extension_stack_bytes(module.__file__, "sm_90"))[:-1] == [0] * 9
+    # The last two are composed kinds in float64, which need more registers than a thread can have.
+    assert sorted(machine_code.extension_stack_bytes(module.__file__, "sm_90"))[:-2] == [0] * 12

@@ -12,6 +12,7 @@ from bench.counting import count
 from smoothciou_kernels import BoxLoss, box_loss, box_loss_and_grad, kinds
 from smoothciou_kernels.codegen.identity import identities
 from smoothciou_kernels.core.backends.interface import UnusableError
+from smoothciou_kernels.kinds.formulas import WITHOUT_IOU
 
 from ..core.ways import planned, summed
 from ..helpers import assert_matches, differentiate, oracle, pairs, shortest_side
@@ -92,7 +93,8 @@ def test_the_extension_computes_every_combination_in_float64(route):
 
 def every_combination():
     for base in sorted(set(kinds.KINDS) - {"inner_ciou", "focaler_ciou", "wiou_v3"}):
-        choices = [("", prefix) for prefix in ("wise_", "focal_", *(("inner_", "focaler_") if base != "nwd" else ()))]
+        on_iou = () if base in WITHOUT_IOU else ("inner_", "focaler_")
+        choices = [("", prefix) for prefix in ("wise_", "focal_", *on_iou)]
         yield from (kinds.resolve("".join(prefixes) + base) for prefixes in itertools.product(*choices))
 
 

@@ -27,6 +27,8 @@ for kind, choices in FORMULAS.values():
     compare(kind.name, **dict.fromkeys(kind.filled, 0.9), **dict(zip(kind.choices, choices)))
 compare("focaler_ciou", low=torch.tensor(0.1), high=0.6)
 compare(switching)
+pred, target = torch.rand(2, 9, 5).add(0.5)
+compare("0.5*inner_ciou+0.5*probiou", box_format="cxcywh_rad")
 print("compared", len(FORMULAS))
 """
 

@@ -7,7 +7,7 @@ import torch
 
 from bench.boxes import as_format
 from smoothciou_kernels import kinds
-from smoothciou_kernels.core.options import BOX_FORMATS
+from smoothciou_kernels.core.options import UPRIGHT_FORMATS
 
 from ..helpers import VALUE_TOLERANCE, assert_matches, assert_within, differentiate, every_formula, shortest_side
 
@@ -36,13 +36,15 @@ def test_scale_and_shift_change_nothing(route, formula):
 @every_formula
 def test_formats_agree(route, formula):
     boxes = route.tensor(exact_pairs())
-    first, *others = (route.loss(*as_format(boxes, name), name, reduction="none", **formula) for name in BOX_FORMATS)
+    first, *others = (
+        route.loss(*as_format(boxes, name), name, reduction="none", **formula) for name in UPRIGHT_FORMATS
+    )
     for other in others:
         assert_within(other, first, VALUE_TOLERANCE)
 
 
 @every_formula
-@pytest.mark.parametrize("box_format", BOX_FORMATS)
+@pytest.mark.parametrize("box_format", UPRIGHT_FORMATS)
 def test_finite_inputs_give_finite_results(route, formula, box_format):
     """Half of the rows are ordinary boxes of an extreme size or place, which the CPU computes in loops of their own."""
     rows = 1500 if route.is_emulated else 15_000

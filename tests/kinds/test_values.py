@@ -8,7 +8,7 @@ import torch
 
 from bench import eager
 from smoothciou_kernels import SmoothCIoULoss, box_loss_and_grad
-from smoothciou_kernels.core.options import BOX_FORMATS, REDUCTIONS
+from smoothciou_kernels.core.options import REDUCTIONS, UPRIGHT_FORMATS
 
 from ..core.ways import every_way_and_formula, planned
 from ..helpers import (
@@ -28,7 +28,7 @@ HALF, BF16, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch
 
 
 @every_formula
-@pytest.mark.parametrize("box_format", BOX_FORMATS)
+@pytest.mark.parametrize("box_format", UPRIGHT_FORMATS)
 def test_values_and_gradients_match_float64(route, formula, box_format):
     pred, target = pairs(501, box_format)
     upstream, options = 2 * torch.rand(501) - 1, {"box_format": box_format, "reduction": "none", **formula}
@@ -132,7 +132,7 @@ def test_gradcheck(route, name):
 
 
 @every_formula
-@pytest.mark.parametrize("box_format", BOX_FORMATS)
+@pytest.mark.parametrize("box_format", UPRIGHT_FORMATS)
 def test_ties_and_degenerate_boxes_match_the_reference(route, formula, box_format):
     """On a small grid nearly every pair has a tie, a touching edge, or a collapsed or inverted side."""
     pred, target = torch.randint(-1, 4, (2, 500, 4)).float()

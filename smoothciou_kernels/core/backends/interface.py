@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, float32, float64
 
 from ...kinds.pair import Scalar
-from ..options import Options
+from ..options import GEOMETRIES, Options
 
 
 def _detached(value: Any) -> Any:
@@ -89,6 +89,7 @@ class Launch:
     def __init__(self, kernel: Kernel, options: Options) -> None:
         self.kernel, self.options = kernel, options
         self.reduces, self.averages = options.reduction in ("sum", "mean"), options.reduction == "mean"
+        self.numbers_in_box = GEOMETRIES[options.box_format].numbers
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
         """Computes what is wanted of these `Inputs`, outside autograd. Gradients are multiplied by `upstream`."""

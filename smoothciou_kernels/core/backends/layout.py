@@ -19,7 +19,8 @@ class Layout(NamedTuple):
     middle: int = 0
 
 
-PACKED = Layout((4, 1, 0, 0), (4, 1, 0, 0))
+def packed_layout(numbers_in_box: int) -> Layout:
+    return Layout((numbers_in_box, 1, 0, 0), (numbers_in_box, 1, 0, 0))
 
 
 def address_of(tensor: Tensor) -> int:
@@ -44,14 +45,14 @@ def _wrong_size(tensor: Tensor, rows: int) -> ValueError:
     return ValueError(f"a tensor of shape {tuple(tensor.shape)} was changed after forward, where it had {rows} rows")
 
 
-def lay_out(pred: Tensor, target: Tensor, size: int) -> tuple[Tensor, Tensor, Layout]:
+def lay_out(pred: Tensor, target: Tensor, size: int, packed: Layout) -> tuple[Tensor, Tensor, Layout]:
     """Boxes of `size` elements, copied only if no Layout describes them. Keep the results alive until the launch."""
     if target.numel() != size:
-        raise _wrong_size(target, size // 4)
+        raise _wrong_size(target, size // packed.pred[0])
     if pred.is_contiguous() and target.is_contiguous() and not (pred.is_neg() or target.is_neg()):
-        return pred, target, PACKED
-    if pred.shape != target.shape or pred.shape[-1] != 4:
-        raise _wrong_size(target, size // 4)
+        return pred, target, packed
+    if pred.shape != target.shape or pred.shape[-1] != packed.pred[0]:
+        raise _wrong_size(target, size // packed.pred[0])
     pred, target = _readable(pred), _readable(target)
     levels: list[tuple[int, int, int]] = []  # from the innermost: a length, and both strides
     for length, step, target_step in reversed(list(zip(pred.shape[:-1], pred.stride(), target.stride(), strict=False))):
@@ -61,15 +62,15 @@ def lay_out(pred: Tensor, target: Tensor, size: int) -> tuple[Tensor, Tensor, La
         elif length != 1:
             levels.append((length, step, target_step))
     if len(levels) > 3:
-        return pred.contiguous(), target.contiguous(), PACKED
+        return pred.contiguous(), target.contiguous(), packed
     inner, middle, outer = (*levels, (1, 0, 0), (1, 0, 0), (1, 0, 0))[:3]
     ours, theirs = ((inner[at], boxes.stride(-1), middle[at], outer[at]) for at, boxes in ((1, pred), (2, target)))
     return pred, target, Layout(ours, theirs, inner[0], middle[0]) if len(levels) > 1 else Layout(ours, theirs)
 
 
-def empty_gradient(boxes: Tensor, rows: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> Tensor:
+def empty_gradient(boxes: Tensor, rows: int, numbers: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> Tensor:
     """Contiguous. `empty` is the device's quick way to allocate."""
-    return empty((rows, 4), (4, 1), dtype) if boxes.ndim == 2 else boxes.new_empty(boxes.shape, dtype=dtype)
+    return empty((rows, numbers), (numbers, 1), dtype) if boxes.ndim == 2 else boxes.new_empty(boxes.shape, dtype=dtype)
 
 
 def as_column(tensor: Tensor, rows: int) -> tuple[Tensor, int]:

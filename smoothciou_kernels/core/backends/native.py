@@ -21,7 +21,7 @@ from .. import compat
 from ..options import BOX_FORMATS, OVERLAP, REDUCTIONS, Options
 from . import gpu
 from .interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
-from .layout import PACKED, address_of, as_column, empty_gradient, lay_out
+from .layout import address_of, as_column, empty_gradient, lay_out, packed_layout
 
 # In the order of DType in csrc/call.h.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.int32, torch.int64)
@@ -62,7 +62,7 @@ class NativeLaunch(Launch):
     def __init__(self, kernel: "NativeKernel", options: Options) -> None:
         super().__init__(kernel, options)
         self.codes = BOX_FORMATS.index(options.box_format), (*REDUCTIONS, OVERLAP).index(options.reduction)
-        self.steps = _packed_steps(options.formula)
+        self.steps, self.packed = _packed_steps(options.formula), packed_layout(self.numbers_in_box)
         self.keeps_gradient = self.reduces and not kernel.is_on_gpu
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
@@ -73,8 +73,9 @@ class NativeLaunch(Launch):
             with torch.cuda.device(kernel.index):
                 return self.run(inputs, upstream, wanted)
         dtype = float64 if pred_dtype is float64 or target_dtype is float64 else float32
-        rows = size // 4
-        pred, target, layout = lay_out(pred, target, size)
+        numbers = self.numbers_in_box
+        rows = size // numbers
+        pred, target, layout = lay_out(pred, target, size, self.packed)
         loss = count = grad_pred = grad_target = weights = masks = upstreams = None
         if divisor is None:
             divisor = self.default_divisor(rows, mask, wanted)
@@ -82,9 +83,9 @@ class NativeLaunch(Launch):
             loss = kernel.empty((), (), dtype) if self.reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
             count = kernel.empty((), (), dtype) if divisor is None else None
         if wanted.pred:
-            grad_pred = empty_gradient(pred, rows, dtype if wanted.wide else pred_dtype, kernel.empty)
+            grad_pred = empty_gradient(pred, rows, numbers, dtype if wanted.wide else pred_dtype, kernel.empty)
         if wanted.target:
-            grad_target = empty_gradient(target, rows, target_dtype, kernel.empty)
+            grad_target = empty_gradient(target, rows, numbers, target_dtype, kernel.empty)
         if weight is not None:
             weight, stride = as_column(weight, rows)
             weights = address_of(weight), _CODES[weight.dtype], stride
@@ -104,7 +105,7 @@ class NativeLaunch(Launch):
             options=self.codes,
             steps=self.steps,
             rows=rows,
-            layout=None if layout is PACKED else (*layout.pred, *layout.target, layout.inner, layout.middle),
+            layout=None if layout is self.packed else (*layout.pred, *layout.target, layout.inner, layout.middle),
             pred=(address_of(pred), _CODES[pred_dtype]),
             target=(address_of(target), _CODES[target_dtype]),
             weight=weights,
@@ -124,9 +125,10 @@ class NativeLaunch(Launch):
         """To half precision in one pass, where torch would take two."""
         if dtype is float32 or kept.dtype is float64:
             return kept.mul_(upstream)
-        kernel, rows = self.kernel, kept.numel() // 4
-        grad = empty_gradient(kept, rows, dtype, kernel.empty)
+        kernel, rows = self.kernel, kept.numel() // self.numbers_in_box
+        grad = empty_gradient(kept, rows, self.numbers_in_box, dtype, kernel.empty)
         kernel.module.scale(
+            options=self.codes,
             kept=kept.data_ptr(),
             upstream=upstream.tolist(),
             grad_pred=(grad.data_ptr(), _CODES[dtype]),

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...codegen.tracer import is_rowwise
+from ...kinds.oriented import Placement, oriented_pair
 from ...kinds.pair import MAX_SETTING, Pair, Scalar
 from ..compat import is_observed, is_transformed, run_while_compiling
-from ..options import OVERLAP, Options
+from ..options import GEOMETRIES, OVERLAP, Options
 from .interface import LOSS, Inputs, Kernel, Launch, Outputs, Wanted, compute_dtype, counts_rows
 
 MIN_SCALE = 1e-8
@@ -37,36 +38,81 @@ def area(sides: Tensor) -> Tensor:
     return width * height
 
 
+def _quarter_turns(angle: Tensor, radians: float) -> tuple[Tensor, Tensor]:
+    """The nearest number of quarter turns, and the radians that are left."""
+    quarter = math.pi / 2 / radians
+    whole = (angle.detach() * (1 / quarter) + 0.5).floor()
+    return whole, (angle - whole * quarter) * radians
+
+
+def place(pred: Tensor, target: Tensor, box_format: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Of oriented boxes, along the target's axes: both boxes' sides, the centres' difference, and the turn's sine.
+
+    It works in float64, since float32 would misplace a 1:1000 box by 1e-5 of its width.
+    """
+    wide, radians = torch.float32 if pred.is_mps else torch.float64, GEOMETRIES[box_format].radians
+    x, y, _, _, turn = (pred.to(wide) - target.to(wide)).unbind(-1)
+    target_turns, angle = _quarter_turns(target[..., 4].to(wide), radians)
+    turns, turn = _quarter_turns(turn, radians)
+    side, target_side = [
+        torch.where(whole[..., None] % 2 == 1, boxes[..., 2:4].flip(-1), boxes[..., 2:4])
+        for boxes, whole in ((pred, turns + target_turns), (target, target_turns))
+    ]
+    shift = torch.stack((angle.cos() * x + angle.sin() * y, angle.cos() * y - angle.sin() * x), -1)
+    return side, target_side, shift.to(pred.dtype), turn.sin().to(pred.dtype)
+
+
+def _are_identical(pred: Tensor, target: Tensor, box_format: str) -> Tensor:
+    if not GEOMETRIES[box_format].is_oriented:
+        return (pred - target == 0).all(-1)
+    side, target_side, shift, sin = place(pred, target, box_format)
+    return ((side - target_side == 0) & (shift == 0)).all(-1) & (sin == 0)
+
+
+def _upright_pair(side: Tensor, target_side: Tensor, low: Tensor, high: Tensor, shift: Tensor, widened: Tensor) -> Pair:
+    zero, own_area = shift.new_zeros(()), area(side)
+    intersection = area(torch.relu(target_side + torch.minimum(high, zero) - torch.maximum(low, zero)))
+    hull = target_side + torch.maximum(high, zero) - torch.minimum(low, zero)
+    union = own_area + area(target_side) - intersection
+    iou = intersection / union
+    iou = iou - (iou.detach() - 1).clamp(min=0)  # rounding can leave it just over 1
+    lengths = [length for both in (shift, side, target_side, hull, low, high) for length in both.unbind(-1)]
+    no_turn = torch.zeros_like(iou)
+    fields: list[Any] = [iou, union, *lengths, iou, widened, own_area, no_turn, *lengths[2:4], no_turn, False]
+    return Pair(*fields)
+
+
 def pair_of(pred: Tensor, target: Tensor, box_format: str, scores: bool = False) -> tuple[Pair, Tensor]:
     """The pair, and the term that pushes a collapsed or inverted prediction back out. Lengths hold x and y.
 
     If it `scores`, the second result says instead where a box has no area. The IoU is 0 there.
     """
-    raw_side, raw_target_side, low, high, shift = measure(pred, target, box_format)
-    zero = shift.new_zeros(())
+    is_oriented = GEOMETRIES[box_format].is_oriented
+    if is_oriented:
+        raw_side, raw_target_side, shift, sin = place(pred, target, box_format)
+    else:
+        raw_side, raw_target_side, low, high, shift = measure(pred, target, box_format)
 
     scale = raw_target_side.detach().abs().amax(-1, keepdim=True).clamp(min=MIN_SCALE)
     min_side = (MIN_SCORED_RATIO if scores else MIN_SIDE_RATIO) * scale
     narrow, target_narrow = raw_side < min_side, raw_target_side < min_side
     side = torch.where(narrow, min_side, raw_side)
     target_side = torch.where(target_narrow, min_side, raw_target_side)
-    widened, half = narrow | target_narrow, (side - target_side) / 2
-    low, high = torch.where(widened, shift - half, low), torch.where(widened, shift + half, high)
+    if is_oriented:
+        lengths = [*shift.unbind(-1), *side.unbind(-1), sin, *target_side.unbind(-1)]
+        pair = oriented_pair(Placement(*lengths), narrow.any(-1))
+    else:
+        widened, half = narrow | target_narrow, (side - target_side) / 2
+        low, high = torch.where(widened, shift - half, low), torch.where(widened, shift + half, high)
+        pair = _upright_pair(side, target_side, low, high, shift, narrow.any(-1))
 
-    intersection = area(torch.relu(target_side + torch.minimum(high, zero) - torch.maximum(low, zero)))
-    hull = target_side + torch.maximum(high, zero) - torch.minimum(low, zero)
-    union = area(side) + area(target_side) - intersection
-    iou = intersection / union
-    iou = iou - (iou.detach() - 1).clamp(min=0)  # rounding can leave it just over 1
-    lengths = [length for both in (shift, side, target_side, hull, low, high) for length in both.unbind(-1)]
     if scores:
         is_empty = (torch.minimum(raw_side, raw_target_side) <= 0).any(-1)
-        iou = iou.masked_fill(is_empty, 0)
-    pair = Pair(*[iou, union, *lengths, iou, narrow.any(-1)])
-    if scores:
-        return pair, is_empty
-    shortfall = torch.relu(torch.where(target_narrow, torch.maximum(raw_target_side, zero), min_side) - raw_side)
-    return pair, torch.log1p(shortfall / scale).sum(-1)
+        iou = pair.iou.masked_fill(is_empty, 0)
+        fields: list[Any] = [iou if field is pair.iou else field for field in pair]  # and plain_iou
+        return Pair(*fields), is_empty
+    wanted = torch.where(target_narrow, torch.maximum(raw_target_side, shift.new_zeros(())), min_side)
+    return pair, torch.log1p(torch.relu(wanted - raw_side) / scale).sum(-1)
 
 
 def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
@@ -80,8 +126,7 @@ def pair_loss(pred: Tensor, target: Tensor, options: Options, settings: Sequence
     """Each pair's loss or, under OVERLAP, its score."""
     formula, scores = options.formula, options.reduction == OVERLAP
     # 1, or NaN where an input is not finite or a setting is out of range: the row's loss and gradient are then NaN.
-    apart = (pred - target).detach()
-    sound = 1 + (0 * apart).sum(-1, keepdim=True)
+    sound = 1 + (0 * (pred - target).detach()).sum(-1, keepdim=True)
     numbers = [_as_tensor(value, pred) for value in settings]
     if any(isinstance(value, Tensor) for value in settings):
         named = formula.named(numbers)
@@ -96,15 +141,16 @@ def pair_loss(pred: Tensor, target: Tensor, options: Options, settings: Sequence
                 f"kind {formula.kind.name} must return one loss for each pair, as pair.iou has, not {found}"
             )
         value = value * sound[..., 0]
+    identical = _are_identical(pred.detach(), target.detach(), options.box_format)
     if scores:
-        return torch.where((apart == 0).all(-1), ~extra, 1 - value)
-    return torch.where((apart == 0).all(-1), 0, value + extra) if formula.kind.built_in else value + extra
+        return torch.where(identical, ~extra, 1 - value)
+    return torch.where(identical, 0, value + extra) if formula.kind.built_in else value + extra
 
 
 def _kept_losses(pred: Tensor, target: Tensor, kept: Tensor, options: Options, settings: Sequence[Scalar]) -> Tensor:
     """A dropped row gets identical boxes, on which our kinds are 0, or for a user's kind an ordinary pair."""
     built_in = options.formula.kind.built_in
-    filler = 0 if built_in else torch.arange(2, 6, dtype=pred.dtype, device=pred.device) ** 2
+    filler = 0 if built_in else torch.arange(2, 2 + pred.shape[-1], dtype=pred.dtype, device=pred.device) ** 2
     pred, target = torch.where(kept[..., None], pred, filler), torch.where(kept[..., None], target, 1.25 * filler)
     rows = pair_loss(pred, target, options, settings)
     return rows if built_in else torch.where(kept, rows, 0)
@@ -115,7 +161,7 @@ def _losses_alone(pred: Tensor, target: Tensor, kept: Tensor, options: Options, 
     index = kept.flatten().nonzero()[:, 0]
     if not is_observed() and not len(index):  # no rows have no mean and no maximum
         return _kept_losses(pred, target, kept, options, settings)
-    pred, target = (boxes.reshape(-1, 4).index_select(0, index) for boxes in (pred, target))
+    pred, target = (boxes.reshape(-1, boxes.shape[-1]).index_select(0, index) for boxes in (pred, target))
     rows = pair_loss(pred, target, options, settings)
     return rows.new_zeros(kept.numel()).index_copy(0, index, rows).view(kept.shape)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...kinds.pair import Scalar
 from ...kinds.registry import Kind
+from ..options import GEOMETRIES
 from . import gpu, reference
 from .interface import FailedError, Inputs, Launch, Wanted
 
@@ -64,14 +65,21 @@ def require_close(name: str, found: Tensor, expected: Tensor, relative: float = 
 
 def sample(rows: int, box_format: str, seed: int = 0) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Pairs from close to apart, a weight and a mask. The generator is its own, so the user's is left alone."""
-    noise = torch.rand(rows, 11, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+    generator, geometry = torch.Generator().manual_seed(seed), GEOMETRIES[box_format]
+    noise = torch.rand(rows, 11, generator=generator, dtype=torch.float32, device="cpu")
     centre, size, shift, stretch, spread, weight, kept = noise.split((2, 2, 2, 2, 1, 1, 1), 1)
     centre, size, spread = 100 * centre, 8 + 24 * size, 0.1 + 3 * spread**2
     boxes = [(centre + size * spread * (shift - 0.5), size * (spread * (stretch - 0.5)).exp()), (centre, size)]
+    is_centred = box_format.startswith("cxcywh")
     pred, target = (
-        torch.cat((at if box_format == "cxcywh" else at - side / 2, at + side / 2 if box_format == "xyxy" else side), 1)
+        torch.cat((at if is_centred else at - side / 2, at + side / 2 if box_format == "xyxy" else side), 1)
         for at, side in boxes
     )
+    if geometry.is_oriented:
+        angle, turn = torch.rand(2, rows, 1, generator=generator, dtype=torch.float32, device="cpu") - 0.5
+        turn = spread * turn + 0.02 * turn.sign()  # nearly parallel edges would make the gradient sensitive to rounding
+        pred = torch.cat((pred, (7 * angle + turn) / geometry.radians), 1)
+        target = torch.cat((target, 7 * angle / geometry.radians), 1)
     return pred, target, 0.5 + weight[:, 0], kept[:, 0] > 0.1
 
 
@@ -104,7 +112,7 @@ def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
 
 
 def _launch_on_nothing(launch: Launch, settings: Sequence[Scalar]) -> None:
-    boxes = torch.empty(0, 4, dtype=torch.float32, device=launch.kernel.device)
+    boxes = torch.empty(0, launch.numbers_in_box, dtype=torch.float32, device=launch.kernel.device)
     launch.run((boxes, boxes, None, None, tuple(settings), None), None, _EVERYTHING)
 
 

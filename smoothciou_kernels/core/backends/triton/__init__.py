@@ -13,10 +13,10 @@ from ....codegen.tracer import UnfusableError, trace
 from ....kinds.compose import Composed
 from ....kinds.pair import Scalar
 from ... import compat
-from ...options import OVERLAP, Options
+from ...options import GEOMETRIES, OVERLAP, Options
 from .. import gpu, verify
 from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
-from ..layout import PACKED, Layout, as_column, empty_gradient, lay_out
+from ..layout import Layout, as_column, empty_gradient, lay_out, packed_layout
 from . import formulas
 from .kernel import box_loss_kernel, finish_kernel
 from .launcher import INTERPRETED
@@ -30,25 +30,25 @@ def _layout_numbers(layout: Layout) -> tuple[int, ...]:
     return layout.inner, layout.middle, *layout.pred, *layout.target
 
 
-_PACKED_NUMBERS = _layout_numbers(PACKED)
-
-
 class TritonLaunch(Launch):
     kernel: "TritonKernel"
 
     def __init__(self, kernel: "TritonKernel", options: Options, function: Any) -> None:
         super().__init__(kernel, options)
         self.function = function  # the formula, for `geometry.pair_loss`
-        self.packed_constants = self._constants(PACKED)
+        self.packed = packed_layout(self.numbers_in_box)
+        self.packed_numbers, self.packed_constants = _layout_numbers(self.packed), self._constants(self.packed)
         if self.reduces:  # after the rows come the strides of weight, mask and upstream
-            self.replay = Replay(kernel, self.averages, (1, 1, 0, *_PACKED_NUMBERS, *self.packed_constants))
+            last_arguments = (1, 1, 0, *self.packed_numbers, *self.packed_constants)
+            self.replay = Replay(kernel, self.averages, self.numbers_in_box, last_arguments)
 
     def _constants(self, layout: Layout) -> tuple[Any, ...]:
         nested, block = layout.inner > 0, self.kernel.tuning.block_rows
-        packed = (strides == PACKED.pred and not nested for strides in (layout.pred, layout.target))
+        packed = (strides == self.packed.pred and not nested for strides in (layout.pred, layout.target))
         return (
             self.function,
             self.options.box_format,
+            self.numbers_in_box,
             self.reduces,
             self.options.reduction == OVERLAP,
             *packed,
@@ -63,9 +63,9 @@ class TritonLaunch(Launch):
                 return self.run(inputs, upstream, wanted)
         pred, target, weight, mask, settings, divisor = inputs
         wants_loss, wants_pred, wants_target, _ = wanted
-        size, tuning = pred.numel(), kernel.tuning
-        rows = size // 4
-        pred, target, layout = lay_out(pred, target, size)
+        size, tuning, numbers = pred.numel(), kernel.tuning, self.numbers_in_box
+        rows = size // numbers
+        pred, target, layout = lay_out(pred, target, size, self.packed)
         weight_stride = mask_stride = upstream_stride = 0
         if weight is not None:
             weight, weight_stride = as_column(weight, rows)
@@ -81,9 +81,9 @@ class TritonLaunch(Launch):
         reduces = wants_loss and self.reduces
         blocks = tuning.blocks(rows, reduces)
         if wants_pred:
-            grad_pred = empty_gradient(pred, rows, pred.dtype, kernel.empty)
+            grad_pred = empty_gradient(pred, rows, numbers, pred.dtype, kernel.empty)
         if wants_target:
-            grad_target = empty_gradient(target, rows, target.dtype, kernel.empty)
+            grad_target = empty_gradient(target, rows, numbers, target.dtype, kernel.empty)
         if wants_loss:
             dtype = float64 if pred.dtype is float64 or target.dtype is float64 else float32
             loss = kernel.empty((), (), dtype) if reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
@@ -92,7 +92,7 @@ class TritonLaunch(Launch):
                 count = kernel.empty((), (), dtype)
                 counts = kernel.empty((blocks,), (1,), dtype) if blocks > 1 else count
 
-        is_packed = layout is PACKED
+        is_packed = layout is self.packed
         direct = box_loss_kernel.launch(
             kernel.index,
             blocks,
@@ -100,7 +100,7 @@ class TritonLaunch(Launch):
             (pred, target, weight, mask, upstream, totals, counts, grad_pred, grad_target),
             (divisors, settings),
             (rows, weight_stride, mask_stride, upstream_stride)
-            + (_PACKED_NUMBERS if is_packed else _layout_numbers(layout)),
+            + (self.packed_numbers if is_packed else _layout_numbers(layout)),
             self.packed_constants if is_packed else self._constants(layout),
         )
         if direct and is_packed and self.replay:
@@ -124,15 +124,16 @@ class TritonKernel(Kernel):
         self.versions: defaultdict[Any, set[Any]] = defaultdict(set)
 
     def prepare(self, options: Options, settings: Sequence[Scalar]) -> Launch:
-        formula = options.formula
-        function = formulas.built_in(formula) if formula.kind.built_in else self._own(options, settings)
-        return TritonLaunch(self, options, function)
+        formula, is_oriented = options.formula, GEOMETRIES[options.box_format].is_oriented
+        if formula.kind.built_in:
+            return TritonLaunch(self, options, formulas.built_in(formula, is_oriented))
+        return TritonLaunch(self, options, self._own(options, settings, is_oriented))
 
-    def _own(self, options: Options, settings: Sequence[Scalar]) -> Any:
+    def _own(self, options: Options, settings: Sequence[Scalar], is_oriented: bool) -> Any:
         """It is traced at every call: nothing else would see a change in whatever the function reads."""
         kind = options.formula.kind
         try:
-            traced = trace(options.formula)
+            traced = trace(options.formula, is_oriented=is_oriented)
         except UnfusableError as error:
             raise UnusableError(f"{kind.name} uses {error}") from None
         found = self.own.get(key := (traced, *kind.ranges.values()))

@@ -1,4 +1,4 @@
-"""Turns a formula into a Triton device function, through the source that kinds/printing.py prints for it."""
+"""Turns a formula into a Triton device function, through the source that codegen/printing.py prints for it."""
 
 import functools
 import hashlib
@@ -36,19 +36,22 @@ def atan(y: tl.tensor) -> tl.tensor:
     return tl.where(y < 0, -angle, angle)
 
 
-def device_function(name: str, derived: Derived) -> Any:
+def jitted(name: str, parameters: str, body: str) -> Any:
     """Its name holds a digest of its body, so that none of Triton's caches can take it for another."""
-    body = printing.triton_body(derived)
     if INTERPRETED:  # it broadcasts a comparison of two scalars as floats, which `&` then refuses
         body = re.sub(r"\bsettings\[\d+]", r"tl.broadcast_to(\g<0>, apart.shape)", body)
-    name = f"kind_{re.sub(r'[^a-zA-Z0-9]+', '_', name)}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
-    source, file = f"def {name}(pair, apart, settings):\n{body}", f"smoothciou_{name}.py"
+    name = f"{re.sub(r'[^a-zA-Z0-9]+', '_', name)}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
+    source, file = f"def {name}({parameters}):\n{body}", f"smoothciou_{name}.py"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # where Triton will read it
     namespace = {"__name__": __name__, "tl": tl, "real": real, "atan": atan}
     exec(compile(source, file, "exec"), namespace)
     return triton.jit(namespace[name])
 
 
+def device_function(name: str, derived: Derived) -> Any:
+    return jitted(f"kind_{name}", "pair, apart, settings", printing.triton_body(derived))
+
+
 @functools.cache
-def built_in(formula: Formula) -> Any:
-    return device_function(formula.name, printing.derived(formula))
+def built_in(formula: Formula, is_oriented: bool = False) -> Any:
+    return device_function(formula.name, printing.derived(formula, is_oriented=is_oriented))

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from .. import reference
+from .oriented import from_placement, gradients_of_placement, oriented_pair, place
 
 MIN_SCALE = tl.constexpr(reference.MIN_SCALE)
 MIN_SIDE_RATIO = tl.constexpr(reference.MIN_SIDE_RATIO)
@@ -83,25 +84,25 @@ def to_format(d_x: tl.tensor, d_y: tl.tensor, d_w: tl.tensor, d_h: tl.tensor, BO
 
 
 @triton.jit
-def pair_loss(
+def least_side(target_w: tl.tensor, target_h: tl.tensor, SCORES: tl.constexpr) -> tl.tuple:
+    """The target's scale, and the side to which a shorter one is widened."""
+    scale = tl.maximum(tl.maximum(tl.abs(target_w), tl.abs(target_h)), tl.zeros_like(target_w) + MIN_SCALE)
+    return scale, scale * MIN_SCORED_RATIO if SCORES else scale * MIN_SIDE_RATIO
+
+
+@triton.jit
+def upright_loss(
     pred: tl.tuple,
     target: tl.tuple,
     settings: tl.tuple,
     upstream: tl.tensor,
     FORMULA: tl.constexpr,
     BOX_FORMAT: tl.constexpr,
-    SCORES: tl.constexpr = False,
+    SCORES: tl.constexpr,
 ) -> tl.tuple:
-    """The loss, and its gradients for both boxes times `upstream`. The compiler drops those left unread.
-
-    If it `SCORES`, the first result is the score of `box_overlap` instead, and the gradients mean nothing.
-
-    A user's formula may give anything on rows that were not loaded, NaN too: select the others, do not multiply.
-    """
     raw_x = measure(pred[0], pred[2], target[0], target[2], BOX_FORMAT)
     raw_y = measure(pred[1], pred[3], target[1], target[3], BOX_FORMAT)
-    scale = tl.maximum(tl.maximum(tl.abs(raw_x[1]), tl.abs(raw_y[1])), tl.zeros_like(raw_x[0]) + MIN_SCALE)
-    min_side = MIN_SCORED_RATIO * scale if SCORES else MIN_SIDE_RATIO * scale
+    scale, min_side = least_side(raw_x[1], raw_y[1], SCORES)
     widened = tl.minimum(raw_x[0], raw_y[0]) < min_side
     apart = (tl.abs(raw_x[2]) + tl.abs(raw_x[3])) + (tl.abs(raw_y[2]) + tl.abs(raw_y[3]))
 
@@ -141,3 +142,64 @@ def pair_loss(
     else:
         value = gate * (loss + tl.log(short_x * short_y))
     return value, d_pred, d_target
+
+
+@triton.jit
+def oriented_loss(
+    pred: tl.tuple,
+    target: tl.tuple,
+    settings: tl.tuple,
+    upstream: tl.tensor,
+    FORMULA: tl.constexpr,
+    BOX_FORMAT: tl.constexpr,
+    SCORES: tl.constexpr,
+) -> tl.tuple:
+    raw, axes = place(pred, target, BOX_FORMAT)
+    dx, dy, w, h, sin, W, H = raw
+    scale, min_side = least_side(W, H, SCORES)
+    apart = (tl.abs(dx) + tl.abs(dy)) + (tl.abs(w - W) + tl.abs(h - H)) + tl.abs(sin)
+    min_side += tl.zeros_like(apart)  # one target may serve a whole block
+    placement = (
+        dx, dy, tl.maximum(w, min_side), tl.maximum(h, min_side), sin, tl.maximum(W, min_side), tl.maximum(H, min_side),
+        tl.minimum(w, h) < min_side,
+    )  # fmt: skip
+    is_empty = tl.minimum(tl.minimum(w, h), tl.minimum(W, H)) <= 0
+    pair = oriented_pair(placement, apart)
+    if SCORES:
+        iou = tl.where(is_empty, 0.0, pair[0])
+        pair = (iou,) + pair[1:14] + (iou,) + pair[15:]  # noqa: RUF005
+    outcome = FORMULA(pair, apart, settings)
+    d_x, d_y, d_w, d_h, d_sin, d_W, d_H = gradients_of_placement(placement, apart, outcome)
+    short_x, d_w, d_W = recovery((w, W), d_w, d_W, scale, min_side)
+    short_y, d_h, d_H = recovery((h, H), d_h, d_H, scale, min_side)
+
+    gate = outcome[1] + 0 * apart  # NaN where an input is not finite
+    d_pred, d_target = from_placement(raw, axes, (d_x, d_y, d_w, d_h, d_sin, d_W, d_H), gate * upstream, BOX_FORMAT)
+    if SCORES:
+        value = tl.where(apart == 0, tl.where(is_empty, 0.0, 1.0), 1 - gate * outcome[0])
+    else:
+        value = gate * (outcome[0] + tl.log(short_x * short_y))
+    return value, d_pred, d_target
+
+
+@triton.jit
+def pair_loss(
+    pred: tl.tuple,
+    target: tl.tuple,
+    settings: tl.tuple,
+    upstream: tl.tensor,
+    FORMULA: tl.constexpr,
+    BOX_FORMAT: tl.constexpr,
+    SCORES: tl.constexpr = False,
+) -> tl.tuple:
+    """The loss, and its gradients for both boxes times `upstream`. The compiler drops those left unread.
+
+    If it `SCORES`, the first result is the score of `box_overlap` instead, and the gradients mean nothing.
+
+    A user's formula may give anything on rows that were not loaded, NaN too: select the others, do not multiply.
+    """
+    if len(pred) == 5:
+        result = oriented_loss(pred, target, settings, upstream, FORMULA, BOX_FORMAT, SCORES)
+    else:
+        result = upright_loss(pred, target, settings, upstream, FORMULA, BOX_FORMAT, SCORES)
+    return result

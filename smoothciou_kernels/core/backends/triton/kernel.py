@@ -18,39 +18,52 @@ def load_boxes(
     strides: tl.tuple,
     inner: tl.tensor,
     middle: tl.tensor,
+    NUMBERS: tl.constexpr,
     PACKED: tl.constexpr,
     NESTED: tl.constexpr,
     REAL: tl.constexpr,
 ) -> tl.tuple:
-    if PACKED:  # as a tile, a box is one wide load
+    if PACKED & (NUMBERS == 4):  # as a tile, such a box is one wide load
         tile = tl.load(boxes + row[:, None] * 4 + tl.arange(0, 4)[None, :], mask=live[:, None], other=0.0)
         xs, ys = tl.split(tl.reshape(tile.to(REAL), (row.shape[0], 2, 2)))
         x0, x1 = tl.split(xs)
         y0, y1 = tl.split(ys)
+        box = x0, y0, x1, y1
     else:
         row_stride, column_stride, middle_stride, outer_stride = strides
-        if NESTED:
+        if PACKED:
+            first, column_stride = boxes + row * NUMBERS, 1
+        elif NESTED:
             run = row // inner
             first = boxes + row % inner * row_stride + run % middle * middle_stride + run // middle * outer_stride
         else:
             first = boxes + row * row_stride
-        x0 = tl.load(first, mask=live, other=0.0).to(REAL)
-        y0 = tl.load(first + column_stride, mask=live, other=0.0).to(REAL)
-        x1 = tl.load(first + 2 * column_stride, mask=live, other=0.0).to(REAL)
-        y1 = tl.load(first + 3 * column_stride, mask=live, other=0.0).to(REAL)
-    return x0, y0, x1, y1
+        box = ()  # type: ignore[assignment]
+        for column in tl.static_range(NUMBERS):
+            number = tl.load(first + column * column_stride, mask=live, other=0.0).to(REAL)
+            box = box + (number,)  # type: ignore[assignment]  # noqa: RUF005
+    return box
+
+
+@triton.jit
+def store_gradient(at: tl.tensor, values: tl.tensor, inside: tl.tensor, live: tl.tensor, DROPS: tl.constexpr) -> None:
+    if DROPS:
+        values = tl.where(live, values, 0.0)
+    if at.dtype.element_ty != tl.float64:  # like torch, from float64 to 16 bits by way of float32
+        values = values.to(tl.float32)
+    tl.store(at, values, mask=inside)
 
 
 @triton.jit
 def store_boxes(
     boxes: tl.tensor, row: tl.tensor, inside: tl.tensor, live: tl.tensor, box: tl.tuple, DROPS: tl.constexpr
 ) -> None:
-    tile = tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (row.shape[0], 4))
-    if DROPS:
-        tile = tl.where(live[:, None], tile, 0.0)
-    if boxes.dtype.element_ty != tl.float64:  # like torch, from float64 to 16 bits by way of float32
-        tile = tile.to(tl.float32)
-    tl.store(boxes + row[:, None] * 4 + tl.arange(0, 4)[None, :], tile, mask=inside[:, None])
+    if len(box) == 4:
+        tile = tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (row.shape[0], 4))
+        store_gradient(boxes + row[:, None] * 4 + tl.arange(0, 4)[None, :], tile, inside[:, None], live[:, None], DROPS)
+    else:
+        for column in tl.static_range(len(box)):
+            store_gradient(boxes + row * len(box) + column, box[column], inside, live, DROPS)
 
 
 @triton.jit
@@ -96,6 +109,7 @@ def box_loss_kernel(
     target_outer_stride: tl.int64,
     FORMULA: tl.constexpr,
     BOX_FORMAT: tl.constexpr,
+    NUMBERS: tl.constexpr,
     REDUCE: tl.constexpr,
     SCORES: tl.constexpr,
     PRED_PACKED: tl.constexpr,
@@ -132,8 +146,8 @@ def box_loss_kernel(
         if not REDUCE and upstream is not None:
             gain *= tl.load(upstream + row * upstream_stride, mask=live, other=0.0).to(REAL)
 
-        pred_box = load_boxes(pred, row, live, pred_strides, inner, middle, PRED_PACKED, NESTED, REAL)
-        target_box = load_boxes(target, row, live, target_strides, inner, middle, TARGET_PACKED, NESTED, REAL)
+        pred_box = load_boxes(pred, row, live, pred_strides, inner, middle, NUMBERS, PRED_PACKED, NESTED, REAL)
+        target_box = load_boxes(target, row, live, target_strides, inner, middle, NUMBERS, TARGET_PACKED, NESTED, REAL)
         value, d_pred, d_target = pair_loss(pred_box, target_box, numbers, gain, FORMULA, BOX_FORMAT, SCORES)
         value = tl.where(live, value * factor, 0.0)
         total += value

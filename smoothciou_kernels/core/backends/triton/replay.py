@@ -21,9 +21,9 @@ _ONE = (number_parts(1.0),)
 class Replay:
     """Belongs to one plan. `TritonLaunch.run` makes the first calls, and reports which variants they compiled."""
 
-    def __init__(self, kernel: Any, averages: bool, last_arguments: tuple[Any, ...]) -> None:
+    def __init__(self, kernel: Any, averages: bool, numbers_in_box: int, last_arguments: tuple[Any, ...]) -> None:
         self.index, self.empty, self.tuning = kernel.index, kernel.empty, kernel.tuning
-        self.averages, self.last_arguments = averages, last_arguments
+        self.averages, self.numbers_in_box, self.last_arguments = averages, numbers_in_box, last_arguments
         self.dtypes: tuple[Any, ...] = ()
         self.forward: DirectLaunch | None = None
         self.backward: DirectLaunch | None = None
@@ -45,7 +45,8 @@ class Replay:
         """Launches forward, or returns None if this is not the usual call."""
         pred, target, weight, mask, settings, divisor = inputs
         forward, backward, index, empty, shape = self.forward, self.backward, self.index, self.empty, pred.shape
-        rows = pred.numel() // 4
+        numbers = self.numbers_in_box
+        rows = pred.numel() // numbers
         if not (
             forward and backward and 0 < rows <= self.tuning.single_block_rows and compat.current_device() == index
         ):
@@ -86,7 +87,7 @@ class Replay:
             """None if a saved tensor has moved, as under checkpointing."""
             if [0 if tensor is None else tensor.data_ptr() for tensor in unpacked] != addresses or upstream.is_neg():
                 return None
-            grad = empty((rows, 4), (4, 1), dtype) if len(shape) == 2 else unpacked[0].new_empty(shape)
+            grad = empty((rows, numbers), (numbers, 1), dtype) if len(shape) == 2 else unpacked[0].new_empty(shape)
             by = ((count_at,),) if count_at else divisors
             arguments = (*read, address_of(upstream), 0, 0, grad.data_ptr(), 0, by, *rest)
             return grad if backward(self.tuning.blocks(rows, False), index, arguments) else None
