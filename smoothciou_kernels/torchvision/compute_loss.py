@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._adapters.attach import Attachment, Patch
 from ..core.box_term import BoxTerm
 from ..functional import box_loss
+from . import fcos_matcher
 from .epsilon import losses_with_epsilon
 from .functions import DEFAULT_EPS
 from .heads import Context, fcos_loss, retinanet_box_loss, retinanet_class_loss
@@ -102,6 +103,7 @@ class ComputeLoss(Patch):
             self.term = BoxTerm.checked(own_kind(self.model), {})
         if not self.verify_loss(self.chosen):  # the head may have been replaced
             return self.stock(*arguments, **options)
+        match_and_call_heads = partial(fcos_matcher.compute_loss, self.model) if self._has_fcos_matcher else self.stock
         with ExitStack() as replaced:
             replaced.enter_context(_replaced(head, partial(loss, Context(head, self._box_losses, self.backend))))
             # RetinaNet has a head for classes. People often give it another loss, which it then keeps.
@@ -111,7 +113,16 @@ class ComputeLoss(Patch):
                 trials = (partial(trial, each, takes_anchors=False) for each in (ours, head.compute_loss))
                 if self.mismatch(_version(head), *trials) is None:
                     replaced.enter_context(_replaced(head, partial(retinanet_class_loss, context)))
-            return self.stock(*arguments, **options)  # matches anchors to objects, and then calls the heads
+            return match_and_call_heads(*arguments, **options)
+
+    @cached_property
+    def _has_fcos_matcher(self) -> bool:
+        """Whether the model matches anchors with torchvision's own FCOS code, and that gives our matches."""
+        if getattr(self.stock, "__globals__", {}).get("__name__") != "torchvision.models.detection.fcos":
+            return False
+        sample = fcos_matcher.sample_arguments()
+        with _replaced(self.model.head, lambda *arguments: arguments[-1][0]):  # returns the first image's matches
+            return torch.equal(fcos_matcher.compute_loss(self.model, *sample), self.stock(*sample))
 
     def _box_losses(self, pred: Tensor, target: Tensor) -> Tensor:
         if not self.chosen and target.dtype == torch.float64 != pred.dtype:  # torchvision's IoU losses refuse this too

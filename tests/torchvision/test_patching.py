@@ -12,7 +12,7 @@ from torchvision.models.detection.fcos import FCOSHead
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from smoothciou_kernels.torchvision import patch
+from smoothciou_kernels.torchvision import fcos_matcher, patch
 
 from ..adapters.helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
 from .helpers import batch, tiny, uncollapsed
@@ -210,3 +210,26 @@ def test_on_a_gpu_the_losses_are_stocks(emulator, name):
     images, targets = batch()
     inputs = [image.cuda() for image in images], [{key: x.cuda() for key, x in each.items()} for each in targets]
     assert_twins(stock, patch(copy.deepcopy(stock), backend="triton"), inputs)
+
+
+@pytest.mark.parametrize("radius", [1.5, 0.6])
+def test_fcos_gets_torchvisions_matches(radius):
+    model = tiny("fcos")
+    model.center_sampling_radius, model.head.compute_loss = radius, lambda *arguments: torch.stack(arguments[-1])
+    (target,), _, (anchors,), levels = fcos_matcher.sample_arguments()
+    boxes, anchors = target["boxes"], anchors.round()  # whole numbers lie exactly on the limits
+    targets = [{"boxes": each} for each in (boxes, boxes.round().repeat(2, 1), boxes.double(), boxes[:0])]
+    expected = model.compute_loss(targets, None, [anchors] * 4, levels)
+    assert torch.equal(fcos_matcher.compute_loss(model, targets, None, [anchors] * 4, levels), expected)
+    assert all((level >= 0).any() and (level < 0).any() for level in expected[0].split(levels))
+
+
+def test_an_fcos_with_its_own_matching_keeps_it():
+    class FirstObjectOnly(torchvision.models.detection.FCOS):
+        def compute_loss(self, targets, *others):
+            return super().compute_loss([{key: x[:1] for key, x in each.items()} for each in targets], *others)
+
+    stock = uncollapsed(tiny("fcos"))
+    assert patch(copy.deepcopy(stock)).compute_loss.ours._has_fcos_matcher
+    stock.__class__ = FirstObjectOnly
+    assert_twins(stock, patch(copy.deepcopy(stock)), batch())
