@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from smoothciou_kernels.detection import Labels
 
@@ -52,23 +53,27 @@ def seconds(work: measure.Work, device: torch.device) -> float:
 
 
 def compared(works: dict[str, measure.Work], device: torch.device, rounds: int, budget: float) -> dict[str, float]:
-    """Stock and ours take turns, and the speed-up is the median of the rounds'."""
+    """The contenders take turns, and a speed-up is the median of the rounds'."""
     for work in works.values():
         work()
-    stock: list[float] = []
-    ours: list[float] = []
-    while len(stock) < rounds or sum(stock) < budget:
-        stock.append(seconds(works["stock"], device))
-        ours.append(seconds(works["ours"], device))
-    ratios = [theirs / own for theirs, own in zip(stock, ours, strict=True)]
+    times: dict[str, list[float]] = {name: [] for name in works}
+    while len(times["stock"]) < rounds or sum(times["stock"]) < budget:
+        for name, work in works.items():
+            times[name].append(seconds(work, device))
+    ratios = {name: np.divide(times["stock"], found) for name, found in times.items()}
     return {
-        "stock ms": 1e3 * statistics.median(stock),
-        "ours ms": 1e3 * statistics.median(ours),
-        "speed-up": statistics.median(ratios),
-        "lowest": min(ratios),
-        "highest": max(ratios),
-        **{f"{name} MB": measure.memory(work, device).peak / 1e6 for name, work in works.items()},
+        **{f"{name} ms": 1e3 * statistics.median(times[name]) for name in ("stock", "ours")},
+        "speed-up": statistics.median(ratios["ours"]),
+        "lowest": ratios["ours"].min(),
+        "highest": ratios["ours"].max(),
+        **({"if free": statistics.median(ratios["free"])} if "free" in works else {}),
+        **{f"{name} MB": measure.memory(works[name], device).peak / 1e6 for name in ("stock", "ours")},
     }
+
+
+def free_criterion(outputs: Any, _: Any) -> tuple[torch.Tensor]:
+    """Costs next to nothing, so it shows the most that any criterion could gain."""
+    return (torch.stack([part.float().mean() for part in tree_leaves(outputs)]),)
 
 
 def model_for(name: str, device: torch.device) -> tuple[Any, str]:
@@ -89,6 +94,7 @@ def works_for(model: Any, task: str, labels: Labels, args: argparse.Namespace) -
         return {name: criterion_step(criterion, head, labels, as_dict, task) for name, criterion in criteria.items()}
     batch = scenes.as_batch(labels, device) | task_tensors(head, labels, task)[1]
     batch["img"] = torch.rand(args.batch, 3, *size, device=device)
+    criteria["free"] = free_criterion
     return {name: training_step(model, criterion, batch) for name, criterion in criteria.items()}
 
 
