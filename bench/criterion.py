@@ -1,6 +1,7 @@
 """Times and counts YOLO's criterion, and times a whole training step, stock beside ours."""
 
 import argparse
+import contextlib
 import copy
 import importlib.util
 from collections.abc import Callable
@@ -115,7 +116,7 @@ def counted(model: Any, title: str, step_of: Callable[..., measure.Work], varian
     from smoothciou_kernels.yolo import make_criterion
     from tests.rigs.cuda import emulator
 
-    stock = model.init_criterion()
+    stock, flow = model.init_criterion(), getattr(model.model[-1], "flow_model", None)
     found = {"stock": count(step_of(stock))}
     for name, backend in (("the extension, no Triton", "native"), ("plain PyTorch", "reference")):
         found[name] = count(step_of(make_criterion(model, backend=backend)))
@@ -124,9 +125,10 @@ def counted(model: Any, title: str, step_of: Callable[..., measure.Work], varian
         small = scenes.untrained_head(1, layer.nc, (64, 64), bins=layer.reg_max, device="cuda")
         step_of(criterion, head=small, labels=scenes.random_labels(1, 2, layer.nc))()  # it verifies its kernels
         step = step_of(criterion)
-        with emulator.not_executing():  # no count depends on what the kernels compute
+        # Only the size of a flow's work depends on what the kernels compute.
+        with contextlib.nullcontext() if flow else emulator.not_executing():
             found[f"Triton {name}".strip()] = count(step)
-    if flow := getattr(model.model[-1], "flow_model", None):
+    if flow:
         found["in every row, twice: the keypoints' flow"] = count(flow_step(flow))
     print(f"\n{f'counted, {title}':<44}{'launches':>11}{'host syncs':>12}{'allocated MB':>14}{'peak MB':>9}")
     for name, (launches, syncs, allocated, peak) in found.items():

@@ -99,10 +99,10 @@ def works_for(model: Any, task: str, labels: Labels, args: argparse.Namespace) -
 
 
 def run_on_disk(name: str, objects: int, args: argparse.Namespace) -> None:
-    words = {"model": f"{name}.yaml", "batch": args.batch, "nbs": args.batch, "imgsz": args.imgsz}
+    words = {"batch": args.batch, "nbs": args.batch, "imgsz": args.imgsz}
     words |= {"device": 0 if args.device == "cuda" else args.device, "steps": args.rounds}
     write = partial(write_polygons, boxes=args.boxes, objects=objects)
-    training.main([f"{word}={value}" for word, value in words.items()], write)
+    training.main([f"{word}={value}" for word, value in words.items()], name, write)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -29,12 +29,12 @@ def write_data(folder: Path) -> Path:
     return folder / "data.yaml"
 
 
-def main(words: list[str], write: Callable[[Path], Path] = write_data) -> None:
+def main(words: list[str], model: str = "yolo11n", write: Callable[[Path], Path] = write_data) -> None:
     keep_ultralytics_offline()
     # Ultralytics' own check of mixed precision downloads a model.
     unchecked = mock.patch("ultralytics.engine.trainer.check_amp", lambda model: next(model.parameters()).is_cuda)
     with tempfile.TemporaryDirectory() as folder, unchecked:
-        cli.main(["bench", "model=yolo11n.yaml", f"data={write(Path(folder))}", *words])
+        cli.main(["bench", f"model={model}.yaml", f"data={write(Path(folder))}", *words])
 
 
 if __name__ == "__main__":
