@@ -29,13 +29,23 @@ def test_the_losses_of_one_anchor_are_as_worked_out_by_hand(route):
     assert found.tolist() == pytest.approx([1 - math.exp(-5 / (2 * 0.5**2 * 8)), math.log(2), likelihood], rel=1e-5)
 
 
-def results(device, backend, count, columns, dtype=torch.float32, most=10, labels=LABELS, positives=POSITIVES):
+def results(
+    device,
+    backend,
+    count,
+    columns,
+    dtype=torch.float32,
+    most=10,
+    labels=LABELS,
+    positives=POSITIVES,
+    density=normal_density,
+):
     torch.manual_seed(0)
     head = scenes.untrained_head(3, 1, SIZE, dtype=dtype, device=device)
     outputs, truth = scenes.with_keypoints(head, labels, count, columns, spreads=True)
     outputs["kpts_sigma"].data[:, 0] -= 9  # errors beyond their limit, and in half precision spreads under theirs
     keypoints = Keypoints(outputs["kpts"], truth["keypoints"], torch.linspace(0.5, 2, count))
-    flow = Flow(outputs["kpts_sigma"], torch.linspace(1, 2, count), normal_density, most)
+    flow = Flow(outputs["kpts_sigma"], torch.linspace(1, 2, count), density, most)
     assignment = assignment_of(labels, positives, head)
     losses = keypoint_losses(head, labels, assignment, keypoints, flow, gains=(12, 2, 1e-3), backend=backend)
     return *losses, *torch.autograd.grad(losses, list(outputs.values()), torch.tensor([0.5, 2, 3]).to(losses))
@@ -52,6 +62,20 @@ def test_the_kernel_agrees_with_pytorch_in_half_precision(route):
     found, expected = (results(*where, 3, 3, torch.float16) for where in (("cuda", "triton"), ("cpu", "reference")))
     assert_same_results(found[:3], expected[:3])
     torch.testing.assert_close(found[3:], expected[3:], check_device=False, rtol=2**-10, atol=2**-24)
+
+
+def test_in_a_crowd_the_flow_gets_no_spare_rows(emulator, monkeypatch):
+    rows = []
+
+    def density(errors):
+        rows.append(len(errors))
+        return normal_density(errors)
+
+    padded = results("cuda", "triton", 3, 3, density=density)
+    monkeypatch.setattr("smoothciou_kernels.detection.dense.triton.keypoints.MOST_PADDED_ROWS", 100)
+    assert_same_results(results("cuda", "triton", 3, 3, density=density), padded)
+    results("cpu", "reference", 3, 3, density=density)
+    assert rows[0] == 7 * 10 * 3 and rows[1] == rows[2] < 100
 
 
 @two_forms

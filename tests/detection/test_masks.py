@@ -139,6 +139,19 @@ def test_the_order_of_the_programs_changes_no_bit(emulator):
     assert all(map(torch.equal, *found))
 
 
+@only_routes("triton-gpu")
+def test_a_cuda_graph_can_capture_it(route):
+    head, labels = scenes.untrained_head(3, 1, SIZE, device="cuda"), Labels(*(part.cuda() for part in LABELS))
+    assignment, masks = assignment_of(LABELS, POSITIVES, head), masks_for(head, LABELS)
+    on_gpu, graph = masks._replace(truth=torch.zeros_like(masks.truth).cuda()), torch.cuda.CUDAGraph()
+    results(head, labels, assignment, on_gpu, "triton")
+    with torch.cuda.graph(graph):
+        found = results(head, labels, assignment, on_gpu, "triton")
+    on_gpu.truth.copy_(masks.truth)
+    graph.replay()
+    assert_same_results(found, on_whole_masks(LABELS, assignment, masks, SIZE))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -38,5 +38,5 @@ class Flow(NamedTuple):
     spreads: Tensor  # (images, keypoints * 2, anchors): the logit of each keypoint's expected error in x and y
     weights: Tensor  # (keypoints,)
     log_prob: Callable[[Tensor], Tensor]  # from (n, 2) errors to (n,) log-densities, each row by itself
-    # The assigner's `top_k`, or 1 for `one_to_one`. With it the rows can be counted without waiting for the GPU.
+    # The assigner's `top_k`, or 1 for `one_to_one`. It bounds the rows, so they need not be counted on the GPU.
     positives_per_object: int = 10

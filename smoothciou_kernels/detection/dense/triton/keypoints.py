@@ -21,6 +21,10 @@ from .means import applier, backward_arguments, cross_entropy, means_of, save
 KEYPOINT_EPS, LARGEST_ERROR = tl.constexpr(task_types.KEYPOINT_EPS), tl.constexpr(task_types.LARGEST_ERROR)
 LARGEST_FLOAT, LOG_2 = tl.constexpr(torch.finfo(torch.float32).max), tl.constexpr(math.log(2))
 
+# About half of the flow's rows are spare, and YOLO26's flow keeps 12 kB for each. Above this many, it is worth one wait
+# for the GPU to leave the spare ones out.
+MOST_PADDED_ROWS = 2**15
+
 
 def keypoint_layout(keypoints: Keypoints) -> dict[str, Any]:
     _, count, true_columns = keypoints.truth.shape
@@ -252,6 +256,9 @@ def keypoint_losses(
     losses, errors, error_weights, per_row = _apply(
         keypoints.predicted, flow.spreads, keypoints, flow, head, labels.box, anchor_labels, gains
     )
+    if errors.shape[0] > MOST_PADDED_ROWS and not gpu.is_capturing(errors.device):
+        used = error_weights.nonzero().squeeze(1)
+        errors, error_weights = errors.index_select(0, used), error_weights.index_select(0, used)
     first_two, likelihood = losses.split((2, 1))
     log_density = torch.dot(flow.log_prob(errors).float(), error_weights)  # it counts in x and in y
     return torch.cat((first_two, likelihood.addcmul(log_density, per_row, value=-2).clamp(min=0) * gains[2]))
