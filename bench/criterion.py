@@ -18,7 +18,7 @@ from . import measure, scenes
 from .counting import count, is_on_the_rig
 from .offline import keep_ultralytics_offline
 
-MODELS = [f"yolo{family}n{task}" for family in (11, 26) for task in ("", "-seg", "-pose")]
+MODELS = [f"yolo{family}n{task}" for family in (11, 26) for task in ("", "-seg", "-pose", "-obb")]
 # What the Triton criterion is counted with, the defaults first.
 VARIANTS: dict[str, dict[str, Any]] = {
     "": {},
@@ -34,8 +34,9 @@ def network(name: str, classes: int, device: torch.device) -> tuple[Any, str]:
     from ultralytics.nn import tasks
 
     torch.manual_seed(0)
-    task = {"seg": "segment", "pose": "pose"}.get(name.partition("-")[2], "detect")
-    model_class = {"segment": tasks.SegmentationModel, "pose": tasks.PoseModel}.get(task, tasks.DetectionModel)
+    task = {"seg": "segment", "pose": "pose", "obb": "obb"}.get(name.partition("-")[2], "detect")
+    model_classes = {"segment": tasks.SegmentationModel, "pose": tasks.PoseModel, "obb": tasks.OBBModel}
+    model_class = model_classes.get(task, tasks.DetectionModel)
     model = model_class(f"{name}.yaml", nc=classes, verbose=False).to(device)
     model.args = get_cfg()
     return model, task
@@ -43,6 +44,8 @@ def network(name: str, classes: int, device: torch.device) -> tuple[Any, str]:
 
 def task_tensors(head: Head, labels: Labels, task: str, keypoints: int = 17) -> tuple[Any, Any]:
     is_yolo26 = head.bins == 1
+    if task == "obb":
+        return {"angle": scenes.random_angles(head)}, {"bboxes": scenes.turned(labels).box.to(head.box_logits.device)}
     if task == "segment":
         return scenes.with_masks(head, labels, semantic=is_yolo26)
     return scenes.with_keypoints(head, labels, keypoints, spreads=is_yolo26) if task == "pose" else ({}, {})
@@ -147,6 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--imgsz", type=int, default=640)
     parser.add_argument("--crowd", type=int, default=500, help="objects an image in the crowded case; 0 leaves it out")
     parser.add_argument("--count", action="store_true", help="count launches, syncs and memory, instead of timing")
+    parser.add_argument("--crowded-step", action="store_true", help="time the whole training step on the crowded case")
     parser.add_argument("--no-step", action="store_true", help="leave out the whole training step")
     measure.add_arguments(parser, seconds=2.0)
     return parser
@@ -163,6 +167,7 @@ def main(argv: list[str] | None = None) -> None:
     from ultralytics.utils.loss import v8DetectionLoss
 
     from smoothciou_kernels.yolo import make_criterion
+    from smoothciou_kernels.yolo.criterion.criterion import own_kind
 
     device = measure.prepare(args)
     try:
@@ -177,7 +182,7 @@ def main(argv: list[str] | None = None) -> None:
     scenarios = {f"{len(usual.box)} objects": usual} | {f"{args.crowd} objects an image": crowd for crowd in crowded}
     scenarios = {title: found._replace(category=found.category % args.classes) for title, found in scenarios.items()}
     model, task = network(args.model, args.classes, device)
-    criteria = {"stock": model.init_criterion(), "whole criterion": make_criterion(model, kind="ciou")}
+    criteria = {"stock": model.init_criterion(), "whole criterion": make_criterion(model, kind=own_kind(model))}
     if not criteria["whole criterion"].fused:
         raise SystemExit("the fused criterion does not match this release of Ultralytics")
     size, as_dict = (args.imgsz,) * 2, hasattr(v8DetectionLoss, "parse_output")
@@ -197,7 +202,7 @@ def main(argv: list[str] | None = None) -> None:
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
         results += timed(f"criterion, {title}", works, device, args.seconds)
     if not (args.count or args.no_step):
-        labels = next(iter(scenarios.values()))
+        labels = list(scenarios.values())[-1 if args.crowded_step else 0]
         batch = scenes.as_batch(labels, device) | task_tensors(head, labels, task)[1]
         batch["img"] = torch.rand(args.batch, 3, *size, device=device)
         steps = {name: training_step(model, criterion, batch) for name, criterion in criteria.items()}

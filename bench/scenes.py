@@ -43,6 +43,17 @@ def real_labels(path: Path, images: int, objects: int | None = None, letterbox: 
     return Labels(image.float(), category[:, 0], torch.cat((corner + size / 2, size), 1) / image_size.repeat(1, 2))
 
 
+def turned(labels: Labels) -> Labels:
+    """With a random angle for each box, from -45 to 135 degrees as Ultralytics' loader gives them."""
+    angles = torch.rand(len(labels.box), 1, generator=torch.Generator().manual_seed(0))
+    return labels._replace(box=torch.cat((labels.box, math.pi * (angles - 0.25)), 1))
+
+
+def random_angles(head: Head) -> torch.Tensor:
+    noise = torch.rand(len(head.box_logits), 1, head.box_logits.shape[2], generator=torch.Generator().manual_seed(1))
+    return (math.pi * (noise - 0.25)).to(head.box_logits).requires_grad_()
+
+
 def untrained_head(
     images: int,
     classes: int,
@@ -63,7 +74,7 @@ def untrained_head(
 
 
 def as_outputs(head: Head, as_dict: bool, **others: Any) -> Any:
-    """The head, with any masks' or keypoints' outputs, as Ultralytics 8.4 gives it, or as 8.3 does."""
+    """The head, with any angles, masks' or keypoints' outputs, as Ultralytics 8.4 gives it, or as 8.3 does."""
     shapes = head.level_shapes
     if "semantic" in others:
         semantic = others.pop("semantic")

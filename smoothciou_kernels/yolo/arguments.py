@@ -73,7 +73,7 @@ def take_loss_options(arguments: dict[str, Any], also: Iterable[str] = ()) -> di
             value = options[name.removeprefix(KIND_PREFIX)] = arguments.pop(name)
             if value is None and name != "contrast_below":
                 advice = (
-                    "YOLO's own loss is kind=ciou, and RT-DETR's is kind=giou"
+                    "YOLO's own loss is kind=ciou, OBB's is kind=probiou, and RT-DETR's is kind=giou"
                     if name == "kind"
                     else "leave it out for its default"
                 )

@@ -13,8 +13,8 @@ from torch import Tensor
 from ultralytics.cfg import get_save_dir
 from ultralytics.engine import trainer as engine
 from ultralytics.engine import tuner
-from ultralytics.utils import LOGGER
-from ultralytics.utils.loss import v8DetectionLoss
+from ultralytics.utils import LOGGER, tal
+from ultralytics.utils.loss import v8DetectionLoss, v8OBBLoss
 from ultralytics.utils.torch_utils import unwrap_model
 
 from ..detection import Assigner, Head
@@ -37,13 +37,40 @@ KNOWN_BOX_FUNCTIONS = {
     *("pQmTEZlLsJvObpOh", "oc1OFbPTs2Ah1tMb", "skLW6OVQVpEIRQwn", "XpDD5YWK0RZgoLuN"),  # BboxLoss.forward
     *("y_yRFkp36rIIieSH", "Jx92hfWlzhHPYCn0"),  # bbox_iou
     *("iCW2IfSn6tqOYfDy", "h5oo363WOrL22JwH"),  # bbox2dist
+    # Of OBB models, only those of the two tested releases.
+    *("IP_DWar1YQ7kqN3d", "ktI9Nzl7UMkod1wz"),  # RotatedBboxLoss.forward
+    *("NmwsJVNQJRF1TQej", "j3JoyLacD_u3rmvq"),  # probiou
+    *("7fZ6w7gMl0DSPxUn", "pWSt6XaNQfFZQUu5"),  # _get_covariance_matrix
+    "rxz3jTuClMa4-0N9",  # rbox2dist
 }
 # Which small boxes an assigner enlarges when it looks for anchors. The newest rule comes first.
 SMALL_BOX_RULES = ("under the second stride", "under the first stride", "none")
 # Since 8.4 the detection losses have a method of their own. In 8.3 each task computes everything in `__call__`.
 HAS_DETECTION_METHOD = hasattr(v8DetectionLoss, "get_assigned_targets_and_loss")
+# Whether an OBB model's DFL targets lie along the object's axes. In 8.3 they lie along the image's.
+OBB_DFL_TURNS = hasattr(tal, "rbox2dist")
 # How the names start that `tune` takes beside the training arguments.
 TUNER_ARGUMENTS = ("space", "iterations", "use_ray", "mongodb_")
+
+
+def is_oriented(stock: Any) -> bool:
+    return isinstance(stock, v8OBBLoss)
+
+
+def box_kind(stock: Any) -> str:
+    """The kind by which one branch of a YOLO criterion ranks anchors, and with which it trains."""
+    return "probiou" if is_oriented(stock) else "ciou"
+
+
+def gains(stock: Any) -> tuple[float, ...]:
+    """Of the box, class and DFL losses, and since 8.4 of an OBB model's angle loss."""
+    found = stock.hyp.box, stock.hyp.cls, stock.hyp.dfl
+    return (*found, stock.hyp.angle) if hasattr(stock, "calculate_angle_loss") else found
+
+
+def variance_floor(box_loss: Any) -> float:
+    """What an OBB model's ProbIoU adds to each variance. It came during 8.4."""
+    return float(getattr(box_loss, "floor", 0.0))
 
 
 def read_assigner(theirs: Any, strides: tuple[int, ...], small_box_rule: str) -> Assigner:
@@ -76,6 +103,12 @@ def read_head(outputs: Any, stock: Any, strides: tuple[int, ...]) -> Head:
     return Head(box_logits, class_logits, (rows * strides[0], columns * strides[0]), strides)
 
 
+def read_oriented_head(outputs: Any, stock: Any, strides: tuple[int, ...]) -> Head:
+    outputs = outputs[1] if is_evaluation(outputs) else outputs
+    levels, angles = (outputs, outputs["angle"]) if isinstance(outputs, dict) else outputs
+    return read_head(levels, stock, strides)._replace(angles=angles)
+
+
 def read_task_outputs(outputs: Any, stock: Any) -> tuple[Any, dict[str, Any]]:
     """Splits a segment or pose head's outputs into what `read_head` takes, and the rest under the names of 8.4."""
     outputs = outputs[1] if is_evaluation(outputs) else outputs
@@ -91,7 +124,7 @@ def true_masks(batch: dict[str, Any], prototypes: Tensor) -> Tensor:
 
 
 def as_outputs(tensors: dict[str, Tensor], level_shapes: list[tuple[int, int]]) -> Any:
-    """The opposite of `read_head`. `tensors` holds "boxes", "scores", and then any masks or keypoints."""
+    """The opposite of `read_head`. `tensors` holds "boxes", "scores", and then any angles, masks or keypoints."""
     boxes, scores, *others = tensors.values()
     parts = torch.cat((boxes, scores), 1).split([rows * columns for rows, columns in level_shapes], 2)
     levels = [part.contiguous().unflatten(2, shape) for part, shape in zip(parts, level_shapes, strict=True)]

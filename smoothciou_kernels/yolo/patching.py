@@ -24,10 +24,10 @@ def patch(model: Any, kind: KindLike | None = None, **options: Any) -> Any:
     An option that you leave out has its default. When you resume a run, it has that run's value.
 
     Args:
-        model: An `ultralytics.YOLO` for detection, segmentation or pose, a YOLO-World model, or an
-            `ultralytics.RTDETR`.
+        model: An `ultralytics.YOLO` for detection, segmentation, pose or oriented boxes (OBB), a YOLO-World model, or
+            an `ultralytics.RTDETR`.
         kind: The box loss: a name ("smooth_ciou" by default), your own function, or "my_module:my_iou".
-            To keep the model's own loss, pass "ciou" for YOLO and "giou" for RT-DETR.
+            To keep the model's own loss, pass "ciou" for YOLO, "probiou" for OBB and "giou" for RT-DETR.
         **options: The kind's settings, such as `lambda_dist=3`. A pair such as `(5, 2)` changes linearly from the
             first epoch to the last. These are also accepted, and docs/yolo.md explains them:
             `class_loss` ("bce", "focal" or "varifocal"), with `class_gamma` and `class_alpha`;

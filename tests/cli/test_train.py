@@ -50,7 +50,7 @@ def mistake(*given):
         (["train", MODEL, "task=segment"], "is a detect model"),
         (["train", "resume=missing.pt"], "missing.pt is not a file"),
         (["train", MODEL, "resume"], "is not a checkpoint"),
-        (["train", "model=yolo11n-obb.yaml"], "OBB models are not supported"),
+        (["train", "model=yolo11n-cls.yaml"], "classification models are not supported"),
         (["train", MODEL, "classes=[0,", "1"], "classes=[0,1"),
         (["train", MODEL, "--lambda_dist", "=", "True"], "a number or a pair"),
         (["check", "--fast"], "--no-speed, not fast"),

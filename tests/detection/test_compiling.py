@@ -16,9 +16,11 @@ def chain(pair):
     return kinds.iou(pair) + pair.dx1.abs() + pair.dy1.abs() + pair.dx2.abs() + pair.dy2.abs()
 
 
-def step(terms, dtype=torch.float32, bins=16, assigner=Assigner()):  # noqa: B008
+def step(terms, dtype=torch.float32, bins=16, assigner=Assigner(), is_oriented=False):  # noqa: B008
     head = scenes.untrained_head(2, 3, (64, 96), bins=bins, dtype=dtype, device="cuda")
     labels = scenes.random_labels(2, 3, 3)
+    if is_oriented:
+        head, labels = head._replace(angles=scenes.random_angles(head)), scenes.turned(labels)
     return lambda: detection_loss(head, labels, assigner, terms, backend="triton").sum().backward()
 
 
@@ -26,6 +28,8 @@ def steps_for(target):
     """Every kernel for each target. For sm_90 also every kind, and the other branches."""
     other = {"otherwise": chain, "class_weights": torch.ones(3).cuda(), "class_loss": "varifocal", **BY_CONTRAST}
     yield step(Terms("wiou_v3", running_mean=torch.ones(()).cuda(), update_mean=True, **other), torch.float16)
+    if target in ("sm_90", "sm_120"):
+        yield step(Terms(), torch.float16, assigner=Assigner(kind="probiou"), is_oriented=True)
     if target == "sm_90":
         yield step(Terms(class_loss="focal"), torch.bfloat16, 1, Assigner(7, 1.0, 2.5, True, None))
         for kind, otherwise in PAIRS:

@@ -30,7 +30,8 @@ def make_data(folder, task="detect", names=("bar", "post"), images=8, labelled=8
             w, h = [rng.randint(24, 34), rng.randint(12, 22)][:: 1 - 2 * category]
             x, y = rng.randint(0, 63 - w), rng.randint(0, 63 - h)
             ImageDraw.Draw(image).rectangle((x, y, x + w - 1, y + h - 1), fill=(250 - 70 * category,) * 3)
-            values = [x, y, x + w, y, x + w, y + h, x, y + h] if task == "segment" else [x + w / 2, y + h / 2, w, h]
+            corners = [x, y, x + w, y, x + w, y + h, x, y + h]
+            values = corners if task in ("segment", "obb") else [x + w / 2, y + h / 2, w, h]
             values += [x + 2, y + 2] * (task == "pose")
             lines.append(" ".join(map(str, [category, *(value / 64 for value in values)])))
         image.save(folder / "images" / f"{index}_*.png")

@@ -42,6 +42,7 @@ def lambdas(uses, training=True):
         *((name, "detect") for name in ("yolov8n", "yolo11n", "yolov10n", "yolo26n")),
         *((f"{name}-seg", "segment") for name in ("yolo11n", "yolo26n")),
         *((f"{name}-pose", "pose") for name in ("yolo11n", "yolo26n")),
+        ("yolo26n-obb", "obb"),
     ],
 )
 def test_each_family_trains_and_validates_with_our_loss(name, task, arguments, tmp_path, uses, log):
@@ -67,7 +68,6 @@ def test_ciou_trains_as_stock_does_and_other_models_are_left_alone(arguments, tm
 @pytest.mark.parametrize(
     ("make", "name"),
     [
-        (lambda: YOLO("yolo11n-obb.yaml"), "OBB"),
         (lambda: YOLO("yolo11n-cls.yaml"), "classification"),
     ],
 )

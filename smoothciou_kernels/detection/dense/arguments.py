@@ -19,7 +19,8 @@ class CheckedTerms(NamedTuple):
     box: BoxRule
     class_loss: ClassLoss
     class_weights: Tensor | None
-    gains: tuple[float, float, float]
+    gains: tuple[float, ...]  # one for each loss
+    dfl_turns: bool
 
 
 @functools.lru_cache(256)
@@ -34,7 +35,7 @@ def _checked_grid(image_size: tuple[Any, ...], strides: tuple[Any, ...]) -> tupl
 def checked_head(head: Head) -> Head:
     boxes, classes = head.box_logits, head.class_logits
     image_size, strides, anchors = _checked_grid(tuple(head.image_size), tuple(head.strides))
-    head = Head(boxes, classes, image_size, strides)
+    head = Head(boxes, classes, image_size, strides, angles := head.angles)
     for name, logits, channels, multiple in (
         ("box_logits", boxes, "4 * bins", 4),
         ("class_logits", classes, "classes", 1),
@@ -49,6 +50,13 @@ def checked_head(head: Head) -> Head:
             )
     if boxes.shape[0] != classes.shape[0] or boxes.device != classes.device:
         raise ValueError("box_logits and class_logits must hold the same images on one device")
+    if angles is not None:
+        wanted = (boxes.shape[0], 1, anchors)
+        if angles.shape != wanted or angles.dtype not in FLOATS or angles.device != boxes.device:
+            raise ValueError(
+                f"angles must be floats of shape {wanted} on {boxes.device}, not {angles.dtype} of shape "
+                f"{tuple(angles.shape)} on {angles.device}"
+            )
     return head
 
 
@@ -62,11 +70,12 @@ def _as_floats(values: Tensor, dimensions: int, device: torch.device) -> Tensor:
     return values if values.dim() == dimensions else values.flatten()
 
 
-def checked_labels(labels: Labels, device: torch.device) -> Labels:
-    image, category, box = labels
-    if box.dim() != 2 or box.shape[1] != 4 or not image.numel() == category.numel() == box.shape[0]:
+def checked_labels(labels: Labels, device: torch.device, is_oriented: bool = False) -> Labels:
+    (image, category, box), numbers = labels, 5 if is_oriented else 4
+    if box.dim() != 2 or box.shape[1] != numbers or not image.numel() == category.numel() == box.shape[0]:
         shapes = ", ".join(str(tuple(part.shape)) for part in labels)
-        raise ValueError(f"labels must have shapes (objects,), (objects,) and (objects, 4), not {shapes}")
+        why = ": this head needs a data set of oriented boxes" if is_oriented else ""
+        raise ValueError(f"labels must have shapes (objects,), (objects,) and (objects, {numbers}), not {shapes}{why}")
     return Labels(_as_floats(image, 1, device), _as_floats(category, 1, device), _as_floats(box, 2, device))
 
 
@@ -79,6 +88,8 @@ def checked_assigner(assigner: Assigner, head: Head) -> Assigner:
     for name, pair in (("small_sides", assigner.small_sides), ("level_range", assigner.level_range)):
         if pair is not None and not (len(pair) == 2 and 0 <= pair[0] <= pair[1] < math.inf):
             raise ValueError(f"{name} must be None or two numbers from 0 up, the smaller first, not {pair!r}")
+    if head.angles is not None and (assigner.level_range is not None or isinstance(assigner.overlap, tuple)):
+        raise ValueError("the assigner cannot use level_range, masks or keypoints with oriented boxes")
     is_default = assigner.kind == "ciou" and not assigner.settings
     term = _CIOU if is_default else as_box_term(assigner.kind, assigner.settings or {})
     term.kind.check_ranks()
@@ -99,12 +110,15 @@ def checked_terms(terms: Terms, head: Head) -> CheckedTerms:
         weights = _as_floats(weights, 1, device)
     if any(getattr(gain, "requires_grad", False) for gain in terms.gains):
         raise ValueError("detection_loss has no gradient for gains: multiply its result by them")
-    box_gain, class_gain, dfl_gain = terms.gains
+    gains = tuple(map(float, terms.gains))
+    if len(gains) != 3 and not (len(gains) == 4 and head.angles is not None):
+        raise ValueError(f"gains must hold three numbers, or four for an oriented head, not {len(gains)}")
     return CheckedTerms(
         box_rule(terms, images, math.hypot(*head.image_size), device),
         checked_class_loss(terms.class_loss, terms.class_gamma, terms.class_alpha),
         weights,
-        (float(box_gain), float(class_gain), float(dfl_gain)),
+        gains if head.angles is None else (*gains, 1.0)[:4],
+        bool(terms.dfl_turns),
     )
 
 

@@ -1,5 +1,6 @@
 """The box term: which kind each image gets, with which settings, and its sum over some rows."""
 
+import math
 from numbers import Real
 from typing import NamedTuple
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ...core.box_term import BoxTerm
-from .types import Terms
+from .types import Terms, is_probiou
+
+LEAST_FLOOR = 1e-20  # keeps the gradient finite at a side of 0
 
 
 def image_contrast(images: Tensor) -> Tensor:
@@ -27,12 +30,21 @@ class BoxRule(NamedTuple):
     contrast: Tensor | None
     contrast_below: float
     moving: BoxTerm | None  # a term whose running mean this batch moves. If both have a mean, they share it.
+    side_floor: float  # ProbIoU adds it to each squared side of an oriented box, in square cells
 
-    def total(self, pred: Tensor, target: Tensor, weight: Tensor, image: Tensor, backend: str) -> Tensor:
-        """The weighted sum over rows of xyxy boxes in pixels."""
+    def _boxes_for(self, term: BoxTerm, boxes: Tensor, strides: Tensor) -> Tensor:
+        if boxes.shape[1] == 4 or not is_probiou(term):
+            return boxes
+        centre, sides, angle = boxes.split((2, 2, 1), 1)
+        return torch.cat((centre, (sides.square() + self.side_floor * strides.square()).sqrt(), angle), 1)
+
+    def total(
+        self, pred: Tensor, target: Tensor, weight: Tensor, image: Tensor, strides: Tensor, backend: str
+    ) -> Tensor:
+        """The weighted sum over rows of boxes in pixels, which are xyxy or, with five numbers, cxcywh_rad."""
         if not len(pred):
             return pred.sum()  # 0, and still in the graph
-        terms = self.terms
+        terms, box_format = self.terms, "xyxy" if pred.shape[1] == 4 else "cxcywh_rad"
         masks: list[Tensor | None] = [None]
         if self.contrast is not None:
             low = (self.contrast < self.contrast_below)[image]
@@ -42,12 +54,13 @@ class BoxRule(NamedTuple):
             for term, mask in zip(terms, masks, strict=True):
                 if mask is not None and not term.kind.has_mean:
                     counted &= ~mask
-            mean = self.moving.for_batch(pred, target, "xyxy", backend, mask=counted, moves=True).running_mean
+            mean = self.moving.for_batch(pred, target, box_format, backend, mask=counted, moves=True).running_mean
             terms = [term.with_mean(mean) for term in terms]
-        first, *second = (
-            term(pred, target, "xyxy", "sum", backend, weight, mask) for term, mask in zip(terms, masks, strict=True)
-        )
-        return sum(second, first)
+        totals = []
+        for term, mask in zip(terms, masks, strict=True):
+            boxes = self._boxes_for(term, pred, strides), self._boxes_for(term, target, strides)
+            totals.append(term(*boxes, box_format, "sum", backend, weight, mask))
+        return sum(totals[1:], totals[0])
 
 
 def _checked_contrast(terms: Terms, images: int, device: torch.device) -> Tensor:
@@ -72,4 +85,7 @@ def box_rule(terms: Terms, images: int, image_diagonal: float | Tensor, device: 
     boxes = [term.on_image(image_diagonal) for term in terms.boxes]
     contrast = None if len(boxes) == 1 else _checked_contrast(terms, images, device)
     moving = _moving(boxes, device) if terms.update_mean else None
-    return BoxRule(boxes, contrast, float(terms.contrast_below or 0), moving)
+    if not 0 <= terms.variance_floor < math.inf:
+        raise ValueError(f"variance_floor must be finite and at least 0, not {terms.variance_floor!r}")
+    side_floor = 12 * max(float(terms.variance_floor), LEAST_FLOOR)  # a variance is side ** 2 / 12
+    return BoxRule(boxes, contrast, float(terms.contrast_below or 0), moving, side_floor)

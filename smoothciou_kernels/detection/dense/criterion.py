@@ -47,13 +47,18 @@ def _advice(device: torch.device) -> str:
 
 
 def describe_backend(
-    backend: str, device: torch.device, whole: bool = True, dtype: torch.dtype | None = torch.float32
+    backend: str,
+    device: torch.device,
+    whole: bool = True,
+    dtype: torch.dtype | None = torch.float32,
+    is_oriented: bool = False,
 ) -> str:
     """What computes the whole criterion or its box term alone, and on a GPU how to get the fast one.
 
     The Triton criterion is first verified for a head of this `dtype`. With None that is left to its first call.
     """
-    in_pytorch, kernel = whole and form_on(device, backend, dtype) is pytorch, backends.choose(backend, device)
+    sample = verify.oriented_detection if is_oriented else verify.detection
+    in_pytorch, kernel = whole and form_on(device, backend, dtype, sample) is pytorch, backends.choose(backend, device)
     how = f"sparse PyTorch, with the box loss in {kernel.detail}" if in_pytorch else kernel.detail
     return f"backend {kernel.name} ({how}){_advice(device) if backend == 'auto' else ''}"
 
@@ -67,6 +72,14 @@ def form_for(backend: str, outputs: tuple[Tensor, ...], sample: verify.Sample = 
     ):
         raise RuntimeError("the Triton detection criterion takes plain tensors and cannot be traced")
     return form
+
+
+def _prepared(head: Head, labels: Labels, backend: str) -> tuple[Head, Labels, ModuleType]:
+    head = checked_head(head)
+    labels = checked_labels(labels, head.box_logits.device, head.angles is not None)
+    if head.angles is None:
+        return head, labels, form_for(backend, head[:2])
+    return head, labels, form_for(backend, (*head[:2], head.angles), verify.oriented_detection)
 
 
 def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
@@ -86,10 +99,8 @@ def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner
 @torch.compiler.disable
 def assign(head: Head, labels: Labels, assigner: Assigner = _DEFAULT_ASSIGNER, *, backend: str = "auto") -> Assignment:
     """Takes the arguments of `detection_loss`. Returns each anchor's object, if it has one, and its weight."""
-    head = checked_head(head)
-    return _assignment(
-        form_for(backend, head[:2]), head, checked_labels(labels, head.box_logits.device), assigner, backend
-    )
+    head, labels, form = _prepared(head, labels, backend)
+    return _assignment(form, head, labels, assigner, backend)
 
 
 @torch.compiler.disable
@@ -102,9 +113,8 @@ def loss_and_assignment(
     backend: str = "auto",
 ) -> tuple[Tensor, Assignment]:
     """Returns what `detection_loss` and `assign` return, from one pass."""
-    head = checked_head(head)
-    labels, checked = checked_labels(labels, head.box_logits.device), checked_terms(terms, head)
-    form = form_for(backend, head[:2])
+    head, labels, form = _prepared(head, labels, backend)
+    checked = checked_terms(terms, head)
     assignment = _assignment(form, head, labels, assigner, backend)
     return form.losses(head, labels, assignment, checked, backend), assignment
 
@@ -125,7 +135,8 @@ def detection_loss(
         backend: as in `box_loss`.
 
     Returns:
-        The box, class and DFL losses, of shape (3,) in float32. Each is divided by max(sum of weights, 1).
+        The box, class and DFL losses, of shape (3,) in float32. Each is divided by max(sum of weights, 1). For a
+        head with angles, the angle loss comes fourth.
 
     >>> head = Head(torch.zeros(1, 4 * 16, 16), torch.zeros(1, 80, 16), image_size=(32, 32), strides=(8,))
     >>> labels = Labels(image=torch.tensor([0]), category=torch.tensor([17]), box=torch.tensor([[0.5, 0.5, 0.9, 0.9]]))

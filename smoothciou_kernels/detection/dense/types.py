@@ -10,6 +10,8 @@ from .task_types import Keypoints, Masks
 
 METRIC_EPS = 1e-9
 DFL_MARGIN = 0.01  # a distance stays this far below the last bin, so that it has a bin on either side
+MIN_ORIENTED_SIDE = 2.0  # in pixels. A thinner oriented label is left out, as in Ultralytics.
+ANGLE_SPREAD = 3.0  # an object's angle loss is weighted by exp(-(log(w / h) / ANGLE_SPREAD) ** 2)
 
 
 def level_shapes(image_size: tuple[int, int], strides: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -25,6 +27,8 @@ class Head(NamedTuple):
     class_logits: Tensor  # (images, classes, anchors)
     image_size: tuple[int, int]  # height and width, in pixels
     strides: tuple[int, ...]  # a level has ceil(image_size / stride) cells
+    # (images, 1, anchors): radians from +x towards +y. With them all boxes are oriented, and the distances turn too.
+    angles: Tensor | None = None
 
     @property
     def bins(self) -> int:
@@ -40,7 +44,7 @@ class Labels(NamedTuple):
 
     image: Tensor  # (objects,)
     category: Tensor  # (objects,)
-    box: Tensor  # (objects, 4): cxcywh, as fractions of the image
+    box: Tensor  # (objects, 4): cxcywh, as fractions of the image. For an oriented head, the radians come fifth.
 
 
 class Assigner(NamedTuple):
@@ -69,19 +73,21 @@ class Terms:
 
     Args:
         kind: the box loss, as in `box_loss`. Further keywords are its settings.
-        gains: the factors of the box, class and DFL losses.
+        gains: the factors of the box, class and DFL losses. For an oriented head a fourth may follow, for the angle.
         class_weights: (classes,), a factor for each class's loss.
         class_loss, class_gamma, class_alpha: "bce", "focal" or "varifocal", and the settings of the last two.
         contrast, contrast_below: (images,), from `image_contrast`. Only the images below the limit get `kind`.
         otherwise, otherwise_settings: the kind for the other images ("ciou" by default), and a dict of its settings.
         update_mean: first moves the setting `running_mean` in place. It must be a float32 tensor on the head's device.
+        variance_floor: for an oriented head and the kind "probiou", it is added to each variance, in square cells.
+        dfl_turns: for an oriented head, whether DFL's targets lie along the object's axes or along the image's.
     """
 
     def __init__(
         self,
         kind: Any = "smooth_ciou",
         *,
-        gains: tuple[float, float, float] = (1.0, 1.0, 1.0),
+        gains: tuple[float, ...] = (1.0, 1.0, 1.0),
         class_weights: Tensor | None = None,
         class_loss: str = "bce",
         class_gamma: float | None = None,
@@ -91,6 +97,8 @@ class Terms:
         otherwise: Any = None,
         otherwise_settings: Mapping[str, Any] | None = None,
         update_mean: bool = False,
+        variance_floor: float = 0.01,
+        dfl_turns: bool = True,
         **settings: Any,
     ) -> None:
         self.boxes = [as_box_term(kind, settings)]  # and under the contrast rule, the other images' term
@@ -101,6 +109,7 @@ class Terms:
         self.gains, self.class_weights, self.update_mean = gains, class_weights, update_mean
         self.class_loss, self.class_gamma, self.class_alpha = class_loss, class_gamma, class_alpha
         self.contrast, self.contrast_below = contrast, contrast_below
+        self.variance_floor, self.dfl_turns = variance_floor, dfl_turns
 
     @property
     def kind(self) -> str:
@@ -119,6 +128,11 @@ def as_box_term(kind: Any, settings: Mapping[str, Any]) -> BoxTerm:
         if getattr(value, "requires_grad", False):
             raise ValueError(f"detection_loss has no gradient for {name}: detach it, or learn it through box_loss")
     return term
+
+
+def is_probiou(term: BoxTerm) -> bool:
+    """Ultralytics' ProbIoU squares a box's sides, so for this kind a negative side counts by its size."""
+    return term.kind.name == "probiou"
 
 
 class Assignment(NamedTuple):

@@ -4,6 +4,7 @@ import importlib
 import weakref
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,14 @@ from .types import Assigner, Head, Labels, Terms
 # A usual model's bins and strides, so that little is compiled for this alone, and more anchors than one block has.
 _IMAGES, _CLASSES, _BINS, _OBJECTS = 2, 3, 16, 6
 _IMAGE_SIZE, _STRIDES, _ANCHORS = (64, 112), (8, 16, 32), 8 * 14 + 4 * 7 + 2 * 4
-_RESULTS = ("an anchor's label", "an anchor's weight", "a loss", "a box gradient", "a class gradient")
+_RESULTS = (
+    "an anchor's label",
+    "an anchor's weight",
+    "a loss",
+    "a box gradient",
+    "a class gradient",
+    "an angle's gradient",
+)
 # Given a form, a backend, a device, a dtype and a seed, it computes a sample batch and returns the results by name.
 Sample = Callable[[ModuleType, str, torch.device, torch.dtype, int], dict[str, Tensor]]
 # For each device: the samples and dtypes that have passed, or why one has failed.
@@ -25,7 +33,9 @@ _outcomes: weakref.WeakKeyDictionary[Kernel, dict[tuple[Sample, torch.dtype | No
 _outcomes = weakref.WeakKeyDictionary()
 
 
-def detection(form: ModuleType, backend: str, device: torch.device, dtype: torch.dtype, seed: int) -> dict[str, Tensor]:
+def detection(
+    form: ModuleType, backend: str, device: torch.device, dtype: torch.dtype, seed: int, is_oriented: bool = False
+) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(seed)  # its own, so that the user's is left alone
 
     def noise(*shape: int) -> Tensor:
@@ -34,16 +44,24 @@ def detection(form: ModuleType, backend: str, device: torch.device, dtype: torch
     box_logits = (2 * noise(_IMAGES, 4, _BINS, _ANCHORS) - torch.arange(_BINS, device="cpu")[:, None] // 2).flatten(
         1, 2
     )
-    rounded = (part.to(dtype) for part in (box_logits, 4 * noise(_IMAGES, _CLASSES, _ANCHORS) - 4))
+    outputs = [box_logits, 4 * noise(_IMAGES, _CLASSES, _ANCHORS) - 4]
+    boxes, kind = 0.3 + 0.4 * noise(_OBJECTS, 4), "ciou"  # they overlap, so anchors are contested
+    if is_oriented:
+        outputs.append(7 * noise(_IMAGES, 1, _ANCHORS) - 3)
+        boxes, kind = torch.cat((boxes, 3 * noise(_OBJECTS, 1) - 1), 1), "probiou"
+    rounded = (part.to(dtype) for part in outputs)
     logits = [(part.float() if form is pytorch else part).to(device).requires_grad_() for part in rounded]
-    head = Head(logits[0], logits[1], _IMAGE_SIZE, _STRIDES)
+    head = Head(logits[0], logits[1], _IMAGE_SIZE, _STRIDES, *logits[2:])
     rows = torch.arange(_OBJECTS, dtype=torch.float32, device="cpu")
-    boxes = 0.3 + 0.4 * noise(_OBJECTS, 4)  # they overlap, so anchors are contested
     labels = Labels((rows % _IMAGES).to(device), (rows % _CLASSES).to(device), boxes.to(device))
-    assignment = form.assign(head, labels, checked_assigner(Assigner(), head), backend)
-    losses = form.losses(head, labels, assignment, checked_terms(Terms("ciou", gains=(7.5, 0.5, 1.5)), head), backend)
-    grads = torch.autograd.grad(losses, logits, (0.5 + noise(3)).to(device))
-    return dict(zip(_RESULTS, (*assignment, losses.detach(), *grads), strict=True))
+    assignment = form.assign(head, labels, checked_assigner(Assigner(kind=kind), head), backend)
+    losses = form.losses(head, labels, assignment, checked_terms(Terms(kind, gains=(7.5, 0.5, 1.5)), head), backend)
+    grads = torch.autograd.grad(losses, logits, (0.5 + noise(len(losses))).to(device))
+    return dict(zip(_RESULTS, (*assignment, losses.detach(), *grads), strict=False))
+
+
+def oriented_detection(*arguments: Any) -> dict[str, Tensor]:
+    return detection(*arguments, is_oriented=True)  # type: ignore[misc]
 
 
 def _triton_form() -> ModuleType:

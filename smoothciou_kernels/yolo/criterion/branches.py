@@ -17,13 +17,13 @@ from ...core.backends import gpu
 from ...core.backends.interface import UnusableError
 from ...core.backends.verify import attempt
 from ...detection import describe_backend
-from ..compat import dtype_of
+from ..compat import box_kind, dtype_of, is_oriented
 from ..errors import UnsupportedError, edited_box_loss_error, likely_cause, mismatch_error
 from ..options import ASSIGN, ASSIGNER_NUMBERS, LossSettings
 from . import edits, source, task_edits, tasks, verify
 from .fused import Fusion
 from .live import LiveLoss
-from .terms import BboxLossModule, BceModule
+from .terms import BceModule, box_loss_module
 
 # What a criterion raises when we call it, if its internals are not as we know them.
 _MISMATCH_ERRORS = (AttributeError, TypeError, KeyError, IndexError, ValueError, RuntimeError)
@@ -41,7 +41,7 @@ class Branch:
         if not (edits.is_stock(box_loss) and edits.is_plain(box_loss)):
             raise edited_box_loss_error(f"The criterion's box loss is a modified one, {edits.name_of(box_loss)}")
         try:
-            self.stock_box_loss, self.box_term = stock.bbox_loss, BboxLossModule(live, stock)
+            self.stock_box_loss, self.box_term = stock.bbox_loss, box_loss_module(live, stock)
             self.fixed = {name: getattr(stock, name) for name in edits.FIXED_ATTRIBUTES}
         except AttributeError as error:
             raise mismatch_error(f"its box loss cannot be replaced ({error})") from error
@@ -136,7 +136,8 @@ class Branch:
             return
         if self._uses_triton():
             backend, rules = self.live.settings.backend, [self.small_box_rule]
-            describe_backend(backend, device, dtype=dtype)  # verifies the kernels, and warns or raises in this thread
+            # This verifies the kernels, and warns or raises in this thread.
+            describe_backend(backend, device, dtype=dtype, is_oriented=is_oriented(self.stock))
             attempt("the criterion", lambda: self._find_small_box_rule(backend, dtype, rules), device)
         self.compared_dtypes.add(dtype)
 
@@ -200,7 +201,8 @@ class Branch:
             return
         if self.replaced_code:
             raise edited_box_loss_error("; ".join(self.replaced_code))
-        raise mismatch_error(f"its box loss is not the CIoU and DFL that ours replaces ({cause})")
+        own = "ProbIoU" if is_oriented(self.stock) else "CIoU"
+        raise mismatch_error(f"its box loss is not the {own} and DFL that ours replaces ({cause})")
 
     def _warn_once(self, message: str) -> None:
         if message not in self.warnings:
@@ -226,7 +228,7 @@ class Branch:
                 task_parts = task_edits.task_modules(self.stock), task_edits.task_code(self.stock)
                 self.last_fused = edits.Snapshot(self.stock, *task_parts)
                 return True
-        if self.live.settings.assign_with not in (None, "ciou"):
+        if self.live.settings.assign_with not in (None, box_kind(self.stock)):
             cause = "; ".join(changes) or self.mismatch or "only the box term is replaced: set scope='criterion'"
             raise UnsupportedError(f"assign_with needs our assigner, which cannot be used here ({cause})")
         if not self.box_term_agrees:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from ultralytics.nn.tasks import RTDETRDetectionModel
+from ultralytics.nn.tasks import OBBModel, RTDETRDetectionModel
 from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import unwrap_model
 
@@ -14,7 +14,6 @@ from .branches import Branch, BranchView, warn_of_unknown
 from .live import LiveLoss, check_labels
 
 _REFUSED = {
-    "OBBModel": "OBB",
     "ClassificationModel": "classification",
     "YOLOEModel": "YOLOE",
     "DepthModel": "depth",
@@ -25,6 +24,8 @@ _TWO_BRANCHES = ("one2many", "one2one")
 
 def own_kind(network: Any) -> str:
     """The box loss that Ultralytics trains this network with."""
+    if isinstance(network, OBBModel):
+        return "probiou"
     return "giou" if isinstance(network, RTDETRDetectionModel) else "ciou"
 
 
@@ -35,7 +36,7 @@ def check_model(network: Any, settings: LossSettings | None = None) -> None:
     refused = next((_REFUSED[name] for name in ancestry if name in _REFUSED), None)
     if refused or "DetectionModel" not in ancestry:
         raise UnsupportedError(
-            f"{refused or ancestry[0]} models are not supported. These are: YOLO detect, segment and pose, "
+            f"{refused or ancestry[0]} models are not supported. These are: YOLO detect, segment, pose and OBB, "
             "YOLO-World and RT-DETR."
         )
 

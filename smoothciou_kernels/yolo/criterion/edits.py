@@ -13,13 +13,14 @@ from typing import Any
 import torch
 import ultralytics
 from torch import Tensor, nn
-from ultralytics.utils import loss, tal
+from ultralytics.utils import loss, metrics, tal
 
 from ...detection.dense.types import METRIC_EPS
 
 _LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (ultralytics, torch))
 _HELPERS = ("bbox_iou", "bbox2dist", "dist2bbox", "make_anchors", "xywh2xyxy")
-GAINS = ("box", "cls", "dfl", "pose", "kobj", "rle")
+_OBB_HELPERS = ("probiou", "_get_covariance_matrix", "rbox2dist", "dist2rbox", "xywhr2xyxyxyxy")
+GAINS = ("box", "cls", "dfl", "angle", "pose", "kobj", "rle")
 # The fused criterion reads these once, or has their meaning built in.
 FIXED_ATTRIBUTES = ("stride", "proj", "reg_max", "use_dfl", "nc")
 
@@ -40,12 +41,15 @@ def is_stock(thing: Any) -> bool:
 def detection_code(stock: Any) -> Iterator[tuple[Any, str, Any]]:
     """The owner, name and value of each function that the fused criterion replaces."""
     assigners = [cls for cls in type(stock.assigner).__mro__ if cls.__module__ == tal.__name__]
-    for cls in (loss.v8DetectionLoss, loss.BboxLoss, loss.DFLoss, *assigners):
+    oriented = (loss.v8OBBLoss, loss.RotatedBboxLoss) if isinstance(stock, loss.v8OBBLoss) else ()
+    for cls in (loss.v8DetectionLoss, loss.BboxLoss, loss.DFLoss, *assigners, *oriented):
         yield from ((cls, name, value) for name, value in vars(cls).items() if callable(value) and name != "__init__")
-    if is_stock(stock) and "__call__" in vars(type(stock)) and type(stock) is not loss.v8DetectionLoss:
+    if is_stock(stock) and "__call__" in vars(type(stock)) and type(stock) not in (loss.v8DetectionLoss, *oriented):
         yield type(stock), "__call__", vars(type(stock))["__call__"]
     for module in (loss, tal):
         yield from ((module, name, vars(module)[name]) for name in _HELPERS if name in vars(module))
+    for module in (loss, tal, metrics) if oriented else ():
+        yield from ((module, name, vars(module)[name]) for name in _OBB_HELPERS if name in vars(module))
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -95,8 +99,9 @@ def edits(stock: Any, fixed: dict[str, Any]) -> Iterator[str]:
         yield f"the criterion is {name_of(stock)}"
     if edit := _assigner_edit(stock.assigner):
         yield edit
+    methods = {*vars(loss.v8DetectionLoss), *(vars(loss.v8OBBLoss) if isinstance(stock, loss.v8OBBLoss) else ())}
     for name, value in vars(stock).items():
-        if name in vars(loss.v8DetectionLoss) or not _same(value, fixed.get(name, value)):
+        if name in methods or not _same(value, fixed.get(name, value)):
             yield f"{name} is the user's"
     weights = getattr(stock, "class_weights", None)
     one_a_class = isinstance(weights, Tensor) and weights.shape[-1:] == (weights.numel(),) == (stock.nc,)

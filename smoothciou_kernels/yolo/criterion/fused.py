@@ -16,6 +16,8 @@ from ...detection.dense.arguments import checked_labels
 from ...detection.dense.pytorch.geometry import grid_of, label_corners
 from .. import compat
 
+_PROBIOU = BoxTerm.checked("probiou", {})
+
 
 class _Objects:
     """The labels as Ultralytics indexes them: by image, and by their place in that image. Computed only if needed."""
@@ -74,13 +76,16 @@ class Fusion:
     ranking: BoxTerm | None = None  # that of `assign_with`
 
     def read(self, outputs: Any, batch: dict[str, Any]) -> tuple[Head, Labels, Assigner]:
-        head = compat.read_head(outputs, self.stock, self.strides)
-        labels = checked_labels(Labels(batch["batch_idx"], batch["cls"], batch["bboxes"]), head.box_logits.device)
+        is_oriented = compat.is_oriented(self.stock)
+        head = (compat.read_oriented_head if is_oriented else compat.read_head)(outputs, self.stock, self.strides)
+        labels = Labels(batch["batch_idx"], batch["cls"], batch["bboxes"])
+        labels = checked_labels(labels, head.box_logits.device, is_oriented)
         assigner = compat.read_assigner(self.stock.assigner, self.strides, self.small_box_rule)
-        return head, labels, assigner if self.ranking is None else assigner._replace(kind=self.ranking)
+        ranking = self.ranking or (_PROBIOU if is_oriented else None)
+        return head, labels, assigner if ranking is None else assigner._replace(kind=ranking)
 
     def loss_and_assignment(self, head: Head, labels: Labels, assigner: Assigner) -> tuple[Tensor, Assignment]:
-        self.terms.gains = self.stock.hyp.box, self.stock.hyp.cls, self.stock.hyp.dfl
+        self.terms.gains = compat.gains(self.stock)
         self.terms.class_weights = getattr(self.stock, "class_weights", None)
         return loss_and_assignment(head, labels, assigner, self.terms, backend=self.backend)
 
@@ -93,7 +98,17 @@ class Fusion:
         losses, assignment = self.loss_and_assignment(head, labels, assigner)
         return losses, objects.targets(assignment.label)
 
+    def _oriented(self, outputs: Any, batch: dict[str, Any]) -> Any:
+        head, labels, assigner = self.read(outputs, batch)
+        self.terms.variance_floor = compat.variance_floor(self.stock.bbox_loss)
+        self.terms.dfl_turns = compat.OBB_DFL_TURNS
+        losses = self.loss_and_assignment(head, labels, assigner)[0]
+        losses = losses if len(self.terms.gains) == len(losses) else losses[:-1]  # 8.3 has no angle loss
+        return losses * len(head.box_logits), compat.as_logged(self.stock, losses)
+
     def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:
+        if compat.is_oriented(self.stock):
+            return self._oriented(outputs, batch)
         if not compat.HAS_DETECTION_METHOD:
             return compat.criterion_of_8_3(self.stock, self.detect, outputs, batch)
         stock_class: type = type(self.stock)

@@ -17,7 +17,7 @@ from typing import Any
 
 import ultralytics
 from torch import nn
-from ultralytics.utils import loss, tal
+from ultralytics.utils import loss, metrics, tal
 from ultralytics.utils.checks import parse_version
 
 from ..compat import KNOWN_BOX_FUNCTIONS, KNOWN_RELEASES
@@ -108,7 +108,10 @@ def unpublished_box_code(box_loss: nn.Module) -> list[str]:
         if name in ("forward", "__call__")
     }
     called = getattr(box_loss.forward, "__globals__", {})
-    functions |= {name: called[name] for name in ("bbox_iou", "bbox2dist") if name in called}
+    names = ["bbox_iou", "bbox2dist"]
+    if isinstance(box_loss, loss.RotatedBboxLoss):
+        names, called = [*names, "probiou", "_get_covariance_matrix", "rbox2dist"], vars(metrics) | called
+    functions |= {name: called[name] for name in names if name in called}
     return [name for name, function in functions.items() if not is_published_box_function(function)]
 
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from ...detection.dense.box_rule import box_rule
 from ...detection.dense.class_term import checked_class_loss
+from ...detection.dense.pytorch import oriented
 from ...detection.dense.pytorch.terms import dfl_or_l1
-from ...detection.dense.types import DFL_MARGIN
+from ...detection.dense.types import DFL_MARGIN, Terms
 from .. import compat
 from .live import LiveLoss
 
@@ -48,6 +49,15 @@ class BboxLossModule(_Term):
         self.running_mean = torch.ones((), dtype=torch.float32, device=stock.device)
         self.live = live
 
+    def _terms(self) -> Terms:
+        return self.live.terms(self.running_mean)
+
+    def _in_pixels(self, boxes: Tensor, strides: Tensor) -> Tensor:
+        return boxes * strides
+
+    def _reach(self, points: Tensor, target: Tensor) -> Tensor:
+        return torch.cat((points - target[:, :2], target[:, 2:] - points), 1)
+
     def forward(
         self,
         box_logits: Tensor,
@@ -65,11 +75,12 @@ class BboxLossModule(_Term):
         image, anchor = rows = foreground.nonzero(as_tuple=True)
         weight, target = class_targets[rows].sum(1), target[rows].float()
         points, strides, image_size = points[anchor], strides[anchor].float(), image_size.float()
-        rule = box_rule(self.live.terms(self.running_mean), len(pred), image_size.norm(), pred.device)
-        box = rule.total(pred[rows] * strides, target * strides, weight, image, self.live.settings.backend)
+        rule = box_rule(self._terms(), len(pred), image_size.norm(), pred.device)
+        boxes = self._in_pixels(pred[rows], strides), self._in_pixels(target, strides)
+        box = rule.total(*boxes, weight, image, strides, self.live.settings.backend)
 
         logits = box_logits[rows].float().unflatten(1, (4, -1))
-        reach, bins = torch.cat((points - target[:, :2], target[:, 2:] - points), 1), logits.shape[2]
+        reach, bins = self._reach(points, target), logits.shape[2]
         if self.dfl_loss is not None:
             dfl = self.dfl_loss(logits.flatten(0, 1), reach.clamp(0, bins - 1 - DFL_MARGIN)).flatten()
         elif bins == 1:
@@ -77,3 +88,36 @@ class BboxLossModule(_Term):
         else:
             dfl = torch.zeros_like(weight)
         return box / divisor, (dfl * weight).sum() / divisor
+
+
+class RotatedBboxLossModule(BboxLossModule):
+    """The same for an OBB model. Its `floor` is that of the module which it replaces."""
+
+    _replaced: tuple[Any]
+
+    def __init__(self, live: LiveLoss, stock: Any) -> None:
+        super().__init__(live, stock)
+        vars(self)["_replaced"] = (stock.bbox_loss,)  # in a tuple, so that it does not count as an assigned method
+
+    @property
+    def floor(self) -> float:
+        return self._replaced[0].floor
+
+    @floor.setter
+    def floor(self, value: float) -> None:
+        self._replaced[0].floor = value
+
+    def _terms(self) -> Terms:
+        terms = super()._terms()
+        terms.variance_floor = compat.variance_floor(self)
+        return terms
+
+    def _in_pixels(self, boxes: Tensor, strides: Tensor) -> Tensor:
+        return oriented.scaled(boxes, strides)
+
+    def _reach(self, points: Tensor, target: Tensor) -> Tensor:
+        return oriented.reach_to_sides(points.float(), target, compat.OBB_DFL_TURNS)
+
+
+def box_loss_module(live: LiveLoss, stock: Any) -> BboxLossModule:
+    return (RotatedBboxLossModule if compat.is_oriented(stock) else BboxLossModule)(live, stock)

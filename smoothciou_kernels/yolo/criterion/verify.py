@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from ultralytics.utils import DEFAULT_CFG
-from ultralytics.utils.loss import v8DetectionLoss
-from ultralytics.utils.tal import TaskAlignedAssigner
+from ultralytics.utils.loss import v8DetectionLoss, v8OBBLoss
+from ultralytics.utils.tal import RotatedTaskAlignedAssigner, TaskAlignedAssigner
 
 from ..._adapters.verify import mismatch, results_of
 from ...detection import Head, Terms
@@ -20,7 +20,7 @@ from .edits import GAINS
 from .fused import Fusion
 from .live import LiveLoss
 from .tasks import TaskFusion, is_pose, is_segment
-from .terms import BboxLossModule
+from .terms import box_loss_module
 
 # The true masks have another size than the prototypes, because releases differ in which of the two they resize.
 _PROTOTYPES, _PROTOTYPE_STRIDE, _MASK_STRIDE, _SEMANTIC_STRIDE = 32, 4, 8, 16
@@ -67,6 +67,8 @@ class _Scene:
             "cls": torch.arange(len(objects))[:, None].float() % stock.nc,
             "bboxes": torch.cat(((low + high) / 2, high - low), 1) / self.grid.extent,
         }
+        if compat.is_oriented(stock):
+            self.add_angles()
         if is_segment(stock):
             self.add_masks(stock.overlap, stock.nc if hasattr(stock, "bcedice_loss") else 0)
         if is_pose(stock):
@@ -74,6 +76,13 @@ class _Scene:
 
     def noise(self, *shape: int) -> Tensor:
         return self.low.new_empty(shape).normal_(generator=self.generator)
+
+    def add_angles(self) -> None:
+        angles = 0.9 * torch.arange(len(self.low))[:, None] % 3 - 0.7
+        boxes = torch.cat((self.batch["bboxes"], angles), 1)
+        boxes[-2, 2] = 1.5 / _IMAGE_SIZE[1]  # a label this thin is left out
+        self.batch["bboxes"] = boxes
+        self.outputs["angle"] = angles[self.nearest].mT + 0.3 * self.noise(2, 1, len(self.grid.points))
 
     def add_masks(self, in_one_picture: bool, semantic_classes: int) -> None:
         y, x = (torch.arange(0, side, _MASK_STRIDE) for side in _IMAGE_SIZE)
@@ -115,7 +124,7 @@ class _Comparison:
         self.stock, self.dtype = stock, dtype
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             self.scene = _Scene(stock, strides)
-        self.rounded = self.scene.outputs if with_task else ("boxes", "scores")
+        self.rounded = self.scene.outputs if with_task else ("boxes", "scores", "angle")
         self.expected = results_of(partial(self.run, stock, torch.float32), stock.device)
 
     def run(self, criterion: Callable[..., Any], dtype: torch.dtype) -> tuple[dict[str, Tensor], list[Tensor]]:
@@ -162,10 +171,11 @@ def small_box_rule(
     """The first of these rules for small boxes with which the fused criterion agrees with `stock`, or None."""
     stock = _for_comparing(stock)
     without_box_loss = copy.copy(stock)
-    without_box_loss.bbox_loss = None  # so that a release which never calls our part cannot pass
+    if not compat.is_oriented(stock):  # for which none of Ultralytics' code runs
+        without_box_loss.bbox_loss = None  # so that a release which never calls our part cannot pass
     comparison = _Comparison(stock, strides, dtype)
     for rule in rules:
-        if comparison.agrees_with(Fusion(without_box_loss, strides, rule, Terms("ciou"), backend)):
+        if comparison.agrees_with(Fusion(without_box_loss, strides, rule, Terms(compat.box_kind(stock)), backend)):
             return rule
     return None
 
@@ -181,12 +191,14 @@ def task_agrees(stock: Any, strides: tuple[int, ...], backend: str, rule: str, d
 @torch.inference_mode(False)
 def box_term_agrees(stock: Any, strides: tuple[int, ...], backend: str) -> bool:
     """Whether our box loss module agrees with this branch's own. The assigner, masks and keypoints are left out."""
-    detection = object.__new__(v8DetectionLoss)
-    vars(detection).update({name: value for name, value in vars(stock).items() if not hasattr(v8DetectionLoss, name)})
+    is_oriented = compat.is_oriented(stock)
+    plain_class = v8OBBLoss if is_oriented else v8DetectionLoss
+    detection = object.__new__(plain_class)
+    vars(detection).update({name: value for name, value in vars(stock).items() if not hasattr(plain_class, name)})
     detection.hyp, detection.class_weights = _with_default_gains(stock.hyp), None
-    detection.assigner = TaskAlignedAssigner(num_classes=stock.nc)
-    if hasattr(stock, "loss_names"):
+    detection.assigner = (RotatedTaskAlignedAssigner if is_oriented else TaskAlignedAssigner)(num_classes=stock.nc)
+    if hasattr(stock, "loss_names") and not is_oriented:
         detection.loss_names = ("box", "class", "dfl")
     swapped = copy.copy(detection)
-    swapped.bbox_loss = BboxLossModule(LiveLoss(LossSettings("ciou", backend=backend)), stock)
+    swapped.bbox_loss = box_loss_module(LiveLoss(LossSettings(compat.box_kind(stock), backend=backend)), stock)
     return _Comparison(detection, strides).agrees_with(swapped)

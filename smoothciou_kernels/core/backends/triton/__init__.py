@@ -44,6 +44,8 @@ class TritonLaunch(Launch):
 
     def _constants(self, layout: Layout) -> tuple[Any, ...]:
         nested, block = layout.inner > 0, self.kernel.tuning.block_rows
+        if GEOMETRIES[self.options.box_format].is_oriented:
+            block //= 2  # a thread has the registers for one such pair at a time
         packed = (strides == self.packed.pred and not nested for strides in (layout.pred, layout.target))
         return (
             self.function,

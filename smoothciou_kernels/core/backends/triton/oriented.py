@@ -29,27 +29,34 @@ def series(square: tl.tensor, ODD: tl.constexpr, REAL: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def quarter_turns(angle: tl.tensor, BOX_FORMAT: tl.constexpr) -> tl.tuple:
-    """Whether the nearest number of quarter turns is odd, and the radians that are left. It takes float64."""
+    """The nearest number of quarter turns, and the radians that are left. It takes float64."""
     turns = angle * (-1 / 90) if BOX_FORMAT == "cxcywhr" else angle * (1 / QUARTER_TURN)
     whole = tl.floor(turns + 0.5)
     left = (angle + 90 * whole) * RADIANS_IN_DEGREE if BOX_FORMAT == "cxcywhr" else angle - whole * QUARTER_TURN
-    return 2 * tl.floor(0.5 * whole) != whole, left
+    return whole, left
 
 
 @triton.jit
-def axis_of(angle: tl.tensor, BOX_FORMAT: tl.constexpr) -> tl.tuple:
-    """Whether a box's sides swap, and in float64 the cosine and sine of its axis that is nearest to x."""
-    swaps, left = quarter_turns(angle.to(tl.float64), BOX_FORMAT)
-    return swaps, series(left * left, 0, angle.dtype), left * series(left * left, 1, angle.dtype)
+def is_odd(whole: tl.tensor) -> tl.tensor:
+    return 2 * tl.floor(0.5 * whole) != whole
+
+
+@triton.jit
+def cos_and_sin(radians: tl.tensor) -> tl.tuple:
+    whole, left = quarter_turns(radians.to(tl.float64), "cxcywh_rad")
+    left, sign = left.to(radians.dtype), tl.where(is_odd(tl.floor(0.5 * whole)), -1.0, 1.0)
+    cos, sin = sign * series(left * left, 0, left.dtype), sign * left * series(left * left, 1, left.dtype)
+    return tl.where(is_odd(whole), -sin, cos), tl.where(is_odd(whole), cos, sin)
 
 
 @triton.jit
 def place(pred: tl.tuple, target: tl.tuple, BOX_FORMAT: tl.constexpr) -> tl.tuple:
     """The fields of a `Placement`, and what `from_placement` needs to go back."""
     REAL: tl.constexpr = pred[0].dtype
-    target_swaps, cos, sin = axis_of(target[4], BOX_FORMAT)
-    is_odd, turn = quarter_turns(pred[4].to(tl.float64) - target[4].to(tl.float64), BOX_FORMAT)
-    swaps, turn = is_odd != target_swaps, turn.to(REAL)
+    target_turns, angle = quarter_turns(target[4].to(tl.float64), BOX_FORMAT)
+    cos, sin = series(angle * angle, 0, REAL), angle * series(angle * angle, 1, REAL)
+    turns, turn = quarter_turns(pred[4].to(tl.float64) - target[4].to(tl.float64), BOX_FORMAT)
+    swaps, target_swaps, turn = is_odd(turns + target_turns), is_odd(target_turns), turn.to(REAL)
     x, y = pred[0].to(tl.float64) - target[0].to(tl.float64), pred[1].to(tl.float64) - target[1].to(tl.float64)
     placement = (
         (cos * x + sin * y).to(REAL),

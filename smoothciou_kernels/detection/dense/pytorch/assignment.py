@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..task_types import SHORTLIST_FACTOR, Keypoints, Masks
-from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels
+from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels, is_probiou
+from . import oriented
 from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners
 from .keypoints import keypoint_overlap
 from .masks import mask_iou
@@ -48,10 +49,23 @@ def _pairs_inside(head: Head, corners: Tensor, live: Tensor, assigner: Assigner)
     return rectangle // len(grid.level_strides), anchor
 
 
-def _predicted_corners(head: Head, grid: Grid) -> Tensor:
-    """(images, anchors, 4), in pixels."""
+def _pairs_inside_oriented(head: Head, boxes: Tensor, live: Tensor, assigner: Assigner) -> tuple[Tensor, Tensor]:
+    grid, (upright, areas) = grid_of(head), oriented.search_areas(boxes, assigner.small_sides)
+    label, anchor = _pairs_inside(head, upright, live, assigner._replace(small_sides=None))
+    points = (grid.points * grid.strides).index_select(0, anchor)
+    inside = oriented.are_inside(points, areas.index_select(0, label)).nonzero().squeeze(1)
+    return label[inside], anchor[inside]
+
+
+def _predicted_boxes(head: Head, grid: Grid, assigner: Assigner) -> Tensor:
+    """(images, anchors, numbers), in pixels."""
     reach = joined([distances(part.float().unflatten(1, (4, -1))) for part in in_parts(head.box_logits)])
-    return corners_around(grid.points, reach.transpose(1, 2)) * grid.strides
+    if head.angles is None:
+        return corners_around(grid.points, reach.transpose(1, 2)) * grid.strides
+    boxes = oriented.boxes_around(grid.points, reach.mT, head.angles.mT.float(), grid.strides)
+    if is_probiou(assigner.kind):
+        boxes[..., 2:4].abs_()
+    return boxes
 
 
 def _largest(values: Tensor, group: Tensor, groups: int) -> Tensor:
@@ -84,19 +98,22 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     )
     if not len(labels.box):
         return Assignment(anchor_label, anchor_weight)
-    grid, corners = grid_of(head), label_corners(head, labels)
-    total = corners.sum(1)
+    grid, is_oriented = grid_of(head), head.angles is not None
+    truth = oriented.label_boxes(head, labels) if is_oriented else label_corners(head, labels)
+    total = truth.sum(1)
     sound = (labels.image < images) & (labels.category >= 0) & (labels.category < classes) & (total.abs() < math.inf)
     padding = (labels.image < 0) | (total <= 0)
+    if is_oriented:
+        padding |= oriented.is_too_thin(truth)
 
-    label, anchor = _pairs_inside(head, corners, sound & ~padding, assigner)
+    label, anchor = (_pairs_inside_oriented if is_oriented else _pairs_inside)(head, truth, sound & ~padding, assigner)
     image = labels.image.long()[label]
     slot = image * anchors + anchor
-    predicted = _predicted_corners(head, grid)
+    predicted = _predicted_boxes(head, grid, assigner)
     healthy = (sound | padding).all() & (predicted.sum(2).flatten()[slot].sum().abs() < math.inf)
     if not callable(assigner.overlap):
-        pairs = predicted.flatten(0, 1).index_select(0, slot), corners.index_select(0, label)
-        overlap = assigner.kind.overlap(*pairs, "xyxy", backend)
+        pairs = predicted.flatten(0, 1).index_select(0, slot), truth.index_select(0, label)
+        overlap = assigner.kind.overlap(*pairs, "cxcywh_rad" if is_oriented else "xyxy", backend)
     else:
         overlap = assigner.overlap(label, image, anchor, predicted).float()
     if isinstance(assigner.overlap, Keypoints):
@@ -125,7 +142,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
 
     label, slot, overlap, metric = (values[kept] for values in (label, slot, overlap, metric))
     best_overlap, best_metric = (
-        values if assigner.one_to_one else _largest(values, label, len(corners)) for values in (overlap, metric)
+        values if assigner.one_to_one else _largest(values, label, len(truth)) for values in (overlap, metric)
     )
     weight = metric * best_overlap / (best_metric + METRIC_EPS)
     anchor_label.view(-1)[slot], anchor_weight.view(-1)[slot] = label.int(), weight

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..arguments import CheckedTerms, refuse_second_derivative
 from ..types import DFL_MARGIN, Assignment, Head, Labels
+from . import oriented
 from .geometry import corners_around, distances, grid_of, in_parts, joined, label_corners
 
 
@@ -65,12 +66,19 @@ def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTer
     rows, hits, rest = _ReadHead.apply(*head[:2], image, category, anchor, terms.class_weights, terms.class_loss)
 
     logits, points, strides = rows.unflatten(1, (4, -1)), grid.points[anchor], grid.strides[anchor]
-    target = label_corners(head, labels)[label]
-    box = terms.box.total(corners_around(points, distances(logits)) * strides, target, weight, image, backend)
-    low, high = (target / strides).chunk(2, 1)
-    sides = dfl_or_l1(logits, torch.cat((points - low, high - points), 1), strides / grid.extent) * weight
+    if head.angles is None:
+        pred, target = corners_around(points, distances(logits)) * strides, label_corners(head, labels)[label]
+        low, high = (target / strides).chunk(2, 1)
+        reach, more = torch.cat((points - low, high - points), 1), []
+    else:
+        pred = oriented.boxes_around(points, distances(logits), head.angles[image, :, anchor].float(), strides)
+        target = oriented.label_boxes(head, labels)[label]
+        reach = oriented.reach_to_sides(points, oriented.scaled(target, 1 / strides), terms.dfl_turns)
+        more = [(oriented.angle_losses(pred, target) * weight).sum()]
+    box = terms.box.total(pred, target, weight, image, strides, backend)
+    sides = dfl_or_l1(logits, reach, strides / grid.extent) * weight
     found = terms.class_loss(hits, weight)
     found = found if terms.class_weights is None else found * terms.class_weights[category]
-    sums = box, rest + found.sum(), sides.sum()
+    sums = box, rest + found.sum(), sides.sum(), *more
     scaled = torch.stack([total * gain for total, gain in zip(sums, terms.gains, strict=True)])
     return scaled / assignment.weight.sum().clamp(min=1)

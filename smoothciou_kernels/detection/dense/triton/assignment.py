@@ -15,8 +15,9 @@ from ....core.backends.triton.geometry import pair_loss
 from ....core.backends.triton.launcher import kernel, scalars
 from .. import pytorch, types
 from ..task_types import Keypoints, Masks
-from ..types import Assigner, Assignment, Head, Labels
-from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners, level_of, load_four
+from ..types import Assigner, Assignment, Head, Labels, is_probiou
+from . import oriented
+from .geometry import anchor_points, anchors_of_program, decode, label_box, level_of, load_box, predicted_box
 from .kinds import device_function, kernel_numbers
 from .layout import allocator, launch, layout_of
 from .ranking import BY_BOXES_ALONE, compare_masks, keypoint_arguments, shortlist_arguments, task_overlap
@@ -44,7 +45,10 @@ def key_index(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def total(box: tl.tuple) -> tl.tensor:
-    return (box[0] + box[1]) + (box[2] + box[3])
+    result = (box[0] + box[1]) + (box[2] + box[3])
+    if len(box) == 5:
+        result += box[4]
+    return result
 
 
 @triton.jit
@@ -69,13 +73,15 @@ def power(x: tl.tensor, exponent: tl.tensor, USUAL: tl.constexpr) -> tl.tensor:
 @triton.jit
 def overlap_of(pred: tl.tuple, target: tl.tuple, settings: tl.tuple, FORMULA: tl.constexpr) -> tl.tensor:
     """The kind's score, and at least 0. The compiler drops the gradients."""
-    value = pair_loss(pred, target, scalars(settings, tl.float32), 0.0, FORMULA, "xyxy", True)[0]
+    BOX_FORMAT: tl.constexpr = "cxcywh_rad" if len(pred) == 5 else "xyxy"
+    value = pair_loss(pred, target, scalars(settings, tl.float32), 0.0, FORMULA, BOX_FORMAT, True)[0]
     return tl.where(value > 0, value, 0.0)
 
 
 @kernel(fuse_multiply_add=False)
 def decode_kernel(
     box_logits: tl.tensor,
+    angles: tl.tensor,
     predicted: tl.tensor,
     votes: tl.tensor,
     closest: tl.tensor,
@@ -85,6 +91,7 @@ def decode_kernel(
     anchors: tl.int32,
     height: tl.int32,
     width: tl.int32,
+    ABSOLUTE_SIDES: tl.constexpr,
     STRIDES: tl.constexpr,
     BINS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -95,9 +102,11 @@ def decode_kernel(
     inside, slot = anchor < anchors, image * anchors + anchor
     x, y, stride, _ = anchor_points(anchor, height, width, STRIDES)
     reach = decode(box_logits + image * box_image_stride + anchor, box_channel_stride, inside, BINS, PADDED)
-    corners = boxes_in_pixels(x, y, stride, reach)
-    for i in tl.static_range(4):
-        tl.store(predicted + 4 * slot + i, corners[i], mask=inside)
+    box = predicted_box(x, y, stride, reach, angles, slot, inside)
+    if ABSOLUTE_SIDES:
+        box = box[0], box[1], tl.abs(box[2]), tl.abs(box[3]), box[4]
+    for i in tl.static_range(len(box)):
+        tl.store(predicted + len(box) * slot + i, box[i], mask=inside)
     tl.store(votes + slot, 0, mask=inside)
     tl.store(closest + slot, 0, mask=inside)
     if tl.program_id(0) == 0:
@@ -193,6 +202,7 @@ def pick_kernel(
     STRIDES: tl.constexpr,
     SMALL: tl.constexpr,
     SIDES: tl.constexpr,
+    ORIENTED: tl.constexpr,
     RANKING: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
@@ -209,8 +219,11 @@ def pick_kernel(
     best = tl.where(rank < TOP_K, (-1 - rank).to(tl.int64), 2**63 - 1)
     tl.store(peaks + 2 * label + tl.arange(0, 2), 0)
     image_number, category = tl.load(label_images + label), tl.load(categories + label)
-    box = label_corners(boxes, label, height, width)
+    box = label_box(boxes, label, height, width, ORIENTED)
     padding = (image_number < 0) | (total(box) <= 0)
+    if ORIENTED:
+        padding |= oriented.is_too_thin(box)
+        upright, area = oriented.search_area(box, SMALL)
     sound = (image_number < images) & (category >= 0) & (category < classes) & is_finite(box)
     if ~padding & ~sound:
         tl.store(fault, 1)
@@ -220,12 +233,18 @@ def pick_kernel(
         done, listed = 0, 1
         while done < listed:
             place = done + tl.arange(0, BLOCK)
-            anchor, listed = anchors_inside(place, box, height, width, STRIDES, SMALL, SIDES)
+            if ORIENTED:
+                anchor, listed = anchors_inside(place, upright, height, width, STRIDES, (), ())
+            else:
+                anchor, listed = anchors_inside(place, box, height, width, STRIDES, SMALL, SIDES)
             if len(SIDES) > 0:  # noqa: SIM102  (decided at compile time, unlike the next)
                 if listed == 0:
                     anchor, listed = anchors_inside(place, box, height, width, STRIDES, SMALL, ())
             inside, slot = place < listed, image * anchors + anchor
-            pred = load_four(predicted, slot, inside)
+            if ORIENTED:
+                x, y, stride, _ = anchor_points(anchor, height, width, STRIDES)
+                inside &= oriented.are_inside(x * stride, y * stride, area)
+            pred = load_box(predicted, slot, inside, ORIENTED)
             overlap = task_overlap(
                 overlap_of(pred, box, ranking_settings, RANKING), (label, image, anchor, inside), box,
                 anchors, height, width, shortlist, mask_ious, keypoints, true_keypoints, sigmas,
@@ -279,6 +298,7 @@ def claim_kernel(
     COLUMNS: tl.constexpr,
     TRUE_COLUMNS: tl.constexpr,
     STRIDES: tl.constexpr,
+    ORIENTED: tl.constexpr,
     RANKING: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
@@ -295,7 +315,7 @@ def claim_kernel(
     category = tl.load(categories + label, mask=claimed, other=0.0).to(tl.int64)
     logits = class_logits + image * class_image_stride + category * class_channel_stride
     logit = tl.load(logits + anchor, mask=claimed, other=0.0)
-    pred, box = load_four(predicted, slot, claimed), label_corners(boxes, label, height, width)
+    pred, box = load_box(predicted, slot, claimed, ORIENTED), label_box(boxes, label, height, width, ORIENTED)
     overlap = task_overlap(
         overlap_of(pred, box, ranking_settings, RANKING), (label, image, anchor, claimed), box,
         anchors, height, width, shortlist, mask_ious, keypoints, true_keypoints, sigmas,
@@ -369,7 +389,8 @@ def _arguments_of(top_k: int, alpha: float, beta: float, one_to_one: bool, *smal
 
 
 def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
-    if (ranking := device_function(assigner.kind, labels.box, backend)) is None:
+    is_oriented, numbers = head.angles is not None, labels.box.shape[1]
+    if (ranking := device_function(assigner.kind, labels.box, backend, is_oriented)) is None:
         return pytorch.assign(head, labels, assigner, backend)
     (images, _, anchors), objects = head.class_logits.shape, labels.box.shape[0]
     empty, slots, by_image = allocator(labels.box), (images * anchors,), (images, anchors)
@@ -379,9 +400,10 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
         **layout_of(head, labels, result),
         **_arguments_of(*assigner[:4], *assigner.small_sides or ()),
         "RANKING": ranking,
+        "ABSOLUTE_SIDES": is_oriented and is_probiou(assigner.kind),
         "ranking_settings": kernel_numbers(assigner.kind, labels.box),
         "SIDES": () if assigner.level_range is None else _level_sides(head.strides, *assigner.level_range),
-        "predicted": empty((images * anchors, 4), (4, 1), torch.float32),
+        "predicted": empty((images * anchors, numbers), (numbers, 1), torch.float32),
         "votes": empty(slots, (1,), torch.int64),
         "closest": empty(slots, (1,), torch.int64),
         "peaks": empty((objects, 2), (2, 1), torch.int64),

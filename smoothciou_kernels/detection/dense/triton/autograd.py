@@ -9,13 +9,13 @@ from torch import Tensor
 from ....core import compat
 from .. import pytorch
 from ..arguments import CheckedTerms, refuse_second_derivative
-from ..types import Assignment, Head, Labels
+from ..types import Assignment, Head, Labels, is_probiou
 from . import running_mean
 from .kinds import device_function, kernel_numbers
 from .layout import allocator, launch, layout_of
 from .terms import terms_kernel, total_kernel
 
-_FORWARD = {"upstream": None, "upstream_stride": 0, "divisor": None, "grad_boxes": None, "grad_classes": None}
+_FORWARD = {"upstream_stride": 0, **dict.fromkeys(("upstream", "divisor", "grad_boxes", "grad_classes", "grad_angles"))}
 
 
 class _Losses(torch.autograd.Function):
@@ -23,34 +23,42 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        box_logits, class_logits, geometry, labels, assignment, layout, terms = inputs
+        box_logits, class_logits, angles, geometry, labels, assignment, layout, terms = inputs
         empty = allocator(labels.box)
-        values, divisor = empty((3,), (1,), torch.float32), empty((), (), torch.float32)
-        arguments = {**layout, **terms, **_FORWARD, "partials": empty((layout["blocks"], 4), (4, 1), torch.float32)}
+        count, columns = (3, 4) if angles is None else (4, 8)
+        values, divisor = empty((count,), (1,), torch.float32), empty((), (), torch.float32)
+        arguments = {
+            **layout,
+            **terms,
+            **_FORWARD,
+            "partials": empty((layout["blocks"], columns), (columns, 1), torch.float32),
+        }
         launch(terms_kernel, arguments)
         arguments["losses"], arguments["divisor"] = values, divisor
         launch(total_kernel, arguments, 1, warps=8)
         # Tensors among the settings are saved too, so that autograd notices if one is changed before backward.
         read = (*terms["settings"], *terms["other_settings"], terms["class_weights"], terms["contrast"])
         tensors = [value for value in read if isinstance(value, Tensor)]
-        ctx.save_for_backward(box_logits, class_logits, *labels, *assignment, divisor, *tensors)
+        ctx.save_for_backward(box_logits, class_logits, angles, *labels, *assignment, divisor, *tensors)
         ctx.geometry, ctx.terms = geometry, terms
         return values
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        box_logits, class_logits, image, category, box, label, weight, divisor, *_ = ctx.saved_tensors
-        layout = layout_of(
-            Head(box_logits, class_logits, *ctx.geometry), Labels(image, category, box), Assignment(label, weight)
-        )
+        box_logits, class_logits, angles, image, category, box, label, weight, divisor, *_ = ctx.saved_tensors
+        image_size, strides = ctx.geometry
+        head = Head(box_logits, class_logits, image_size, strides, angles)
+        layout = layout_of(head, Labels(image, category, box), Assignment(label, weight))
         empty, upstream = allocator(box), upstream.resolve_neg()
-        grad_boxes, grad_classes = _empty_gradient(box_logits, empty), _empty_gradient(class_logits, empty)
+        grads = {
+            "grad_boxes": _empty_gradient(box_logits, empty),
+            "grad_classes": _empty_gradient(class_logits, empty),
+            "grad_angles": None if angles is None else _empty_gradient(angles, empty),
+        }
         backward = {"upstream": upstream, "upstream_stride": upstream.stride(0), "divisor": divisor, "partials": None}
-        launch(
-            terms_kernel, {**layout, **ctx.terms, **backward, "grad_boxes": grad_boxes, "grad_classes": grad_classes}
-        )
-        return grad_boxes, grad_classes, None, None, None, None, None
+        launch(terms_kernel, {**layout, **ctx.terms, **backward, **grads})
+        return *grads.values(), None, None, None, None, None
 
 
 def _empty_gradient(logits: Tensor, empty: Callable[..., Tensor]) -> Tensor:
@@ -63,7 +71,8 @@ _apply = compat.quick_apply(_Losses)
 
 def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTerms, backend: str) -> Tensor:
     rule, class_loss, like = terms.box, terms.class_loss, labels.box
-    functions = [device_function(term, like, backend) for term in rule.terms]
+    is_oriented = head.angles is not None
+    functions = [device_function(term, like, backend, is_oriented) for term in rule.terms]
     if any(function is None for function in functions):
         return pytorch.losses(head, labels, assignment, terms, backend)
     layout, boxes = layout_of(head, labels, assignment), rule.terms
@@ -80,10 +89,14 @@ def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTer
         "gamma": class_loss.gamma,
         "background_factor": class_loss.background_factor,
         "object_factor": class_loss.object_factor,
-        **dict(zip(("box_gain", "class_gain", "dfl_gain"), terms.gains, strict=True)),
+        **dict(zip(("box_gain", "class_gain", "dfl_gain", "angle_gain"), (*terms.gains, 0.0), strict=False)),
+        "side_floor": rule.side_floor,
+        "FLOORS": is_oriented and is_probiou(boxes[0]),
+        "OTHER_FLOORS": is_oriented and is_probiou(boxes[-1]),
+        "DFL_TURNS": terms.dfl_turns,
         "FORMULA": functions[0],
         "OTHER_FORMULA": functions[-1],
         "CLASS_LOSS": class_loss.name,
     }
     apply = _Losses.apply if compat.is_transformed() else _apply  # the first refuses torch.func
-    return apply(head.box_logits, head.class_logits, head[2:], labels, assignment, layout, arguments)
+    return apply(head.box_logits, head.class_logits, head.angles, head[2:4], labels, assignment, layout, arguments)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from . import oriented
+
 
 @triton.jit
 def anchors_of_program(anchors: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
@@ -53,6 +55,30 @@ def label_corners(boxes: tl.tensor, label: tl.tensor, height: tl.tensor, width: 
 
 
 @triton.jit
+def load_box(rows: tl.tensor, row: tl.tensor, live: tl.tensor, ORIENTED: tl.constexpr) -> tl.tuple:
+    if ORIENTED:
+        first = rows + 5 * row.to(tl.int64)
+        x, y, w, h = load_four(first, tl.zeros_like(row), live)
+        box = x, y, w, h, tl.load(first + 4, mask=live, other=0.0)
+    else:
+        box = load_four(rows, row, live)
+    return box
+
+
+@triton.jit
+def label_box(
+    boxes: tl.tensor, label: tl.tensor, height: tl.tensor, width: tl.tensor, ORIENTED: tl.constexpr
+) -> tl.tuple:
+    """In pixels: xyxy, or cxcywh_rad."""
+    if ORIENTED:
+        x, y, w, h, angle = load_box(boxes, label, label >= 0, True)
+        box = x * width, y * height, w * width, h * height, angle
+    else:
+        box = label_corners(boxes, label, height, width)
+    return box
+
+
+@triton.jit
 def decode_side(
     logits: tl.tensor,
     channel_stride: tl.tensor,
@@ -92,3 +118,15 @@ def decode(
 @triton.jit
 def boxes_in_pixels(x: tl.tensor, y: tl.tensor, stride: tl.tensor, reach: tl.tuple) -> tl.tuple:
     return (x - reach[0]) * stride, (y - reach[1]) * stride, (x + reach[2]) * stride, (y + reach[3]) * stride
+
+
+@triton.jit
+def predicted_box(
+    x: tl.tensor, y: tl.tensor, stride: tl.tensor, reach: tl.tuple, angles: tl.tensor, slot: tl.tensor, live: tl.tensor
+) -> tl.tuple:
+    """In pixels: xyxy, or if there are `angles` cxcywh_rad."""
+    if angles is not None:
+        box = oriented.boxes_around(x, y, stride, reach, tl.load(angles + slot, mask=live, other=0.0).to(tl.float32))
+    else:
+        box = boxes_in_pixels(x, y, stride, reach)
+    return box

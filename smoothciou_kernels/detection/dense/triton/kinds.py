@@ -27,10 +27,11 @@ def kernel_numbers(term: BoxTerm, like: Tensor) -> tuple[Scalar, ...]:
     return tuple(numbers)
 
 
-def device_function(term: BoxTerm, like: Tensor, backend: str) -> Any:
+def device_function(term: BoxTerm, like: Tensor, backend: str, is_oriented: bool) -> Any:
     """None for a user's function that cannot be fused."""
     formula = Formula(term.kind, tuple([term.settings[name] for name in term.kind.choices]))
     if term.kind.built_in:
-        return formulas.built_in(formula)
-    prepared = backends.prepare(Options(formula, "xyxy", "sum", backend), kernel_numbers(term, like), like.device)
+        return formulas.built_in(formula, is_oriented)
+    options = Options(formula, "cxcywh_rad" if is_oriented else "xyxy", "sum", backend)
+    prepared = backends.prepare(options, kernel_numbers(term, like), like.device)
     return prepared.function if isinstance(prepared, TritonLaunch) else None

@@ -11,7 +11,7 @@ from ....core import box_term
 from ....core.backends.triton import formulas
 from ....core.backends.triton.launcher import kernel
 from ..box_rule import BoxRule
-from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, label_corners
+from .geometry import anchor_points, anchors_of_program, decode, label_box, predicted_box
 from .layout import launch
 from .terms import box_loss, column_sums
 
@@ -23,6 +23,7 @@ _IOU, _ = kinds.resolve("iou").bind({})
 @kernel(fuse_multiply_add=False, registers=168)
 def misses_kernel(
     box_logits: tl.tensor,
+    angles: tl.tensor,
     boxes: tl.tensor,
     anchor_labels: tl.tensor,
     weights: tl.tensor,
@@ -37,6 +38,7 @@ def misses_kernel(
     LOW_CONTRAST: tl.constexpr,
     FORMULA: tl.constexpr,
     STRIDES: tl.constexpr,
+    ORIENTED: tl.constexpr,
     BINS: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -51,8 +53,8 @@ def misses_kernel(
         counted &= low if LOW_CONTRAST else ~low
     x, y, stride, _ = anchor_points(anchor, height, width, STRIDES)
     reach = decode(box_logits + image * box_image_stride + anchor, box_channel_stride, counted, BINS, PADDED)
-    target = label_corners(boxes, tl.load(anchor_labels + slot, mask=counted, other=-1), height, width)
-    miss = box_loss(boxes_in_pixels(x, y, stride, reach), target, counted, weight, (), FORMULA)[0]
+    target = label_box(boxes, tl.load(anchor_labels + slot, mask=counted, other=-1), height, width, ORIENTED)
+    miss = box_loss(predicted_box(x, y, stride, reach, angles, slot, counted), target, counted, weight, (), FORMULA)[0]
     sums = partials + 2 * tl.program_id(0).to(tl.int64)
     tl.store(sums, tl.sum(miss))
     tl.store(sums + 1, tl.sum(counted.to(tl.float32)))
@@ -79,7 +81,7 @@ def move(mean: Tensor, rule: BoxRule, layout: dict[str, Any]) -> Tensor:
         "mean": mean,
         "copy": torch.empty_like(mean),
         "LOW_CONTRAST": first,
-        "FORMULA": formulas.built_in(_IOU),
+        "FORMULA": formulas.built_in(_IOU, layout["ORIENTED"]),
     }
     launch(misses_kernel, arguments)
     launch(mean_kernel, arguments, 1, warps=8)

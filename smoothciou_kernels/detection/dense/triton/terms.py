@@ -1,4 +1,4 @@
-"""The three losses in two launches, and their gradients in one."""
+"""The losses in two launches, and their gradients in one."""
 
 import torch
 import triton
@@ -7,7 +7,8 @@ import triton.language as tl
 from ....core.backends.triton.geometry import pair_loss
 from ....core.backends.triton.launcher import kernel, scalars
 from .. import types
-from .geometry import anchor_points, anchors_of_program, boxes_in_pixels, decode, decode_side, label_corners
+from . import oriented
+from .geometry import anchor_points, anchors_of_program, decode, decode_side, label_box, predicted_box
 
 DFL_MARGIN = tl.constexpr(types.DFL_MARGIN)
 CLASS_BLOCK = tl.constexpr(8)
@@ -42,16 +43,36 @@ def class_loss(logit: tl.tensor, wanted: tl.tensor, settings: tl.tuple, NAME: tl
 
 @triton.jit
 def box_loss(
-    pred: tl.tuple, target: tl.tuple, live: tl.tensor, scale: tl.tensor, settings: tl.tuple, FORMULA: tl.constexpr
+    pred: tl.tuple,
+    target: tl.tuple,
+    live: tl.tensor,
+    scale: tl.tensor,
+    settings: tl.tuple,
+    FORMULA: tl.constexpr,
+    floor: tl.tensor = 0.0,
+    FLOORS: tl.constexpr = False,
 ) -> tl.tuple:
-    """The loss, and `scale` times its gradients in the four corners' coordinates."""
-    loss, gradients, _ = pair_loss(pred, target, scalars(settings, tl.float32), scale, FORMULA, "xyxy")
+    """The loss, then `scale` times its gradient in five numbers of `pred`. An upright box's fifth is 0.
+
+    If it `FLOORS`, `floor` is first added to each squared side of the oriented boxes.
+    """
+    given = pred
+    if FLOORS:
+        pred, target = oriented.with_floor(pred, floor), oriented.with_floor(target, floor)
+    BOX_FORMAT: tl.constexpr = "cxcywh_rad" if len(pred) == 5 else "xyxy"
+    loss, gradients, _ = pair_loss(pred, target, scalars(settings, tl.float32), scale, FORMULA, BOX_FORMAT)
+    third, fourth, fifth = gradients[2], gradients[3], tl.zeros_like(loss)
+    if FLOORS:
+        third, fourth = third * (given[2] / pred[2]), fourth * (given[3] / pred[3])
+    if len(pred) == 5:
+        fifth = tl.where(live, gradients[4], 0.0)
     return (
         tl.where(live, loss, 0.0),
         tl.where(live, gradients[0], 0.0),
         tl.where(live, gradients[1], 0.0),
-        tl.where(live, gradients[2], 0.0),
-        tl.where(live, gradients[3], 0.0),
+        tl.where(live, third, 0.0),
+        tl.where(live, fourth, 0.0),
+        fifth,
     )
 
 
@@ -88,6 +109,7 @@ def dfl_or_l1(
 def terms_kernel(
     box_logits: tl.tensor,
     class_logits: tl.tensor,
+    angles: tl.tensor,
     categories: tl.tensor,
     boxes: tl.tensor,
     anchor_labels: tl.tensor,
@@ -99,6 +121,7 @@ def terms_kernel(
     divisor: tl.tensor,
     grad_boxes: tl.tensor,
     grad_classes: tl.tensor,
+    grad_angles: tl.tensor,
     settings: tl.tuple,
     other_settings: tl.tuple,
     box_image_stride: tl.int64,
@@ -117,15 +140,21 @@ def terms_kernel(
     box_gain: tl.float32,
     class_gain: tl.float32,
     dfl_gain: tl.float32,
+    angle_gain: tl.float32,
+    side_floor: tl.float32,
     FORMULA: tl.constexpr,
     OTHER_FORMULA: tl.constexpr,
+    FLOORS: tl.constexpr,
+    OTHER_FLOORS: tl.constexpr,
+    ORIENTED: tl.constexpr,
+    DFL_TURNS: tl.constexpr,
     CLASS_LOSS: tl.constexpr,
     STRIDES: tl.constexpr,
     BINS: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Without `upstream` it writes a block's sums of the three losses and of the weights; with it, the gradients."""
+    """Without `upstream` it writes a block's sums of the losses and of the weights; with it, the gradients."""
     image, anchor = anchors_of_program(anchors, BLOCK)
     inside, slot = anchor < anchors, image * anchors + anchor
     label = tl.load(anchor_labels + slot, mask=inside, other=-1)
@@ -140,26 +169,34 @@ def terms_kernel(
     x, y, stride, per_stride = anchor_points(anchor, height, width, STRIDES)
     side_logits = box_logits + image * box_image_stride + anchor
     distance = decode(side_logits, box_channel_stride, positive, BINS, PADDED)
-    pred, target = boxes_in_pixels(x, y, stride, distance), label_corners(boxes, label, height, width)
-    live, box_scale = positive & (weight != 0), box_scale * stride
+    pred = predicted_box(x, y, stride, distance, angles, slot, positive)
+    target = label_box(boxes, label, height, width, ORIENTED)
+    live, box_scale, floor = positive & (weight != 0), box_scale * stride, side_floor * stride * stride
     if contrast is None:  # noqa: SIM114  (decided at compile time, unlike the next)
-        box, d_x1, d_y1, d_x2, d_y2 = box_loss(pred, target, live, box_scale, settings, FORMULA)
+        box, d_0, d_1, d_2, d_3, d_4 = box_loss(pred, target, live, box_scale, settings, FORMULA, floor, FLOORS)
     elif tl.load(contrast + image) < contrast_below:  # one way for the whole program
-        box, d_x1, d_y1, d_x2, d_y2 = box_loss(pred, target, live, box_scale, settings, FORMULA)
+        box, d_0, d_1, d_2, d_3, d_4 = box_loss(pred, target, live, box_scale, settings, FORMULA, floor, FLOORS)
     else:
-        box, d_x1, d_y1, d_x2, d_y2 = box_loss(pred, target, live, box_scale, other_settings, OTHER_FORMULA)
+        box, d_0, d_1, d_2, d_3, d_4 = box_loss(
+            pred, target, live, box_scale, other_settings, OTHER_FORMULA, floor, OTHER_FLOORS
+        )
 
-    reach = (
-        x - target[0] * per_stride,
-        y - target[1] * per_stride,
-        target[2] * per_stride - x,
-        target[3] * per_stride - y,
-    )
+    if ORIENTED:
+        reach = oriented.reach_to_sides(x, y, per_stride, target, DFL_TURNS)
+        d_reach = oriented.gradients_of_reach((d_0, d_1, d_2, d_3, d_4), distance, pred[4], per_stride)
+        turn, d_turn = oriented.angle_loss(pred[4], target, positive)
+        if upstream is not None:
+            angle_scale = tl.load(upstream + 3 * upstream_stride) * angle_gain * share * weight
+            tl.store(grad_angles + slot, d_reach[4] + angle_scale * d_turn, mask=inside)
+    else:
+        left, top = x - target[0] * per_stride, y - target[1] * per_stride
+        reach = left, top, target[2] * per_stride - x, target[3] * per_stride - y
+        d_reach = -d_0, -d_1, d_2, d_3
     sides, bins = tl.zeros_like(weight), tl.arange(0, PADDED)[:, None]
     for side in range(4):  # a real loop that reads each side again, since holding all four would spill registers
         found, log_p = decode_side(side_logits, box_channel_stride, positive, side, BINS, PADDED)
         d_distance, cell_size = (
-            of_side((-d_x1, -d_y1, d_x2, d_y2), side),
+            of_side(d_reach, side),
             stride / tl.where(side % 2 == 1, height, width),
         )
         loss, grad = dfl_or_l1(found, log_p, of_side(reach, side), cell_size, dfl_scale, d_distance, BINS)
@@ -187,11 +224,14 @@ def terms_kernel(
         first += CLASS_BLOCK
 
     if upstream is None:
-        sums = partials + 4 * tl.program_id(0).to(tl.int64)
+        sums = partials + (8 if ORIENTED else 4) * tl.program_id(0).to(tl.int64)
         tl.store(sums, tl.sum(box * weight))
         tl.store(sums + 1, tl.sum(tl.sum(class_sums, 0)))
         tl.store(sums + 2, 0.25 * tl.sum(sides * weight))
         tl.store(sums + 3, tl.sum(weight))
+        if ORIENTED:  # Triton's rows have a power of two as their length
+            spare = tl.arange(0, 4)
+            tl.store(sums + 4 + spare, tl.where(spare == 0, tl.sum(turn * weight), 0.0))
 
 
 @triton.jit
@@ -215,11 +255,16 @@ def total_kernel(
     box_gain: tl.float32,
     class_gain: tl.float32,
     dfl_gain: tl.float32,
+    angle_gain: tl.float32,
     SUMMED: tl.constexpr,
+    ORIENTED: tl.constexpr,
 ) -> None:
-    term, totals = tl.arange(0, 4), column_sums(partials, blocks, 4, SUMMED)
+    COLUMNS: tl.constexpr = 8 if ORIENTED else 4
+    term, totals = tl.arange(0, COLUMNS), column_sums(partials, blocks, COLUMNS, SUMMED)
     weight = tl.sum(tl.where(term == 3, totals, 0.0))
     weight = tl.where(weight < 1, 1.0, weight)  # keeps a NaN
     tl.store(divisor, weight)
     gains = tl.where(term == 0, box_gain, tl.where(term == 1, class_gain, dfl_gain))
     tl.store(losses + term, totals * gains / weight, mask=term < 3)
+    if ORIENTED:
+        tl.store(losses + 3, tl.sum(tl.where(term == 4, totals, 0.0)) * angle_gain / weight)
