@@ -9,5 +9,5 @@ from .nms import soft_nms
 
 stored_graphs.register()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["BoxLoss", "SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad", "box_overlap", "kinds", "soft_nms"]

@@ -10,7 +10,7 @@ usage: smoothciou compare model=yolo11n.pt data=night.yaml epochs=30 [loss=... l
 
 Trains each loss with the same seeds, and writes <project>/report.md. Run it again to resume, or to add losses or seeds.
 
-  model=, data=      as in `yolo train`; a detect, segment or pose model
+  model=, data=      as in `yolo train`; a detect, segment, pose or OBB model
   loss=              one for each arm, the baseline first (default: loss=ciou loss=smooth_ciou)
                        loss=stock                         Ultralytics untouched
                        loss=siou                          a kind

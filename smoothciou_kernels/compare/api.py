@@ -18,7 +18,7 @@ from .study.models import Layers, import_modules, starting_model
 from .study.recipe import checked_arguments
 from .study.study import Study
 
-DEFAULT_LOSSES = ("ciou", "smooth_ciou")  # for RT-DETR the first is its own loss, "giou"
+DEFAULT_LOSSES = ("ciou", "smooth_ciou")  # the first becomes the model's own loss, if that is another
 DEFAULT_PROJECT = "study"
 
 
@@ -38,7 +38,7 @@ def compare(
     `project`: finished runs are kept, an interrupted run resumes, and you may add losses or seeds.
 
     Args:
-        model: A detect, segment or pose model, as `yolo train` takes it, such as "yolo11n.pt".
+        model: A detect, segment, pose or OBB model, as `yolo train` takes it, such as "yolo11n.pt".
         data: The data set's .yaml file. The images must already be on disk.
         losses: Two or more losses. The first is the baseline. Each one is text, such as "stock" (Ultralytics' own
             loss), "siou" or "nwd,constant=20,box=10"; a dict, such as {"kind": "nwd", "constant": 20, "box": 10}; or

@@ -9,6 +9,7 @@ from ...core.box_term import BoxTerm
 from ...functional import box_loss
 from ...yolo.criterion.criterion import own_kind
 from ...yolo.options import LossSettings
+from ..boxes import is_oriented, to_centres
 from ..scoring.detections import Detections
 from ..study.data import Sample
 from ..study.recipe import DEFAULTS
@@ -36,23 +37,30 @@ def logged_curves(log: dict[str, list[Any]], validated: bool) -> dict[str, dict[
     return found
 
 
+def _turned_towards(pred: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The same rectangles, written so that each one's w lies within 45° of its target's."""
+    quarters = np.round((pred[:, 4:] - target[:, 4:]) / (np.pi / 2))
+    sides = np.where(quarters % 2, pred[:, [3, 2]], pred[:, 2:4])
+    return np.hstack((pred[:, :2], sides, pred[:, 4:] - quarters * np.pi / 2))
+
+
 def _hits(found: Detections, scales: np.ndarray) -> tuple[torch.Tensor, ...]:
-    """Returns the on-target detections, their objects (both cxcywh, in the network's pixels) and their images."""
+    """Returns the on-target detections, their objects (both by centre, in the network's pixels) and their images."""
     image = found.image[found.on_target]
-    pred, target = (
-        np.hstack(((boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2])) * scales[image, None]
-        for boxes in (found.boxes[found.on_target], found.best_box[found.on_target])
-    )
-    return tuple(map(torch.from_numpy, (pred, target, image)))
+    pred, target = (to_centres(boxes[found.on_target]) for boxes in (found.boxes, found.best_box))
+    for boxes in (pred, target):
+        boxes[:, :4] *= scales[image, None]
+    return tuple(map(torch.from_numpy, (_turned_towards(pred, target) if is_oriented(pred) else pred, target, image)))
 
 
 def _gradients(pred: torch.Tensor, target: torch.Tensor, term: BoxTerm, size: int) -> torch.Tensor:
     """What the criterion fills in is taken from these boxes, and from a square image."""
-    mean = box_loss(pred, target, box_format="cxcywh", kind="iou").item()
+    box_format = "cxcywh_rad" if is_oriented(pred.numpy()) else "cxcywh"
+    mean = box_loss(pred, target, box_format=box_format, kind="iou").item()
     term = term.with_mean(max(mean, 1e-6)).on_image(size * 2**0.5)
     with torch.enable_grad():
         pred = pred.clone().requires_grad_()
-        loss = term(pred, target, "cxcywh", "sum", "auto")
+        loss = term(pred, target, box_format, "sum", "auto")
         return torch.autograd.grad(loss, pred)[0]
 
 
@@ -75,7 +83,7 @@ def histograms(
     if loss.contrast_below is not None:
         faint = torch.tensor(contrasts)[image, None] < loss.contrast_below
         grad = grad.where(faint, _gradients(pred, target, loss.other_term.at(1), size))
-    sizes = grad.abs() * target[:, 2:].prod(1, keepdim=True).sqrt()
+    sizes = grad.abs() * target[:, 2:4].prod(1, keepdim=True).sqrt()
     shape_error = (pred[:, 2] / pred[:, 3] * target[:, 3] / target[:, 2]).log()
     by_coordinate = {f"gradient {name}": _histogram(sizes[:, i], GRADIENT_EDGES) for i, name in enumerate(COORDINATES)}
     return {"shape error": _histogram(shape_error, SHAPE_EDGES), **by_coordinate}

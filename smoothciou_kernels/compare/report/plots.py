@@ -12,6 +12,7 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 from ultralytics.utils.checks import check_font
 
+from ..boxes import sides
 from ..scoring.detections import Detections
 from ..scoring.statistics import HIGHER, LOWER
 from ..study.data import Split
@@ -143,8 +144,12 @@ def _histograms(report: dict[str, Any], labels: dict[str, str]) -> Figure:
     return figure
 
 
-def _outline(axes: Any, box: np.ndarray, **style: Any) -> None:
-    axes.add_patch(Rectangle((box[0], box[1]), *(box[2:] - box[:2]), **style))
+def _outline(axes: Any, box: np.ndarray, **style: Any) -> np.ndarray:
+    """Draws the box, and returns its top corner."""
+    (width, height), degrees = sides(box[None])[0], np.degrees(box[4:].sum())
+    shape = Rectangle((box[0], box[1]), width, height, angle=degrees, rotation_point="center", **style)
+    corners = axes.add_patch(shape).get_corners()
+    return corners[corners[:, 1].argmin()]
 
 
 def _draw_image(axes: Any, split: Split, image: int, found: Detections) -> None:
@@ -158,12 +163,12 @@ def _draw_image(axes: Any, split: Split, image: int, found: Detections) -> None:
         _outline(axes, box, fc=(*colour[:3], 0.15), ec="cyan", lw=1.6, label=f"label: {split.names[category]}")
     for rank, row in enumerate(rows[np.argsort(-found.scores[rows])]):
         colour, name = _CLASS_COLOURS[found.classes[row] % len(_CLASS_COLOURS)], split.names[found.classes[row]]
-        _outline(axes, found.boxes[row], color=colour, fill=False, lw=0.9, label=f"detection: {name}")
+        corner = _outline(axes, found.boxes[row], color=colour, fill=False, lw=0.9, label=f"detection: {name}")
         if rank < _MOST_SCORES:
             score = f"{found.scores[row]:.2f}".removeprefix("0")
             text = f"{name} {score}" if len(split.names) > len(_CLASS_COLOURS) else score
             edge = [withStroke(linewidth=1.5, foreground="black")]
-            axes.text(*found.boxes[row, :2], text, color="white", size=7, va="bottom", clip_on=True, path_effects=edge)
+            axes.text(*corner, text, color="white", size=7, va="bottom", clip_on=True, path_effects=edge)
 
 
 def images_with_boxes(split: Split, images: list[int], models: dict[str, Detections]) -> Figure:

@@ -96,6 +96,7 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
         arms[name], curves[name] = _training(study, runs[name])
     scores = {name: [evaluate(run) for run in runs[name]] for name in runs}
     overall = {name: [seed["slices"][0] for seed in scores[name]] for name in runs}
+    softened = {name: [seed["soft_nms"] for seed in scores[name]] for name in runs}
     found = {name: [seed["confident"] for seed in scores[name]] for name in runs}
     first_seed = {name: found[name][0] for name in runs}
     hard = hard_images(split.samples, list(first_seed.values()))
@@ -109,6 +110,7 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
         "sensitivity": sensitivity(judged, study.seeds),
         "warnings": study.warnings,
         "training": _shown(study.given),
+        "task": study.arguments["task"],
         "seeds": study.seeds,
         "split": study.split,
         "images": len(split.samples),
@@ -116,7 +118,7 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
         "arms": arms,
         "results": {name: _results(scores[name]) for name in runs},
         "slices": slices,
-        "soft_nms": {name: _over_seeds([seed["soft_nms"] for seed in scores[name]], overall[name]) for name in runs},
+        "soft_nms": {name: _over_seeds(seeds, overall[name]) for name, seeds in softened.items() if all(seeds)},
         "precision": {name: _mean_precision(overall[name]) for name in runs},
         "curves": curves,
         "histograms": {

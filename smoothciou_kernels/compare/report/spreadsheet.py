@@ -20,7 +20,8 @@ def as_text(name: str) -> str:
 
 def _row(report: dict[str, Any], arm: str, seed: int, part: dict[str, Any]) -> dict[str, Any]:
     overall, figures = part["by"] == "all", part["losses"][arm]
-    soft = {metric: report["soft_nms"][arm][metric]["by_seed"][seed] if overall else None for metric in METRICS}
+    softened = overall and report["soft_nms"].get(arm)
+    soft = {metric: softened[metric]["by_seed"][seed] if softened else None for metric in METRICS}
     results = {name: figure for name, figure in report["results"][arm].items() if name not in _COCO_RESULTS}
     return {
         "arm": as_text(arm),

@@ -22,6 +22,10 @@ _CONDITIONS = {
     "device": "devices",
     "ultralytics": "versions of Ultralytics",
 }
+_ORIENTED = (
+    "The boxes are oriented. They are matched by the exact IoU of the rectangles, and sliced by their own sides. "
+    "Ultralytics matches by ProbIoU, so its log and the plot of AP by epoch usually show a higher AP."
+)
 _PLOTS = {
     "loss_curves": ("Loss curves", "Each line is one run. Box losses differ in scale, so compare only their shapes."),
     "shape_error": ("Shape error", "The error in aspect ratio of the confident detections that overlap an object."),
@@ -96,6 +100,16 @@ def _slices(report: dict[str, Any]) -> Iterable[str]:
         yield from (*(_table(tables.slices(report, by, metric)) for metric in METRICS[1:]), "</details>")
 
 
+def _soft_nms(report: dict[str, Any]) -> Iterable[str]:
+    if report["soft_nms"]:
+        yield "### Soft-NMS"
+        yield (
+            "How each measure changes when the same weights use Gaussian Soft-NMS (sigma 0.5) instead of NMS. The 95% "
+            "intervals are not corrected for the number of comparisons."
+        )
+        yield _table(tables.soft_nms(report))
+
+
 def _method(report: dict[str, Any]) -> str:
     def seen(condition: str) -> str:
         values = (run[condition] for arm in report["arms"].values() for run in arm["runs"])
@@ -144,12 +158,9 @@ def markdown(report: dict[str, Any]) -> str:
         f"difference from {baseline}, ± the sd of that difference. AP is a mean over classes, so it is noisy if a "
         "class has few objects in a slice. report.csv has the figures for every seed.",
         *_slices(report),
-        "### Soft-NMS",
-        "How each measure changes when the same weights use Gaussian Soft-NMS (sigma 0.5) instead of NMS. The 95% "
-        "intervals are not corrected for the number of comparisons.",
-        _table(tables.soft_nms(report)),
+        *_soft_nms(report),
     ]
     for file, (title, note) in _PLOTS.items():
         blocks += [f"### {title}", note, f"![{title}]({file}.png)"]
-    blocks += ["## Method", _method(report)]
+    blocks += ["## Method", _method(report), _ORIENTED if report["task"] == "obb" else ""]
     return "\n\n".join(filter(None, blocks)) + "\n"

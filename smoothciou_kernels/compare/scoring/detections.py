@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchvision.ops import box_iou
 from ultralytics import RTDETR, YOLO
 
 from ...nms import soft_nms
 from ...yolo import use_soft_nms
+from ..boxes import from_centres, iou
 from ..study.data import Sample, Split
 from ..study.runs import Run
 
@@ -19,7 +19,7 @@ OFFSET_IOU = 0.3
 
 
 class Detections(NamedTuple):
-    """Arrays with one row for each detection. Boxes are xyxy, in the image's pixels."""
+    """Arrays with one row for each detection. Boxes are as `compare.boxes` describes them."""
 
     image: np.ndarray
     boxes: np.ndarray
@@ -38,14 +38,14 @@ class Detections(NamedTuple):
 
 
 def matched(samples: list[Sample], found: list[np.ndarray]) -> Detections:
-    """Pairs detections with objects. `found` has an array for each image, with rows of xyxy, score and class."""
+    """Pairs detections with objects. `found` has an array for each image, with rows of box, score and class."""
     parts = []
     for image, (sample, rows) in enumerate(zip(samples, found, strict=True)):
         rows = rows.astype(np.float64)
-        classes, objects = rows[:, 5].astype(int), np.vstack((sample.boxes, [0, 0, 1, 1]))  # a dummy comes last
-        iou = box_iou(torch.from_numpy(rows[:, :4]), torch.from_numpy(objects)).numpy()
-        iou = np.where(classes[:, None] == np.append(sample.classes, -1), np.nan_to_num(iou), 0)
-        parts.append((np.full(len(rows), image), rows[:, :4], rows[:, 4], classes, iou.max(1), objects[iou.argmax(1)]))
+        boxes, scores, classes = rows[:, :-2], rows[:, -2], rows[:, -1].astype(int)
+        objects = np.vstack((sample.boxes, np.zeros(boxes.shape[1])))  # so that every image has a best one
+        overlaps = np.where(classes[:, None] == np.append(sample.classes, -1), np.nan_to_num(iou(boxes, objects)), 0)
+        parts.append((np.full(len(rows), image), boxes, scores, classes, overlaps.max(1), objects[overlaps.argmax(1)]))
     return Detections(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -66,7 +66,7 @@ def _boxes_only(head: Any, _inputs: Any, output: Any) -> torch.Tensor:
 def _detector(checkpoint: Path) -> Any:
     """Loads a model that predicts only boxes. Masks are slow, and Ultralytics drops a box whose mask is empty."""
     model = YOLO(checkpoint)
-    if model.task != "detect":
+    if model.task in ("segment", "pose"):
         model.task = model.overrides["task"] = "detect"
         model.model.model[-1].register_forward_hook(_boxes_only)
     return model
@@ -94,5 +94,8 @@ def detect(run: Run, split: Split, options: dict[str, Any], soft: bool) -> Detec
     if soft and not afterwards:
         use_soft_nms(model)
     options = {name: options[name] for name in options if not (soft and name == "iou")}  # only NMS has that
-    found = [result.boxes.data.cpu() for result in predictions(model, run, split, options)]
+    results = predictions(model, run, split, options)
+    if model.task == "obb":
+        return matched(split.samples, [from_centres(result.obb.data.cpu().double().numpy()) for result in results])
+    found = [result.boxes.data.cpu() for result in results]
     return matched(split.samples, [(_softened(rows, options) if afterwards else rows).numpy() for rows in found])

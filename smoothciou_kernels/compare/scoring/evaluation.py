@@ -45,18 +45,20 @@ class Evaluator:
                 LOGGER.info(f"smoothciou: scoring {run.arm.name}, seed {run.seed}")
                 stored = {"key": key, **self._scores(run, options)}
                 write_versioned(path, FORMAT_VERSION, stored)
-        types: Any = (int, (float, 4), float, int, float, (float, 4))  # of the columns of Detections
+        box = float, self.split.samples[0].boxes.shape[1]
+        types: Any = (int, box, float, int, float, box)  # of the columns of Detections
         return stored | {"confident": Detections(*map(np.fromiter, stored["confident"], types))}
 
     def _scores(self, run: Run, options: dict[str, Any]) -> dict[str, Any]:
-        found, softened = (detect(run, self.split, options, soft) for soft in (False, True))
+        found, task = detect(run, self.split, options, soft=False), run.arguments["task"]
         slices = self.scorer.score(found)
         ap = {name: slices[0][name] for name in ("AP50", "AP75", "AP")}
-        if (task := run.arguments["task"]) != "detect":
+        if task in ("segment", "pose"):
             ap |= task_ap(self.split, predictions(YOLO(run.checkpoint), run, self.split, options), task)
+        softened = None if task == "obb" else detect(run, self.split, options, soft=True)  # it takes upright boxes
         return {
             "results": at_best_f1(self.split.samples, found) | ap | model_size(run),
             "slices": slices,
-            "soft_nms": self.scorer.score(softened, overall_only=True)[0],
+            "soft_nms": softened and self.scorer.score(softened, overall_only=True)[0],
             "confident": [np.round(column[found.confident], 4).tolist() for column in found],
         }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
+from ..boxes import iou, is_oriented, sides
 from ..study.data import Sample
 from .detections import Detections
 
@@ -24,7 +25,7 @@ def silent(*_: object) -> None:
 
 
 def _sides(boxes: np.ndarray) -> np.ndarray:
-    return np.maximum(boxes[:, 2:] - boxes[:, :2], 1e-6)
+    return np.maximum(sides(boxes), 1e-6)
 
 
 def aspect(boxes: np.ndarray) -> np.ndarray:
@@ -64,6 +65,17 @@ def _all_slices(names: dict[int, str], contrasts: list[float]) -> list[Slice]:
     return slices
 
 
+class _OrientedEvaluator(COCOeval_faster):
+    def computeIoU(self, image: int, category: int) -> Any:
+        """A row for each detection, from the highest score down, and a column for each object."""
+        found, objects = (
+            [row for row in coco.imgToAnns[image] if row["category_id"] == category]
+            for coco in (self.cocoDt, self.cocoGt)
+        )
+        found.sort(key=lambda row: -row["score"])
+        return iou(*(np.array([row["box"] for row in rows]) for rows in (found, objects))) if found and objects else []
+
+
 class Scorer:
     def __init__(self, samples: list[Sample], names: dict[int, str], contrasts: list[float]) -> None:
         self.shape = len(samples), len(names)
@@ -79,8 +91,8 @@ class Scorer:
         self, measure: Measure, image: np.ndarray, classes: np.ndarray, boxes: np.ndarray, scores: np.ndarray
     ) -> Any:
         # COCO can select boxes only by "area", so the aspect ratio is passed under that name too.
-        xywh = np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2]))
-        columns = {"image_id": image, "category_id": classes, "bbox": xywh, "area": measure(boxes), "score": scores}
+        columns = {"image_id": image, "category_id": classes, "area": measure(boxes), "score": scores}
+        columns |= {"box": boxes} if is_oriented(boxes) else {"bbox": np.hstack((boxes[:, :2], sides(boxes)))}
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         annotations = [dict(zip(columns, row, strict=True), id=at, iscrowd=0) for at, row in enumerate(rows, 1)]
         images, categories = ([{"id": index} for index in range(count)] for count in self.shape)
@@ -92,8 +104,9 @@ class Scorer:
         measures = {part.measure for part in slices}
         detected = {by: self._coco(by, found.image, found.classes, found.boxes, found.scores) for by in measures}
         shapes, rows = np.where(found.on_target[:, None], found.best_box, found.boxes), []
+        evaluator_type = _OrientedEvaluator if is_oriented(found.boxes) else COCOeval_faster
         for part in slices:
-            evaluator = COCOeval_faster(self.truth[part.measure], detected[part.measure], "bbox", print_function=silent)
+            evaluator = evaluator_type(self.truth[part.measure], detected[part.measure], "bbox", print_function=silent)
             evaluator.params.imgIds, evaluator.params.catIds = list(part.images), list(part.classes)
             precision, recall = precision_and_recall(evaluator, part.between)
             missed = ~found.on_target[found.confident & part.holds(found.image, found.classes, shapes)]

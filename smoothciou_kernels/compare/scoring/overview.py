@@ -1,12 +1,11 @@
 """The figures that papers copy from Ultralytics' log: precision, recall, F1, parameters and GFLOPs."""
 
 import numpy as np
-import torch
-from torchvision.ops import box_iou
 from ultralytics import YOLO
 from ultralytics.utils.metrics import ap_per_class
 from ultralytics.utils.torch_utils import get_flops, get_num_params
 
+from ..boxes import iou
 from ..study.data import Sample
 from ..study.runs import Run
 from .detections import Detections
@@ -21,10 +20,10 @@ def _true_positives(samples: list[Sample], found: Detections) -> np.ndarray:
     free = [np.ones(len(sample.boxes), bool) for sample in samples]
     for row in candidates[np.argsort(-found.scores[candidates], kind="stable")]:
         sample, is_free = samples[found.image[row]], free[found.image[row]]
-        iou = box_iou(torch.from_numpy(found.boxes[row, None]), torch.from_numpy(sample.boxes))[0].numpy()
-        iou = np.where(is_free & (sample.classes == found.classes[row]), iou, 0)
-        if iou.max() >= _MATCH_IOU:
-            correct[row], is_free[iou.argmax()] = True, False
+        overlaps = iou(found.boxes[row, None], sample.boxes)[0]
+        overlaps = np.where(is_free & (sample.classes == found.classes[row]), overlaps, 0)
+        if overlaps.max() >= _MATCH_IOU:
+            correct[row], is_free[overlaps.argmax()] = True, False
     return correct
 
 

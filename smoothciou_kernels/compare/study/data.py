@@ -13,8 +13,10 @@ import numpy as np
 from ultralytics.data.dataset import YOLODataset
 from ultralytics.data.utils import check_det_dataset, get_split_fraction, img2label_paths
 from ultralytics.utils.metrics import OKS_SIGMA
+from ultralytics.utils.ops import xyxyxyxy2xywhr
 from ultralytics.utils.patches import imread
 
+from ..boxes import from_centres
 from .digests import digest, file_digest, file_version
 
 _SAMPLED_IMAGES = 200
@@ -23,7 +25,7 @@ _FEW_GREY_LEVELS = 32
 
 class Sample(NamedTuple):
     file: str
-    boxes: np.ndarray  # (objects, 4): xyxy in pixels
+    boxes: np.ndarray  # a row for each object, as `compare.boxes` describes it
     classes: np.ndarray
     shape: tuple[int, int]  # height and width
     array: str | None = None  # the .npy file that is read instead of the image, if their pixels differ
@@ -114,14 +116,22 @@ def _inspect(file: str, array: Path, channels: int, _versions: tuple[Any, ...]) 
     return pixels.shape[:2], None if is_same else str(array)
 
 
-def _sample(label: dict[str, Any], channels: int) -> Sample:
+def _rectangles(outlines: list[np.ndarray], objects: int, file: str) -> np.ndarray:
+    """The smallest rectangle round each outline, which is what an OBB model is trained on."""
+    if len(outlines) != objects:
+        raise ValueError(f"an OBB model needs four corners for each object, and the labels of {file} do not give them")
+    return np.array([xyxyxyxy2xywhr(outline[None])[0] for outline in outlines]).reshape(-1, 5)
+
+
+def _sample(label: dict[str, Any], channels: int, oriented: bool) -> Sample:
     file, array = label["im_file"], Path(label["im_file"]).with_suffix(".npy")
     shape, other_pixels = _inspect(file, array, channels, (file_version(file), file_version(array)))
-    centre, size = np.split(label["bboxes"].astype(np.float64) * (shape[::-1] * 2), 2, axis=1)
-    boxes = np.concatenate((centre - size / 2, centre + size / 2), axis=1)
     points = label["segments"] if label["keypoints"] is None else label["keypoints"]
     points = [each * (shape[1], shape[0], 1)[: each.shape[1]] for each in points]
-    return Sample(file, boxes, label["cls"].reshape(-1).astype(int), shape, other_pixels, points)
+    classes = label["cls"].reshape(-1).astype(int)
+    upright = label["bboxes"].astype(np.float64) * (shape[::-1] * 2)
+    boxes = from_centres(_rectangles(points, len(classes), file) if oriented else upright)
+    return Sample(file, boxes, classes, shape, other_pixels, points)
 
 
 def _keypoint_sigmas(data: dict[str, Any]) -> tuple[float, ...]:
@@ -146,8 +156,9 @@ def load_split(arguments: dict[str, Any], split: str, *, needs_objects: bool = T
     except (AssertionError, KeyError, RuntimeError, TypeError) as error:
         cause = " ".join(str(error).splitlines()[:2])  # it may go on with a line for every image
         raise ValueError(f"data={arguments['data']} cannot be read: {cause}") from error
+    oriented = arguments.get("task") == "obb"
     with ThreadPoolExecutor() as threads:
-        samples = list(threads.map(lambda label: _sample(label, data["channels"]), dataset.labels))
+        samples = list(threads.map(lambda label: _sample(label, data["channels"], oriented), dataset.labels))
     if needs_objects and not any(len(sample.boxes) for sample in samples):
         raise ValueError(f"the {split} split, {data[split]}, has no labelled object")
     names = {0: "item"} if arguments.get("single_cls") else data["names"]

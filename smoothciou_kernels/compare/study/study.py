@@ -76,8 +76,6 @@ class Study:
     def _with_model_defaults(self, arguments: dict[str, Any], arms: list[Arm]) -> tuple[dict[str, Any], str]:
         """Adds the arguments that are stored in the model's file. Also returns the model's hash."""
         model = patch(starting_model(arguments))
-        if model.task not in ("detect", "segment", "pose"):
-            raise ValueError(f"compare takes detect, segment and pose models, and this is a {model.task} model")
         for arm in arms:
             check_model(model.model, arm.loss)
         self.layers.warn_of_clashes(model)
