@@ -70,11 +70,10 @@ def test_a_second_derivative_is_refused():
 
 
 @pytest.mark.gpu
-def test_a_wrong_kernel_is_not_used(monkeypatch, request):
+def test_a_wrong_kernel_is_not_used(monkeypatch):
     from smoothciou_kernels.detection.focal import triton
 
-    loss._failure.cache_clear()
-    request.addfinalizer(loss._failure.cache_clear)
+    monkeypatch.setattr(loss, "_failures", {})
     monkeypatch.setattr(triton, "gradient", lambda logits, *_: torch.zeros_like(logits))
     logits, labels = (values.cuda() for values in sample()[:2])
     with pytest.raises(FailedError, match="gradient"):
@@ -82,3 +81,16 @@ def test_a_wrong_kernel_is_not_used(monkeypatch, request):
     with pytest.warns(RuntimeWarning, match="focal loss in PyTorch"):
         focal_loss(logits.requires_grad_(), labels, Focal(2), "auto").sum().backward()
     assert logits.grad.any()
+
+
+@pytest.mark.gpu
+def test_under_graph_capture_the_comparison_waits_for_a_later_call(monkeypatch):
+    logits, labels = (values.cuda() for values in sample()[:2])
+    expected, graph = focal_loss(logits, labels, Focal(2), "triton"), torch.cuda.CUDAGraph()
+    monkeypatch.setattr(loss, "_failures", {})
+    with torch.cuda.graph(graph):
+        captured = focal_loss(logits, labels, Focal(2), "triton")
+    graph.replay()
+    assert torch.equal(captured, expected) and not loss._failures
+    focal_loss(logits, labels, Focal(2), "triton")
+    assert list(loss._failures.values()) == [None]

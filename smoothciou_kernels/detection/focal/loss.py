@@ -1,6 +1,5 @@
 """Chooses between the Triton and PyTorch forms of the focal loss, and connects them to autograd."""
 
-import functools
 import importlib
 from types import ModuleType
 from typing import Any
@@ -9,15 +8,15 @@ import torch
 from torch import Tensor
 
 from ...core import backends
-from ...core.backends import verify
+from ...core.backends import gpu, verify
 from ...core.backends.interface import FailedError, Kernel
 from . import pytorch
 from .pytorch import IGNORED, Focal
 
 _MOST_IN_A_GROUP = 2**30  # the kernel counts a group's logits in 32 bits
+_failures: dict[tuple[Any, ...], str | None] = {}  # for each variant that has been tried
 
 
-@functools.cache
 def _failure(kernel: Kernel, dtype: torch.dtype, has_targets: bool, varifocal: bool, detached: bool) -> str | None:
     """Compares one variant of the kernel with PyTorch on sample logits, before a training run depends on it."""
 
@@ -44,7 +43,10 @@ def _form(logits: Tensor, has_targets: bool, focal: Focal, backend: str) -> Modu
     kernel = backends.choose(backend, logits.device)
     if kernel.name != "triton" or logits.dtype == torch.float64 or not 0 < logits[0].numel() <= _MOST_IN_A_GROUP:
         return pytorch
-    if (failure := _failure(kernel, logits.dtype, has_targets, focal.varifocal, focal.detached)) is None:
+    variant = kernel, logits.dtype, has_targets, focal.varifocal, focal.detached
+    if variant not in _failures and not gpu.is_capturing(logits.device):  # comparing needs a sync
+        _failures[variant] = _failure(*variant)
+    if (failure := _failures.get(variant)) is None:
         return importlib.import_module(".triton", __package__)
     if backend != "auto":
         raise FailedError(f"backend={backend!r} cannot run on {logits.device}: {failure}.")
