@@ -155,6 +155,16 @@ def test_an_edit_is_used(edit, monkeypatch):
     assert ours.fused == (edit not in ("angle loss", "helper"))
 
 
+@from_8_4
+def test_an_edited_floor_is_recorded_and_needs_probiou():
+    criterion = make_criterion(obb_network(), kind="probiou")
+    criterion.bbox_loss.floor = 0.5
+    assert criterion.state_dict()["edits"] == ["bbox_loss.floor is the user's"]
+    criterion.kind = "kld"
+    with pytest.raises(ValueError, match="floor belongs to kind='probiou'"):
+        criterion.bbox_loss.floor = 0.2
+
+
 def test_a_replaced_probiou_is_refused_and_a_criterion_can_be_copied(monkeypatch):
     model, batch = obb_network(), obb_batch()
     criterion, outputs = make_criterion(model, kind="kld"), model(batch["img"])

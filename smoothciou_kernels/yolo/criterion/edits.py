@@ -86,6 +86,7 @@ def numbers(stock: Any) -> dict[str, Any]:
     """The values that the fused criterion reads at every step. `hyp` is normally the run's arguments."""
     found = {f"assigner.{name}": getattr(stock.assigner, name, None) for name in ("topk", "topk2", "alpha", "beta")}
     found |= {"hyp": stock.hyp, "class_weights": getattr(stock, "class_weights", None)}
+    found["bbox_loss.floor"] = getattr(stock.bbox_loss, "floor", None)
     return {name: value.tolist() if isinstance(value, Tensor) else value for name, value in found.items()}
 
 

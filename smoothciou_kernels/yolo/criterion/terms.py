@@ -9,7 +9,7 @@ from ...detection.dense.box_rule import box_rule
 from ...detection.dense.class_term import checked_class_loss
 from ...detection.dense.pytorch import oriented
 from ...detection.dense.pytorch.terms import dfl_or_l1
-from ...detection.dense.types import DFL_MARGIN, Terms
+from ...detection.dense.types import DFL_MARGIN, Terms, is_probiou
 from .. import compat
 from .live import LiveLoss
 
@@ -105,6 +105,8 @@ class RotatedBboxLossModule(BboxLossModule):
 
     @floor.setter
     def floor(self, value: float) -> None:
+        if not any(map(is_probiou, self.live.box_terms)):
+            raise ValueError(f"bbox_loss.floor belongs to kind='probiou', and the loss is {self.live.settings}")
         self._replaced[0].floor = value
 
     def _terms(self) -> Terms:
