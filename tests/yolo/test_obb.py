@@ -8,12 +8,13 @@ import torch
 
 from bench import scenes
 from bench.counting import count
+from bench.measure import memory
 from smoothciou_kernels import box_loss
 from smoothciou_kernels.detection import Assigner, Labels, Terms, assign, detection_loss
 
 from ..detection.helpers import SCENES, assert_close_to_largest, triton_form
 from ..routes import only_routes
-from .helpers import QUICK, interrupt, logged, make_data, tilted
+from .helpers import QUICK, as_words, interrupt, logged, make_data, tilted
 
 pytest.importorskip("ultralytics")
 from ultralytics import YOLO
@@ -21,6 +22,7 @@ from ultralytics.nn.tasks import OBBModel
 from ultralytics.utils import loss, tal
 
 from bench.criterion import criterion_step
+from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import make_criterion, patch
 from smoothciou_kernels.yolo.errors import UnsupportedError
 
@@ -33,6 +35,7 @@ def obb_network(name="tiny"):
         "tiny": lambda: tiny("OBB", 1),
         "26": lambda: tiny("OBB26", 1, **YOLO26),
         "v8": lambda: "yolov8n-obb.yaml",
+        "11": lambda: "yolo11n-obb.yaml",
     }
     return network(configs[name](), OBBModel)
 
@@ -40,6 +43,11 @@ def obb_network(name="tiny"):
 def obb_batch():
     batch = batch_of()
     return batch | {"bboxes": scenes.turned(Labels(None, None, batch["bboxes"])).box}
+
+
+def obb_file(folder):
+    (config := folder / "tiny-obb.yaml").write_text(repr(tiny("OBB", 1)).replace("None", "null"))
+    return config
 
 
 def oriented_head(device="cpu", **options):
@@ -80,7 +88,7 @@ def test_probiou_gives_ultralytics_losses_and_gradients(route, branch):
         assert ours.fused
 
 
-@pytest.mark.parametrize("name", ["v8", pytest.param("26", marks=from_8_4)])
+@pytest.mark.parametrize("name", ["v8", "11", pytest.param("26", marks=from_8_4)])
 def test_a_real_model_agrees_with_stock_in_both_scopes(name):
     model, batch = obb_network(name), obb_batch()
     expected, expected_items, expected_grads = losses_and_gradient(model, batch)
@@ -218,9 +226,47 @@ def test_a_step_takes_at_most_14_launches_and_no_sync(route):
     assert launches <= 14 and syncs == 0
 
 
+@triton_form
+def test_float16_slices_of_one_tensor_under_a_loss_scale(route):
+    labels, head, found = scenes.turned(SCENES["not square"]["labels"]), oriented_head(image_size=(64, 160)), []
+    rounded = torch.cat((*head[:2], head.angles), 1).detach().half()
+    for outputs, backend in ((rounded.to(route.device), route.backend), (rounded.float(), "native")):
+        boxes, classes, angles = outputs.requires_grad_().split((64, 3, 1), 1)
+        head = head._replace(box_logits=boxes, class_logits=classes, angles=angles)
+        losses = detection_loss(head, labels, Assigner(kind="probiou"), Terms(), backend=backend)
+        found.append((losses, *torch.autograd.grad(2**16 * losses.sum(), outputs)))
+    assert_close_to_largest(found[0][0], found[1][0])
+    assert_close_to_largest(found[0][1], found[1][1], torch.finfo(torch.float16).eps)
+
+
+@from_8_4
+def test_a_crowd_takes_a_tenth_of_stocks_memory():
+    """Assigners that compare every object with every anchor run out of it: ultralytics 12711, mmrotate 745."""
+    head, labels = scenes.untrained_head(1, 15, (512, 512)), scenes.random_labels(1, 500, 15)
+    labels.box[:, 2:].clamp_(max=0.04)
+    ours, stock = (loss.v8OBBLoss(stand_in_model(head)) for _ in range(2))
+    steps = [
+        criterion_step(criterion, head, labels, AS_DICT, "obb") for criterion in (ours_for(ours, "probiou"), stock)
+    ]
+    assert_same(*(step() for step in steps))
+    found, expected = (memory(step, torch.device("cpu")).peak for step in steps)
+    assert found <= expected / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("0", marks=pytest.mark.gpu)])
+def test_the_commands_take_it(device, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ultralytics.engine.trainer.check_amp", lambda model: device != "cpu")  # it downloads a model
+    given = QUICK | {"model": obb_file(tmp_path), "data": make_data(tmp_path / "data", "obb"), "device": device}
+    main(["train", *as_words(given), "epochs=1", f"project={tmp_path}", "name=run", "assign_with=probiou"])
+    assert logged(tmp_path / "run", "train/box_loss")[0] > 0 < logged(tmp_path / "run", "val/box_loss")[0]
+    main(["bench", *as_words(given), "steps=1"])
+    assert "; whole criterion" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_probiou_trains_as_stock_does_and_another_kind_resumes(tmp_path):
-    (config := tmp_path / "tiny-obb.yaml").write_text(repr(tiny("OBB", 1)).replace("None", "null"))
+    config = obb_file(tmp_path)
     arguments = QUICK | {"data": make_data(tmp_path / "data", "obb"), "epochs": 2, "project": str(tmp_path)}
     YOLO(config).train(**arguments, name="stock")
     patch(YOLO(config), kind="probiou").train(**arguments, name="ours")
