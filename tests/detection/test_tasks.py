@@ -1,5 +1,7 @@
 """Segment and pose models: our whole criterion against Ultralytics', and a user's edits of their losses."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -128,9 +130,20 @@ def double_in(owner, name, wrap=lambda function: function):
     return edit
 
 
+def as_classmethod(function):
+    return classmethod(lambda _, *arguments: function(*arguments))
+
+
+def borrow_decoding(_, monkeypatch):
+    monkeypatch.setattr(loss.PoseLoss26, "kpts_decode", staticmethod(loss.v8PoseLoss.kpts_decode))
+
+
 EDITS = {
     "a method of the class": ("v8SegmentationLoss", double_in("v8SegmentationLoss", "single_mask_loss", staticmethod)),
     "a method of the object": ("v8SegmentationLoss", assign("single_mask_loss", lambda c: doubled(c.single_mask_loss))),
+    "a classmethod": ("v8SegmentationLoss", double_in("v8SegmentationLoss", "single_mask_loss", as_classmethod)),
+    "inside torch's decorator": ("v8PoseLoss", double_in("KeypointLoss", "forward", torch.enable_grad())),
+    "another class's method": ("PoseLoss26", borrow_decoding),
     "a helper": ("v8SegmentationLoss", double_in(None, "crop_mask")),
     "a module's class": ("v8PoseLoss", double_in("KeypointLoss", "forward")),
     "another of torch's modules": ("v8PoseLoss", assign("bce_pose", lambda _: nn.MSELoss())),
@@ -168,7 +181,7 @@ def test_an_edit_is_used_from_the_next_step(edit, monkeypatch, warnings):
 
 
 def test_a_release_with_another_keypoint_loss_keeps_it(monkeypatch, warnings):
-    changed = doubled(loss.KeypointLoss.forward)
+    changed = functools.wraps(loss.KeypointLoss.forward)(doubled(loss.KeypointLoss.forward))
     changed.__code__ = changed.__code__.replace(co_filename=loss.__file__)  # so that only the comparison can tell
     monkeypatch.setattr(loss.KeypointLoss, "forward", changed)
     case = Case("v8PoseLoss")
