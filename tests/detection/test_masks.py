@@ -77,6 +77,15 @@ def test_the_loss_is_that_of_whole_masks(route, overlap, count, ratio):
 
 
 @two_forms
+def test_the_prototypes_may_be_channels_last(route):
+    head = scenes.untrained_head(3, 1, SIZE, device=route.device)
+    assignment, masks = assignment_of(LABELS, POSITIVES, head), masks_for(head, LABELS)
+    masks = masks._replace(prototypes=masks.prototypes.contiguous(memory_format=torch.channels_last))
+    expected = on_whole_masks(LABELS, assignment, masks, SIZE)
+    assert_same_results(results(head, LABELS, assignment, masks, route.backend), expected)
+
+
+@two_forms
 def test_a_separate_mask_may_be_soft(route):
     head = scenes.untrained_head(3, 1, SIZE, device=route.device)
     assignment, masks = assignment_of(LABELS, POSITIVES, head), masks_for(head, LABELS, overlap=False)

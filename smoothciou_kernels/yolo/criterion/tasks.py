@@ -41,6 +41,7 @@ class TaskFusion(Fusion):
     def _segment_terms(self, head: Head, labels: Labels, assigner: Assigner, outputs: Any, batch: Any) -> list[Tensor]:
         stock, options = self.stock, {"gain": self.stock.hyp.box, "backend": self.backend}
         prototypes, semantic = outputs["proto"] if isinstance(outputs["proto"], tuple) else (outputs["proto"], None)
+        prototypes = prototypes.contiguous()  # on a GPU they are channels_last: one copy serves ranking and loss
         masks = Masks(outputs["mask_coefficient"], prototypes, compat.true_masks(batch, prototypes), stock.overlap)
         if type(stock.assigner).__name__ == "SegTaskAlignedAssigner":
             assigner = assigner._replace(overlap=masks)
