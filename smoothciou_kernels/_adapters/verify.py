@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.backends.interface import FailedError
-from ..core.backends.verify import require_close
+from ..core.backends.verify import exact_matrix_products, require_close
 
 _TOLERANCE = 1e-4  # times the largest value of each result
 # Runs a loss on the sample batch. It returns the loss's terms by name, and the predictions that they depend on.
@@ -15,7 +15,8 @@ Trial = Callable[[], tuple[Mapping[str, Tensor], Sequence[Tensor]]]
 
 def results_of(trial: Trial, device: torch.device) -> dict[str, Tensor]:
     """The terms and their gradients. The caller may be validating, or under autocast, so both are switched off."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with torch.inference_mode(False), torch.enable_grad(), no_autocast, exact_matrix_products():
         terms, predictions = trial()
         total = torch.stack([term.sum() for term in terms.values()]).sum()
         grads = torch.autograd.grad(total, predictions, materialize_grads=True)

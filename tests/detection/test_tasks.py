@@ -144,6 +144,7 @@ EDITS = {
     "a classmethod": ("v8SegmentationLoss", double_in("v8SegmentationLoss", "single_mask_loss", as_classmethod)),
     "inside torch's decorator": ("v8PoseLoss", double_in("KeypointLoss", "forward", torch.enable_grad())),
     "another class's method": ("PoseLoss26", borrow_decoding),
+    "a deleted method": ("PoseLoss26", lambda _, monkeypatch: monkeypatch.delattr(loss.PoseLoss26, "kpts_decode")),
     "a helper": ("v8SegmentationLoss", double_in(None, "crop_mask")),
     "a module's class": ("v8PoseLoss", double_in("KeypointLoss", "forward")),
     "another of torch's modules": ("v8PoseLoss", assign("bce_pose", lambda _: nn.MSELoss())),
@@ -178,6 +179,15 @@ def test_an_edit_is_used_from_the_next_step(edit, monkeypatch, warnings):
     monkeypatch.undo()
     if "class" in edit:
         assert case.fuses_task == fused_before
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cuda.matmul, "fp32_precision"), reason="came with torch 2.9")
+def test_the_comparison_with_stock_is_made_without_tf32(monkeypatch, request):
+    products, einsum, seen = torch.backends.cuda.matmul, torch.einsum, set()
+    request.addfinalizer(functools.partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = "tf32"
+    monkeypatch.setattr(torch, "einsum", lambda *arguments: seen.add(products.fp32_precision) or einsum(*arguments))
+    assert Case("v8SegmentationLoss").ours.fused and seen == {"ieee"} and products.fp32_precision == "tf32"
 
 
 def test_a_release_with_another_keypoint_loss_keeps_it(monkeypatch, warnings):

@@ -1,8 +1,10 @@
 """Runs a kernel twice on sample boxes, and compares it with the PyTorch reference, before a user depends on it."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,21 @@ _ROWS = 600  # more than one block's
 _EVERYTHING = Wanted(True, True, True)
 
 
+@contextlib.contextmanager
+def exact_matrix_products() -> Iterator[None]:
+    """A user may allow TF32 or bfloat16 in them, whose rounding a comparison would take for a mismatch."""
+    with contextlib.ExitStack() as restore:
+        # From torch 2.9 there are two settings, and reading the older one raises while they disagree.
+        if hasattr(torch.backends.cuda.matmul, "fp32_precision"):
+            owners: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+            for owner in owners:
+                restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+                owner.fp32_precision = "ieee"
+        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        yield
+
+
 def attempt(what: str, work: Callable[[], object], device: torch.device, isolated: bool = True) -> None:
     """Raises FailedError if `work` fails in any way but by running out of memory, which may not happen again.
 
@@ -27,7 +44,8 @@ def attempt(what: str, work: Callable[[], object], device: torch.device, isolate
 
     def guarded() -> None:
         try:
-            work()
+            with exact_matrix_products():
+                work()
         except Exception as error:
             errors.append(error)
 
