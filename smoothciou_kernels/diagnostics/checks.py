@@ -11,13 +11,14 @@ from torch import Tensor
 from .. import __version__, kinds
 from ..core import backends
 from ..core.backends.interface import FailedError, UnusableError
-from ..core.backends.verify import require_close, sample
+from ..core.backends.verify import require_close, sample, verify_launch
 from ..core.box_term import BoxTerm
+from ..core.options import Options
 from ..detection import Head, Labels, detection_loss
 from ..detection.dense import task_samples
 from ..detection.dense.verify import triton_form
 from ..functional import box_loss, box_loss_and_grad
-from ..kinds.registry import FORMULAS
+from ..kinds.registry import FORMULAS, resolve
 from .speed import against_eager
 
 Check = Callable[[str, torch.device], str]
@@ -47,6 +48,16 @@ def every_kind(backend: str, device: torch.device) -> str:
         errors.append(_by_row(backend, device, name, kind=kind.name, **term.settings))
     value, gradient = map(max, zip(*errors, strict=True))
     return f"{len(kinds.KINDS)} kinds within {value:.1e} of float64 in the loss and {gradient:.1e} in the gradient"
+
+
+def oriented_boxes(backend: str, device: torch.device) -> str:
+    names = "smooth_ciou", "probiou"
+    for name in names:
+        formula, settings = resolve(name).bind({})
+        verify_launch(
+            name, backends.prepare(Options(formula, "cxcywh_rad", "sum", backend), settings, device), settings
+        )
+    return f"{' and '.join(names)} agree with float64"
 
 
 def own_kind(backend: str, device: torch.device) -> str:
@@ -171,7 +182,7 @@ def _check_backend(backend: str, device: torch.device, timed: bool) -> Iterator[
         checks |= {"own kind": own_kind, "segment, pose": masks_and_keypoints}
     if backend != "reference":
         yield "first use", "ok", kernel.detail
-        checks["criterion"] = criterion
+        checks |= {"oriented boxes": oriented_boxes, "criterion": criterion}
         if device.type == "cuda":
             checks |= {"side stream": side_stream, "graph replay": graph_replay}
         checks["speed"] = against_eager

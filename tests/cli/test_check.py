@@ -17,6 +17,7 @@ def test_it_passes_and_times_each_fused_backend(capsys, monkeypatch):
     main(["check"])
     lines = capsys.readouterr().out.splitlines()
     assert __version__ in lines[0] and lines[-1].startswith("All passed")
+    assert any(line.split()[:4] == ["ok", "cpu", "native", "oriented"] for line in lines)
     assert any(
         line.split()[:4] == ["ok", "cpu", "native", "speed"] and "x eager at 100 boxes" in line for line in lines
     )
