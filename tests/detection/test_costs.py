@@ -43,7 +43,7 @@ def test_without_triton_the_default_loss_costs_no_more_than_stock(emulator, back
         assert found.syncs <= limit.syncs
         excess.append(found.launches - limit.launches)
     if backend == "reference" and max(excess) > 0:
-        pytest.xfail(f"{max(excess)} launches more than stock: `torch.where` with a Python number fills a tensor first")
+        pytest.xfail(f"{max(excess)} launches more than stock: the reference's guards are ops of their own")
     assert max(excess) <= 0
 
 

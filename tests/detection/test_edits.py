@@ -1,6 +1,7 @@
 """What a callback does to the criterion has the effect that it has on Ultralytics' own, or is refused."""
 
 import copy
+import functools
 import json
 
 import pytest
@@ -150,6 +151,21 @@ def test_code_that_is_replaced_during_training_is_used_or_refused(monkeypatch, w
     monkeypatch.setattr(loss, "bbox_iou", tal.bbox_iou)
     with pytest.raises(UnsupportedError, match=r"loss\.bbox_iou is replaced by tests\."):
         results(ours)
+
+
+@pytest.mark.parametrize("wrap", [torch.no_grad(), functools.partialmethod])
+def test_an_edit_that_acts_late_is_seen_inside_any_wrapper(wrap, monkeypatch, warnings):
+    stock, ours, forward = stock_criterion(), ours_for(stock_criterion()), tal.TaskAlignedAssigner.forward
+    share = [1.0]
+
+    def edited(self, *arguments):
+        labels, boxes, scores, *rest = forward(self, *arguments)
+        return labels, boxes, scores * share[0], *rest
+
+    monkeypatch.setattr(tal.TaskAlignedAssigner, "forward", wrap(edited))
+    before, share[0] = results(ours), 0.5
+    assert_same_results(results(ours), results(stock))
+    assert differ(results(ours), before) and "TaskAlignedAssigner.forward is replaced" in warnings[0]
 
 
 def test_a_users_own_criterion_class_keeps_its_code(warnings):

@@ -214,6 +214,7 @@ class Branch:
             return True
         self.last_fused = None
         code = [id(function) for _, _, function in edits.detection_code(self.stock)]
+        code += [id(vars(owner)[name]) for owner, name in task_edits.task_code(self.stock)]
         if code != self.code:
             self._read_source()
             self.code = code

@@ -129,10 +129,11 @@ class DetrBranch:
         self.live.settings.check_for_rt_detr()
         stock = self.stock
         parts: list[Any] = [stock, stock.matcher, stock.fl, stock.vfl]
-        code = [vars(cls) for part in _CLASSES for cls in part.__mro__ if cls not in nn.Module.__mro__]
-        functions = [their_loss.bbox_iou, their_ops.bbox_iou, *(f for t in code for f in t.values() if callable(f))]
+        classes = [cls for part in _CLASSES for cls in part.__mro__ if cls not in nn.Module.__mro__]
+        methods = [vars(cls)[name] for cls in classes for name in edits.methods_of(cls)]
+        functions = [their_loss.bbox_iou, their_ops.bbox_iou, *methods]
         is_plain = tuple(map(type, parts)) == _CLASSES and all(map(edits.is_plain, parts))
-        if stock.use_uni_match or not (is_plain and all(map(edits.is_stock, map(inspect.unwrap, functions)))):
+        if stock.use_uni_match or not (is_plain and all(map(edits.is_stock, functions))):
             raise UnsupportedError(
                 "RT-DETR's criterion has been modified, and ours would ignore that. Only numbers may be changed, such "
                 "as loss_gain, matcher.cost_gain and vfl.alpha. Pass your own box loss as kind=my_function."

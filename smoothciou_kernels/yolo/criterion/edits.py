@@ -3,6 +3,7 @@
 Checkpoints store the descriptions of these edits, and a resume compares them, so their words must not change.
 """
 
+import inspect
 import itertools
 import operator
 import os
@@ -32,10 +33,18 @@ def name_of(thing: Any) -> str:
 
 def is_stock(thing: Any) -> bool:
     """Whether a function, or an object's class, comes from Ultralytics or torch."""
-    code = getattr(getattr(thing, "__func__", thing), "__code__", None)  # functools.wraps cannot disguise this
-    if code is not None:
-        return code.co_filename.startswith(_LIBRARIES)
-    return type(thing).__module__.startswith(("ultralytics.", "torch."))
+    function = thing.fget if isinstance(thing, property) else getattr(thing, "__func__", thing)
+    if not hasattr(function, "__code__"):
+        return type(thing).__module__.startswith(("ultralytics.", "torch."))
+    # The user's function may be a wrapper, or be inside one of torch's. functools.wraps cannot disguise the code.
+    inner = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    return all(code.co_filename.startswith(_LIBRARIES) for code in (function.__code__, inner))
+
+
+def methods_of(cls: type) -> list[str]:
+    """The names of its own methods. A classmethod or a partialmethod is not callable, but has `__get__`."""
+    names = (name for name, value in vars(cls).items() if callable(value) or hasattr(value, "__get__"))
+    return [name for name in names if name not in ("__init__", "__dict__", "__weakref__")]
 
 
 def detection_code(stock: Any) -> Iterator[tuple[Any, str, Any]]:
@@ -43,7 +52,7 @@ def detection_code(stock: Any) -> Iterator[tuple[Any, str, Any]]:
     assigners = [cls for cls in type(stock.assigner).__mro__ if cls.__module__ == tal.__name__]
     oriented = (loss.v8OBBLoss, loss.RotatedBboxLoss) if isinstance(stock, loss.v8OBBLoss) else ()
     for cls in (loss.v8DetectionLoss, loss.BboxLoss, loss.DFLoss, *assigners, *oriented):
-        yield from ((cls, name, value) for name, value in vars(cls).items() if callable(value) and name != "__init__")
+        yield from ((cls, name, vars(cls)[name]) for name in methods_of(cls))
     if is_stock(stock) and "__call__" in vars(type(stock)) and type(stock) not in (loss.v8DetectionLoss, *oriented):
         yield type(stock), "__call__", vars(type(stock))["__call__"]
     for module in (loss, tal):

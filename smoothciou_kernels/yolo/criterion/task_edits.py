@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from ultralytics.utils import loss, tal
 
-from .edits import is_plain, is_stock, name_of
+from .edits import is_plain, is_stock, methods_of, name_of
 from .source import PACKAGE
 
 # The criterion's modules that ours stand in for, each with the classes of itself and of its children.
@@ -30,22 +30,18 @@ def task_modules(stock: Any) -> list[nn.Module]:
     return [part for module in modules if isinstance(module, nn.Module) for part in module.modules()]
 
 
-def _is_method(value: Any) -> bool:
-    return callable(value) or hasattr(value, "__get__")  # a classmethod or a partialmethod cannot be called itself
-
-
 def task_code(stock: Any) -> list[tuple[Any, str]]:
     """The owner and name of each of Ultralytics' functions that our mask and keypoint losses replace."""
     if type(stock) is loss.v8DetectionLoss:
         return []
     classes = [*type(stock).__mro__, *map(type, task_modules(stock))]
     classes = [cls for cls in classes if cls.__module__ == loss.__name__ and cls is not loss.v8DetectionLoss]
-    methods = [(cls, name) for cls in classes for name, value in vars(cls).items() if _is_method(value)]
+    methods = [(cls, name) for cls in classes for name in methods_of(cls)]
     return methods + [(module, name) for module in (loss, tal) for name in _HELPERS if name in vars(module)]
 
 
 def _is_original(owner: Any, name: str) -> bool:
-    """`is_stock` would also pass a function inside one of torch's decorators, and any other of Ultralytics'."""
+    """`is_stock` would also pass any other of Ultralytics' functions."""
     function = getattr(vars(owner)[name], "__func__", vars(owner)[name])
     return (
         hasattr(function, "__code__")
@@ -66,7 +62,7 @@ def _is_unchanged(module: Any, class_names: list[str]) -> bool:
 
 def task_edits(stock: Any) -> Iterator[str]:
     for owner, name in task_code(stock):
-        if name != "__init__" and not _is_original(owner, name):
+        if not _is_original(owner, name):
             yield f"{owner.__name__}.{name} is replaced by {name_of(vars(owner)[name])}"
     for name, value in vars(stock).items():
         is_edited_module = name in _MODULES and value is not None and not _is_unchanged(value, _MODULES[name])

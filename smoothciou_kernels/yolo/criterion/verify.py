@@ -137,7 +137,8 @@ class _Comparison:
             for name, values in (self.scene.outputs | rounded).items()
         }
         outputs = compat.as_outputs(leaves, self.scene.level_shapes)
-        losses, items = criterion(outputs, {name: values.to(device) for name, values in self.scene.batch.items()})
+        batch = {name: values.to(device) for name, values in self.scene.batch.items()}
+        losses, items = criterion(outputs, batch | {"resized_shape": [_IMAGE_SIZE] * 2})  # which 8.4.0 reads
         logged = items.values() if isinstance(items, dict) else items
         terms = {
             f"{name} {at}": term for name, of in (("loss", losses), ("logged", logged)) for at, term in enumerate(of)
