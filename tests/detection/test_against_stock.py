@@ -65,6 +65,17 @@ def test_assignment_losses_and_gradients_are_stocks(route, name):
     compare(*twins(head, route.backend), head, labels)
 
 
+@both_forms
+def test_weights_keep_their_digits_where_every_overlap_is_small(route):
+    head = scenes.untrained_head(1, 3, (96, 96), device=route.device)
+    head.box_logits.data -= route.tensor(torch.arange(16.0).repeat(4)[:, None]) * 2.5
+    stock, ours = twins(head, route.backend)
+    labels = scenes.random_labels(1, 1, 3)._replace(box=torch.tensor([[0.49, 0.51, 0.9, 0.9]]))
+    weight, found = stock_assignment(stock, head, labels)[1], assign(head, labels, backend=ours.backend).weight
+    assert 0 < weight.max() < 1e-3
+    assert_close_to_largest(found, weight)
+
+
 @from_8_4
 @pytest.mark.parametrize("options", [{"tal_topk": 10}, {"tal_topk": 7, "tal_topk2": 1}])
 @both_forms

@@ -135,6 +135,14 @@ def is_probiou(term: BoxTerm) -> bool:
     return term.kind.name == "probiou"
 
 
+def ranks_by_ciou(head: Head, assigner: Assigner) -> bool:
+    """Whether the assigner computes CIoU directly, as the IoU minus its penalties, and not as 1 minus the kind's loss.
+
+    That subtraction loses digits of a small overlap, and the power `beta` would show it in the weights.
+    """
+    return head.angles is None and assigner.kind.kind.name == "ciou"
+
+
 class Assignment(NamedTuple):
     """For each (image, anchor). If a label is bad, or a candidate's prediction not finite, all weights are NaN."""
 

@@ -5,12 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from ....kinds.formulas import ALPHA_EPS
 from ..task_types import SHORTLIST_FACTOR, Keypoints, Masks
-from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels, is_probiou
+from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels, is_probiou, ranks_by_ciou
 from . import oriented
 from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners
 from .keypoints import keypoint_overlap
 from .masks import mask_iou
+
+_PAIRS_IN_CACHE = 1 << 17
 
 
 def _search_area(corners: Tensor, small_sides: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
@@ -68,6 +71,26 @@ def _predicted_boxes(head: Head, grid: Grid, assigner: Assigner) -> Tensor:
     return boxes
 
 
+def _ciou(pred: Tensor, target: Tensor) -> Tensor:
+    """Of (n, 4) boxes. For a collapsed or inverted one it is not above 0."""
+    # With each coordinate contiguous, PyTorch's CPU kernels vectorise.
+    pred, target = pred.T.contiguous(), target.T.contiguous()
+    (w, h), (W, H) = pred[2:] - pred[:2], target[2:] - target[:2]
+    lower, higher, apart = torch.minimum(pred, target), torch.maximum(pred, target), pred - target
+    overlap_w, overlap_h = (lower[2:] - higher[:2]).clamp(min=0)
+    intersection = overlap_w * overlap_h
+    iou = intersection / (torch.addcmul(W * H, w, h) - intersection).clamp(min=torch.finfo(pred.dtype).tiny)
+    far = (apart[:2] + apart[2:]).square().sum(0) / (higher[2:] - lower[:2]).square().sum(0) / 4
+    v = 4 / math.pi**2 * (torch.atan2(w, h) - torch.atan2(W, H)).square()
+    return iou - (far + v * v / ((1 - iou).clamp(min=0) + v + ALPHA_EPS))
+
+
+def _scores(head: Head, assigner: Assigner, pred: Tensor, target: Tensor, backend: str) -> Tensor:
+    if ranks_by_ciou(head, assigner):
+        return joined(list(map(_ciou, in_parts(pred, _PAIRS_IN_CACHE), in_parts(target, _PAIRS_IN_CACHE))))
+    return assigner.kind.overlap(pred, target, "xyxy" if head.angles is None else "cxcywh_rad", backend)
+
+
 def _largest(values: Tensor, group: Tensor, groups: int) -> Tensor:
     """For each value, the largest in its group."""
     return values.new_zeros(groups).scatter_reduce_(0, group, values, "amax")[group]
@@ -113,7 +136,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     healthy = (sound | padding).all() & (predicted.sum(2).flatten()[slot].sum().abs() < math.inf)
     if not callable(assigner.overlap):
         pairs = predicted.flatten(0, 1).index_select(0, slot), truth.index_select(0, label)
-        overlap = assigner.kind.overlap(*pairs, "cxcywh_rad" if is_oriented else "xyxy", backend)
+        overlap = _scores(head, assigner, *pairs, backend)
     else:
         overlap = assigner.overlap(label, image, anchor, predicted).float()
     if isinstance(assigner.overlap, Keypoints):

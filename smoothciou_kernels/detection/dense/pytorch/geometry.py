@@ -71,8 +71,8 @@ def works_in_cache(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def in_parts(values: Tensor) -> tuple[Tensor, ...]:
-    return values.split(1) if works_in_cache(values.device) else (values,)
+def in_parts(values: Tensor, size: int = 1) -> tuple[Tensor, ...]:
+    return values.split(size) if works_in_cache(values.device) else (values,)
 
 
 def joined(parts: list[Tensor]) -> Tensor:

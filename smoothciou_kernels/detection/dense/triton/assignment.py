@@ -11,17 +11,20 @@ import torch
 import triton
 import triton.language as tl
 
+from ....core.backends.triton.formulas import PI, atan
 from ....core.backends.triton.geometry import pair_loss
 from ....core.backends.triton.launcher import kernel, scalars
+from ....kinds import formulas
 from .. import pytorch, types
 from ..task_types import Keypoints, Masks
-from ..types import Assigner, Assignment, Head, Labels, is_probiou
+from ..types import Assigner, Assignment, Head, Labels, is_probiou, ranks_by_ciou
 from . import oriented
 from .geometry import anchor_points, anchors_of_program, decode, label_box, level_of, load_box, predicted_box
 from .kinds import device_function, kernel_numbers
 from .layout import allocator, launch, layout_of
 from .ranking import BY_BOXES_ALONE, compare_masks, keypoint_arguments, shortlist_arguments, task_overlap
 
+ALPHA_EPS = tl.constexpr(formulas.ALPHA_EPS)
 METRIC_EPS = tl.constexpr(types.METRIC_EPS)
 LAST_INDEX = tl.constexpr(2**31 - 1)
 LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
@@ -71,10 +74,30 @@ def power(x: tl.tensor, exponent: tl.tensor, USUAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def ciou(pred: tl.tuple, target: tl.tuple) -> tl.tensor:
+    """For a collapsed or inverted box it is not above 0."""
+    w, h, W, H = pred[2] - pred[0], pred[3] - pred[1], target[2] - target[0], target[3] - target[1]
+    overlap_w = tl.maximum(tl.minimum(pred[2], target[2]) - tl.maximum(pred[0], target[0]), 0.0)
+    overlap_h = tl.maximum(tl.minimum(pred[3], target[3]) - tl.maximum(pred[1], target[1]), 0.0)
+    hull_w = tl.maximum(pred[2], target[2]) - tl.minimum(pred[0], target[0])
+    hull_h = tl.maximum(pred[3], target[3]) - tl.minimum(pred[1], target[1])
+    dx, dy = (pred[0] - target[0]) + (pred[2] - target[2]), (pred[1] - target[1]) + (pred[3] - target[3])
+    intersection = overlap_w * overlap_h
+    iou = intersection / (w * h + W * H - intersection)
+    far = 0.25 * (dx * dx + dy * dy) / (hull_w * hull_w + hull_h * hull_h)
+    angle = atan((w * H - h * W) / (w * W + h * H))  # atan(w / h) - atan(W / H)
+    v = 4 / (PI * PI) * angle * angle
+    return iou - (far + v * v / (tl.maximum(1 - iou, 0.0) + v + ALPHA_EPS))
+
+
+@triton.jit
 def overlap_of(pred: tl.tuple, target: tl.tuple, settings: tl.tuple, FORMULA: tl.constexpr) -> tl.tensor:
-    """The kind's score, and at least 0. The compiler drops the gradients."""
+    """The kind's score, and at least 0. Without a formula it is CIoU. The compiler drops the gradients."""
     BOX_FORMAT: tl.constexpr = "cxcywh_rad" if len(pred) == 5 else "xyxy"
-    value = pair_loss(pred, target, scalars(settings, tl.float32), 0.0, FORMULA, BOX_FORMAT, True)[0]
+    if FORMULA is None:
+        value = ciou(pred, target)
+    else:
+        value = pair_loss(pred, target, scalars(settings, tl.float32), 0.0, FORMULA, BOX_FORMAT, True)[0]
     return tl.where(value > 0, value, 0.0)
 
 
@@ -389,9 +412,11 @@ def _arguments_of(top_k: int, alpha: float, beta: float, one_to_one: bool, *smal
 
 
 def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
-    is_oriented, numbers = head.angles is not None, labels.box.shape[1]
-    if (ranking := device_function(assigner.kind, labels.box, backend, is_oriented)) is None:
-        return pytorch.assign(head, labels, assigner, backend)
+    is_oriented, numbers, ranking = head.angles is not None, labels.box.shape[1], None
+    if not ranks_by_ciou(head, assigner):
+        ranking = device_function(assigner.kind, labels.box, backend, is_oriented)
+        if ranking is None:
+            return pytorch.assign(head, labels, assigner, backend)
     (images, _, anchors), objects = head.class_logits.shape, labels.box.shape[0]
     empty, slots, by_image = allocator(labels.box), (images * anchors,), (images, anchors)
     result = Assignment(empty(by_image, (anchors, 1), torch.int32), empty(by_image, (anchors, 1), torch.float32))
