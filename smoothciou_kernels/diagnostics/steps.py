@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from ultralytics.utils.torch_utils import get_cpu_info, unset_deterministic, unwrap_model
 
 from ..yolo import compat, make_criterion, patch
@@ -45,6 +44,17 @@ class Timings:
     ours: Costs
     loader_pace: float | None  # the workers' time for a batch when nothing else runs, if there are workers
     conditions: str
+
+
+def _detached(values: Any, leaves: list[Tensor]) -> Any:
+    """Nested tensors, cut off from their graph. Those that need a gradient are added to `leaves`."""
+    if isinstance(values, dict):
+        return {name: _detached(value, leaves) for name, value in values.items()}
+    if type(values) in (list, tuple):
+        return type(values)(_detached(value, leaves) for value in values)
+    if isinstance(values, Tensor) and values.requires_grad:
+        leaves.append(values := values.detach().requires_grad_())
+    return values
 
 
 class _Finished(Exception):
@@ -188,8 +198,8 @@ class _TimingTrainer(SafeTrainer):
         times: dict[str, list[float]] = {name: [] for name in _NAMES}
         for sample in self._samples:
             batch = super().preprocess_batch(dict(sample))
-            inputs = self._criterion_inputs(batch)
-            leaves = [part for part in tree_leaves(inputs) if isinstance(part, Tensor) and part.requires_grad]
+            leaves: list[Tensor] = []
+            inputs = _detached(self._criterion_inputs(batch), leaves)
             for name in _NAMES * repeats:
                 began = self._now()
                 with self._autocast():
@@ -204,7 +214,7 @@ class _TimingTrainer(SafeTrainer):
             costs[name].criterion, costs[name].peak_bytes = statistics.median(times[name]), self._peak_bytes(crowded)
 
     def _criterion_inputs(self, batch: dict[str, Any]) -> Any:
-        """The positional and keyword arguments that the network passes to its criterion, cut off from its graph."""
+        """The positional and keyword arguments that the network passes to its criterion."""
 
         def capture(*given: Any, **named: Any) -> None:
             raise _Finished(given, named)
@@ -213,7 +223,7 @@ class _TimingTrainer(SafeTrainer):
         try:
             self._loss(batch)
         except _Finished as finished:
-            return tree_map_only(Tensor, lambda part: part.detach().requires_grad_(part.requires_grad), finished.args)
+            return finished.args
 
     def _peak_bytes(self, batch: dict[str, Any]) -> int | None:
         def step() -> None:

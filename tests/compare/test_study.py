@@ -298,7 +298,9 @@ def test_runs_that_the_study_did_not_train_are_refused(words, own_data, change, 
 @pytest.mark.slow
 def test_scores_are_kept_until_what_they_rest_on_changes(words, own_data, monkeypatch, no_plots):
     scored = []
-    monkeypatch.setattr(evaluation, "detect", lambda *given: scored.append(given) or detections.detect(*given))
+    monkeypatch.setattr(
+        evaluation, "detect", lambda *given, soft: scored.append(given) or detections.detect(*given, soft)
+    )
     make_data(Path("data/held_out").absolute(), images=3)
     own_data.write_text(json.dumps(json.loads(own_data.read_text()) | {"test": "held_out/images"}))
 

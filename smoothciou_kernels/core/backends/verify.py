@@ -24,11 +24,11 @@ def exact_matrix_products() -> Iterator[None]:
     """A user may allow TF32 or bfloat16 in them, whose rounding a comparison would take for a mismatch."""
     with contextlib.ExitStack() as restore:
         # From torch 2.9 there are two settings, and reading the older one raises while they disagree.
-        if hasattr(torch.backends.cuda.matmul, "fp32_precision"):
-            owners: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
-            for owner in owners:
-                restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
-                owner.fp32_precision = "ieee"
+        for library in (torch.backends.cuda, torch.backends.mkldnn):
+            products: Any = getattr(library, "matmul", None)
+            if hasattr(products, "fp32_precision"):
+                restore.callback(setattr, products, "fp32_precision", products.fp32_precision)
+                products.fp32_precision = "ieee"
         restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
         yield

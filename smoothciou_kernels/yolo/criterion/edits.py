@@ -33,7 +33,7 @@ def name_of(thing: Any) -> str:
 
 def is_stock(thing: Any) -> bool:
     """Whether a function, or an object's class, comes from Ultralytics or torch."""
-    function = thing.fget if isinstance(thing, property) else getattr(thing, "__func__", thing)
+    function: Any = thing.fget if isinstance(thing, property) else getattr(thing, "__func__", thing)
     if not hasattr(function, "__code__"):
         return type(thing).__module__.startswith(("ultralytics.", "torch."))
     # The user's function may be a wrapper, or be inside one of torch's. functools.wraps cannot disguise the code.
