@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 still opens."""
+"""What users stored with releases 0.1.0 and 0.2.0 still opens."""
 
 import io
 from pathlib import Path
@@ -12,7 +12,7 @@ from .helpers import assert_matches, differentiate, oracle, pairs, shortest_side
 SETTINGS = {"lambda_dist": 2.0, "eps_shape": 0.3, "diagonal": "enclosing"}
 
 
-def test_pickled_modules():
+def test_pickled_modules_of_the_first_release():
     """That release wrote the file: one module with numbers, and one with a buffer and a parameter."""
     plain, learned = torch.load(Path(__file__).with_name("data") / "modules-0.1.0.pt", weights_only=False)
     pred, target = pairs(6)
@@ -22,8 +22,25 @@ def test_pickled_modules():
     assert list(learned.state_dict()) == ["eps_shape", "lambda_dist"]
 
 
+def test_pickled_modules_and_the_op_of_the_second_release():
+    inner, wise = torch.load(Path(__file__).with_name("data") / "modules-0.2.0.pt", weights_only=False)
+    pred, target = pairs(6)
+
+    def as_recorded(pred, target):
+        rest = None, None, torch.tensor([0.8], dtype=torch.float64), None, "inner_ciou", "xyxy", "sum", "auto"
+        return torch.ops.smoothciou.box_loss.v2(pred, target, *rest)[0]
+
+    for loss, options in (
+        (inner, {"kind": "inner_ciou", "ratio": 0.8}),
+        (as_recorded, {"kind": "inner_ciou", "ratio": 0.8}),
+        (wise, {"kind": "wiou_v3", "running_mean": 0.25}),
+    ):
+        expected = oracle(pred, target, reduction="sum", **options)
+        assert_matches(differentiate(loss, pred, target), expected, shortest_side(pred, target))
+
+
 class AsRecorded(torch.nn.Module):
-    """The ops as that release recorded them. A real file would hold paths, and suit one torch alone."""
+    """The ops as the first release recorded them. A real file would hold paths, and suit one torch alone."""
 
     def __init__(self, kind):
         super().__init__()
