@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import importlib.util
 import os
 import sys
@@ -39,6 +40,10 @@ def pytest_collection_modifyitems(config, items):
         chosen = sample(items, cases)
         config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
         items[:] = chosen
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would walk through all the imported modules and the tests
 
 
 @pytest.fixture(params=as_parameters(ROUTES))

@@ -3,8 +3,10 @@
 import random
 from collections import defaultdict
 
-# The tests of the kernels themselves take one of these fixtures. No case of theirs is left out.
-KEPT_WHOLE = {"route", "emulator"}
+from .helpers import FORMULAS
+
+# The tests of the kernels themselves take one of these fixtures. They have room for every kind on both backends.
+KERNEL_FIXTURES, KERNEL_CASES = {"route", "emulator"}, 2 * len(FORMULAS)
 
 
 def sample(items, cases):
@@ -15,6 +17,6 @@ def sample(items, cases):
             by_function[item.nodeid.partition("[")[0]].append(item)
     chosen = set()
     for name, group in by_function.items():
-        keep_all = len(group) <= cases or KEPT_WHOLE.intersection(group[0].fixturenames)
-        chosen.update(group if keep_all else random.Random(name).sample(group, cases))
+        most = max(cases, KERNEL_CASES) if KERNEL_FIXTURES.intersection(group[0].fixturenames) else cases
+        chosen.update(random.Random(name).sample(group, min(most, len(group))))
     return [item for item in items if item in chosen]

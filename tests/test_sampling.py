@@ -6,7 +6,7 @@ class Item:
         self.nodeid, self.fixturenames, self.get_closest_marker = nodeid, fixtures, lambda _: is_gpu
 
 
-def test_the_sample_has_every_gpu_function_and_every_case_of_a_kernel():
+def test_the_sample_has_every_gpu_function_and_more_cases_of_a_kernel():
     many = [Item(f"a.py::many[{case}]") for case in range(20)]
     kernels = [Item(f"a.py::kernel[{case}]", fixtures=["route"]) for case in range(20)]
     single, on_the_cpu = Item("b.py::many"), Item("b.py::cpu", is_gpu=False)

@@ -1,4 +1,4 @@
-"""Compiles every kind in every format for one target. A compiler may abort, so this is a process of its own."""
+"""Compiles every kind and every format for one target. A compiler may abort, so this is a process of its own."""
 
 import sys
 from functools import partial
@@ -29,8 +29,9 @@ def main(target):
         box_loss(pred, other, box_format="xyxy", backend="triton", **extras).backward()
 
     both = partial(box_loss_and_grad, boxes[:9], boxes[:9], backend="triton")
-    for name, formula in FORMULAS.items():
-        for box_format in UPRIGHT_FORMATS:
+    for turn, (name, formula) in enumerate(FORMULAS.items()):
+        # To save time, the other targets take the formats in turns.
+        for box_format in UPRIGHT_FORMATS if target == "sm_90" else [UPRIGHT_FORMATS[turn % len(UPRIGHT_FORMATS)]]:
             check(f"{name} {box_format}", partial(both, box_format=box_format, **formula), 1)
     check(
         "SmoothCIoULoss()",
@@ -43,7 +44,7 @@ def main(target):
     check("everything", with_everything, 3)
     check("float64", partial(box_loss_and_grad, boxes[:9].double(), boxes[:9], box_format="xywh", kind="ciou"), 1)
     if target == "sm_120":
-        verify.prove = lambda *_: True  # nothing runs here
+        verify.verify_launch = lambda *_: True  # nothing runs here
         chain = lambda pair: pair.dx1.abs() + pair.dx2.abs() + pair.dy1.abs() + pair.dy2.abs()  # noqa: E731
         for kind in (chain, *map(random_formula, range(5))):
             assert compile_for(

@@ -132,7 +132,8 @@ def test_the_head_is_read_in_place_and_little_is_saved(route):
     losses = detection_loss(joined, LABELS, backend=route.backend)
     box_logits, _, *rest = losses.grad_fn.saved_tensors
     assert box_logits.data_ptr() == joined.box_logits.data_ptr()
-    assert sum(part.nbytes for part in rest) == 8 * 2 * box_logits.shape[2] + 24 * len(LABELS.box) + 4
+    saved = sum(part.nbytes for part in rest if part is not None)
+    assert saved == 8 * 2 * box_logits.shape[2] + 24 * len(LABELS.box) + 4
 
 
 @both_forms

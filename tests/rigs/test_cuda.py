@@ -36,6 +36,7 @@ MISMATCHES = {
 @pytest.mark.parametrize("name", MISMATCHES)
 def test_a_device_mismatch_raises_every_time(x, name):
     mismatch, message = MISMATCHES[name]
+    (x + x).uniform_()  # the same ops without a mismatch must not hide it
     for _ in range(2):
         with pytest.raises((RuntimeError, TypeError), match=message):
             mismatch(x)

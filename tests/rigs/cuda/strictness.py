@@ -72,7 +72,8 @@ def _check_indexing(name: str, tensor: Tensor, indices: list[Tensor | None], val
 def _check_by_dry_run(name: str, cuda_kernel: Callable, args: tuple, kwargs: dict, tensors: list[Tensor]) -> None:
     """Once for each mix of devices and dtypes, and on copies, since the kernel may write."""
     operands = [(tensor.device, tensor.dtype, tensor.dim() == 0) for tensor in tensors]
-    key = (name, torch.are_deterministic_algorithms_enabled(), *operands)
+    generators = [value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
+    key = (name, torch.are_deterministic_algorithms_enabled(), *operands, *generators)
     if key in _accepted:
         return
     _accepted.add(key)  # already now: in deterministic mode a copy is filled first, which comes back here
