@@ -181,6 +181,15 @@ def test_an_edit_is_used_from_the_next_step(edit, monkeypatch, warnings):
         assert case.fuses_task == fused_before
 
 
+@pytest.mark.parametrize("name", ["v8PoseLoss", pytest.param("SegmentLoss26", marks=from_8_4)])
+@pytest.mark.parametrize("labels", [CROWDED, EXTREMES], ids=["crowded", "extremes"])
+def test_assigning_image_by_image_changes_nothing(name, labels, monkeypatch):
+    case = Case(name)
+    at_once = case.results(case.ours, labels)
+    monkeypatch.setattr("smoothciou_kernels.detection.dense.pytorch.assignment._OBJECTS_IN_CACHE", 1)
+    torch.testing.assert_close(case.results(case.ours, labels), at_once)
+
+
 @pytest.mark.skipif(not hasattr(torch.backends.cuda.matmul, "fp32_precision"), reason="came with torch 2.9")
 def test_the_comparison_with_stock_is_made_without_tf32(monkeypatch, request):
     products, einsum, seen = torch.backends.cuda.matmul, torch.einsum, set()

@@ -9,11 +9,11 @@ from ....kinds.formulas import ALPHA_EPS
 from ..task_types import SHORTLIST_FACTOR, Keypoints, Masks
 from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels, is_probiou, ranks_by_ciou
 from . import oriented
-from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners
+from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners, works_in_cache
 from .keypoints import keypoint_overlap
 from .masks import mask_iou
 
-_PAIRS_IN_CACHE = 1 << 17
+_OBJECTS_IN_CACHE, _PAIRS_IN_CACHE = 256, 1 << 17
 
 
 def _search_area(corners: Tensor, small_sides: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
@@ -112,31 +112,18 @@ def _metric(head: Head, labels: Labels, assigner: Assigner, overlap: Tensor, *pa
     return score**assigner.alpha * overlap**assigner.beta
 
 
-@torch.no_grad()
-def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
-    images, classes, anchors = head.class_logits.shape
-    anchor_label, anchor_weight = (
-        labels.box.new_full((images, anchors), -1, dtype=torch.int32),
-        labels.box.new_zeros(images, anchors),
-    )
-    if not len(labels.box):
-        return Assignment(anchor_label, anchor_weight)
-    grid, is_oriented = grid_of(head), head.angles is not None
-    truth = oriented.label_boxes(head, labels) if is_oriented else label_corners(head, labels)
-    total = truth.sum(1)
-    sound = (labels.image < images) & (labels.category >= 0) & (labels.category < classes) & (total.abs() < math.inf)
-    padding = (labels.image < 0) | (total <= 0)
-    if is_oriented:
-        padding |= oriented.is_too_thin(truth)
-
-    label, anchor = (_pairs_inside_oriented if is_oriented else _pairs_inside)(head, truth, sound & ~padding, assigner)
+def _positives(
+    head: Head, labels: Labels, assigner: Assigner, backend: str, truth: Tensor, predicted: Tensor, live: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The slot, label and weight of each positive of the `live` labels, and whether all candidates were finite."""
+    images, anchors, _ = predicted.shape
+    label, anchor = (_pairs_inside if head.angles is None else _pairs_inside_oriented)(head, truth, live, assigner)
     image = labels.image.long()[label]
     slot = image * anchors + anchor
-    predicted = _predicted_boxes(head, grid, assigner)
-    healthy = (sound | padding).all() & (predicted.sum(2).flatten()[slot].sum().abs() < math.inf)
+    candidates = predicted.flatten(0, 1).index_select(0, slot)
+    healthy = candidates.sum().abs() < math.inf
     if not callable(assigner.overlap):
-        pairs = predicted.flatten(0, 1).index_select(0, slot), truth.index_select(0, label)
-        overlap = _scores(head, assigner, *pairs, backend)
+        overlap = _scores(head, assigner, candidates, truth.index_select(0, label), backend)
     else:
         overlap = assigner.overlap(label, image, anchor, predicted).float()
     if isinstance(assigner.overlap, Keypoints):
@@ -144,8 +131,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     elif isinstance(assigner.overlap, Masks):
         metric = _metric(head, labels, assigner, overlap.clamp_(min=0), label, image, anchor) + METRIC_EPS
         best = _among_best(metric, label, SHORTLIST_FACTOR * assigner.top_k).nonzero().squeeze(1)
-        boxes = predicted.flatten(0, 1)[slot[best]]
-        overlap[best] += mask_iou(head, labels, assigner.overlap, label[best], anchor[best], boxes)
+        overlap[best] += mask_iou(head, labels, assigner.overlap, label[best], anchor[best], candidates[best])
         overlap /= 2
     if assigner.overlap is not None:
         healthy &= overlap.sum() < math.inf
@@ -167,6 +153,32 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     best_overlap, best_metric = (
         values if assigner.one_to_one else _largest(values, label, len(truth)) for values in (overlap, metric)
     )
-    weight = metric * best_overlap / (best_metric + METRIC_EPS)
-    anchor_label.view(-1)[slot], anchor_weight.view(-1)[slot] = label.int(), weight
+    return slot, label.int(), metric * best_overlap / (best_metric + METRIC_EPS), healthy
+
+
+@torch.no_grad()
+def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
+    images, classes, anchors = head.class_logits.shape
+    anchor_label, anchor_weight = (
+        labels.box.new_full((images, anchors), -1, dtype=torch.int32),
+        labels.box.new_zeros(images, anchors),
+    )
+    if not len(labels.box):
+        return Assignment(anchor_label, anchor_weight)
+    truth = label_corners(head, labels) if head.angles is None else oriented.label_boxes(head, labels)
+    total = truth.sum(1)
+    sound = (labels.image < images) & (labels.category >= 0) & (labels.category < classes) & (total.abs() < math.inf)
+    padding = (labels.image < 0) | (total <= 0)
+    if head.angles is not None:
+        padding |= oriented.is_too_thin(truth)
+    live, healthy = sound & ~padding, (sound | padding).all()
+    predicted = _predicted_boxes(head, grid_of(head), assigner)
+
+    # A crowd has millions of pairs. Images do not affect each other, so a CPU takes a few at a time.
+    parts = max(1, min(images, len(truth) // _OBJECTS_IN_CACHE)) if works_in_cache(truth.device) else 1
+    for part in range(parts):
+        chosen = live if parts == 1 else live & (labels.image.long() % parts == part)
+        slot, label, weight, is_finite = _positives(head, labels, assigner, backend, truth, predicted, chosen)
+        anchor_label.view(-1)[slot], anchor_weight.view(-1)[slot] = label, weight
+        healthy &= is_finite
     return Assignment(anchor_label, torch.where(healthy, anchor_weight, math.nan))
