@@ -49,8 +49,9 @@ def test_it_equals_the_one_hot_form(route, name, dtype, monkeypatch):
     found = focal_loss(ours, labels.to(route.device), focal, route.backend, placed).cpu()
     expected = with_one_hot(exact, labels, focal, targets)
     torch.testing.assert_close(found.double(), expected, rtol=1e-8 if dtype == torch.float64 else 2e-6, atol=0)
-    (grad,), (true_grad,) = torch.autograd.grad(found, ours, upstream), torch.autograd.grad(expected, exact, upstream)
-    torch.testing.assert_close(grad.cpu(), true_grad.to(dtype))
+    (true_grad,) = torch.autograd.grad(expected, exact, upstream)
+    for (grad,) in [torch.autograd.grad(found, ours, upstream, retain_graph=True) for _ in range(2)]:
+        torch.testing.assert_close(grad.cpu(), true_grad.to(dtype))
 
 
 def test_a_confident_model_keeps_its_small_loss():

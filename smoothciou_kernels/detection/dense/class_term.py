@@ -29,19 +29,19 @@ class ClassLoss(NamedTuple):
         """In the focal loss, an alpha of 0 turns the balancing off."""
         return self.alpha or 1.0
 
-    def _focus(self, p: Tensor) -> Tensor:
+    def focus(self, p: Tensor) -> Tensor:
         """On a CPU a general power is several times slower than a root, and 1.5 is Ultralytics' default."""
         return p * p.sqrt() if self.gamma == 1.5 else p**self.gamma
 
     def background(self, logits: Tensor) -> Tensor:
         """Without its factor."""
-        return softplus(logits) if self.name == "bce" else softplus(logits).mul_(self._focus(logits.sigmoid()))
+        return softplus(logits) if self.name == "bce" else softplus(logits).mul_(self.focus(logits.sigmoid()))
 
     def background_gradient(self, logits: Tensor) -> Tensor:
         p = logits.sigmoid()
         if self.name == "bce":
             return p
-        return torch.addcmul(p, 1 - p, softplus(logits), value=self.gamma) * self._focus(p)
+        return torch.addcmul(p, 1 - p, softplus(logits), value=self.gamma) * self.focus(p)
 
     def __call__(self, logits: Tensor, target: Tensor) -> Tensor:
         bce = softplus(logits) - target * logits

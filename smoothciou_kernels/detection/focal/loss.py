@@ -58,14 +58,17 @@ class _FocalLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, targets: Tensor | None, focal: Focal, form: Any) -> Tensor:
         ctx.save_for_backward(logits, labels, targets)
-        ctx.focal, ctx.form = focal, form
-        return form.sums(logits, labels, targets, focal)
+        ctx.focal, ctx.form, ctx.kept = focal, form, ()
+        if form is pytorch and ctx.needs_input_grad[0] and pytorch.keeps_gradient(logits):
+            ctx.kept = (torch.empty_like(logits),)
+        return form.sums(logits, labels, targets, focal, *ctx.kept)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("the fused focal loss has no second derivative: leave out create_graph")
-        return ctx.form.gradient(*ctx.saved_tensors, ctx.focal, upstream), None, None, None, None
+        kept, ctx.kept = ctx.kept, ()  # it is given away, so another backward computes it anew
+        return ctx.form.gradient(*ctx.saved_tensors, ctx.focal, upstream, *kept), None, None, None, None
 
 
 @torch.compiler.disable

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
 from ..dense.class_term import ClassLoss
 from ..dense.pytorch.geometry import works_in_cache
@@ -50,12 +50,28 @@ def _split(table: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return columns, at_least_float32(logits), logits.masked_fill(labels >= 0, -torch.inf)
 
 
-def sums(logits: Tensor, labels: Tensor, targets: Tensor | None, focal: Focal) -> Tensor:
+def _as_negatives(logits: Tensor, focal: Focal, grad: Tensor | None) -> Tensor:
+    """The loss of each logit as a negative, without its factor. Its gradient is written to `grad`."""
+    p, bce = logits.sigmoid(), softplus(logits)
+    focus = ClassLoss("focal", focal.gamma, 0).focus(p)
+    if grad is not None:
+        torch.mul(p if focal.detached else torch.addcmul(p, 1 - p, bce, value=focal.gamma), focus, out=grad)
+    return bce.mul_(focus)
+
+
+def keeps_gradient(logits: Tensor) -> bool:
+    """A CPU is bound by arithmetic, so there forward also computes the gradient. In half precision it would round."""
+    return logits.is_cpu and logits.element_size() >= 4
+
+
+def sums(logits: Tensor, labels: Tensor, targets: Tensor | None, focal: Focal, kept: Tensor | None = None) -> Tensor:
+    """`kept` has the shape of `logits`. It is filled with the costly part of the gradient, for `gradient`."""
     table, labels, term = logits.flatten(0, 1), labels.view(-1, 1), ClassLoss("focal", focal.gamma, 0)
     columns, hits, silenced = _split(table, labels)
-    negatives = torch.empty_like(hits)
-    for part, its_columns, its_silenced, out in _chunks(table, columns, silenced, negatives):
-        torch.sum(term.background(at_least_float32(part.scatter(1, its_columns, its_silenced))), 1, True, out=out)
+    negatives, grads = torch.empty_like(hits), table if kept is None else kept.view_as(table)
+    for part, its_columns, its_silenced, out, grad in _chunks(table, columns, silenced, negatives, grads):
+        part = at_least_float32(part.scatter(1, its_columns, its_silenced))
+        torch.sum(_as_negatives(part, focal, None if kept is None else grad), 1, True, out=out)
     if targets is None:
         positives = term.background(-hits)
     else:
@@ -66,13 +82,18 @@ def sums(logits: Tensor, labels: Tensor, targets: Tensor | None, focal: Focal) -
     return rows.masked_fill_(labels == IGNORED, 0).view(logits.shape[:2]).sum(1)
 
 
-def gradient(logits: Tensor, labels: Tensor, targets: Tensor | None, focal: Focal, upstream: Tensor) -> Tensor:
+def gradient(
+    logits: Tensor, labels: Tensor, targets: Tensor | None, focal: Focal, upstream: Tensor, kept: Tensor | None = None
+) -> Tensor:
+    """The result takes over the memory of `kept`."""
     scale = (upstream[:, None] * (labels != IGNORED)).view(-1, 1)
     table, labels, term = logits.flatten(0, 1), labels.view(-1, 1), ClassLoss("focal", focal.gamma, 0)
-    (columns, hits, _), grad = _split(table, labels), torch.empty_like(table)
+    (columns, hits, _), grad = _split(table, labels), torch.empty_like(table) if kept is None else kept.view_as(table)
     for part, its_scale, out in _chunks(table, scale * focal.negative, grad):
-        part = at_least_float32(part)
-        negatives = part.sigmoid().pow_(focal.gamma + 1) if focal.detached else term.background_gradient(part)
+        negatives = out
+        if kept is None:
+            part = at_least_float32(part)
+            negatives = part.sigmoid().pow_(focal.gamma + 1) if focal.detached else term.background_gradient(part)
         torch.mul(negatives, its_scale, out=out)
     if targets is None:
         positives = -term.background_gradient(-hits)
