@@ -54,10 +54,12 @@ class Composed(Kind):
         every_name = [
             name for of_part in kinds for kind in of_part for name in kind.defaults if name not in kind.filled
         ]
+        # Without list.count, which torch.compile cannot trace in torch 2.6.
+        repeated = [name for at, name in enumerate(every_name) if name in every_name[:at]]
         for number, (part, of_part) in enumerate(zip(parts, kinds, strict=True), 1):
             roles = [ROLES[name] for name in ROLES if name in part.prefixes] + [BASE]
             for role, kind in zip(roles, of_part, strict=True):
-                names = {name: f"{name}_{number}" if every_name.count(name) > 1 else name for name in kind.defaults}
+                names = {name: f"{name}_{number}" if name in repeated else name for name in kind.defaults}
                 self._add_step(Step(role, kind, part.weight, names))
         self._list_numbers()
         total = sum([part.weight for part in parts])

@@ -246,7 +246,7 @@ def pick_kernel(
     padding = (image_number < 0) | (total(box) <= 0)
     if ORIENTED:
         padding |= oriented.is_too_thin(box)
-        upright, area = oriented.search_area(box, SMALL)
+        area = oriented.search_area(box, SMALL)
     sound = (image_number < images) & (category >= 0) & (category < classes) & is_finite(box)
     if ~padding & ~sound:
         tl.store(fault, 1)
@@ -257,7 +257,7 @@ def pick_kernel(
         while done < listed:
             place = done + tl.arange(0, BLOCK)
             if ORIENTED:
-                anchor, listed = anchors_inside(place, upright, height, width, STRIDES, (), ())
+                anchor, listed = anchors_inside(place, area, height, width, STRIDES, (), ())
             else:
                 anchor, listed = anchors_inside(place, box, height, width, STRIDES, SMALL, SIDES)
             if len(SIDES) > 0:  # noqa: SIM102  (decided at compile time, unlike the next)

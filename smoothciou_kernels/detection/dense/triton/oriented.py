@@ -53,7 +53,10 @@ def is_too_thin(box: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def search_area(box: tl.tuple, SMALL: tl.constexpr) -> tl.tuple:
-    """An upright xyxy box round the area in which a box finds anchors, and that area for `are_inside`."""
+    """The area in which a box finds anchors: an upright xyxy box round it, and then a corner and its two edges.
+
+    The tuple is flat, since Triton 3.3 cannot return a nested one.
+    """
     x, y, w, h, angle = box
     if len(SMALL) > 0:
         w = tl.where(w < list(SMALL)[0], list(SMALL)[1], w)  # noqa: RUF015  (Triton 3.3 cannot index a constant tuple)
@@ -63,20 +66,24 @@ def search_area(box: tl.tuple, SMALL: tl.constexpr) -> tl.tuple:
     extent_x = tl.abs(along_x) + tl.abs(across_x) + SEARCH_MARGIN
     extent_y = tl.abs(along_y) + tl.abs(across_y) + SEARCH_MARGIN
     corner_x, corner_y = x + along_x + across_x, y + along_y + across_y
-    first = x + along_x - across_x - corner_x, y + along_y - across_y - corner_y
-    second = x - along_x + across_x - corner_x, y - along_y + across_y - corner_y
-    return (x - extent_x, y - extent_y, x + extent_x, y + extent_y), (corner_x, corner_y, first, second)
+    return (
+        x - extent_x, y - extent_y, x + extent_x, y + extent_y,
+        corner_x, corner_y,
+        x + along_x - across_x - corner_x, y + along_y - across_y - corner_y,
+        x - along_x + across_x - corner_x, y - along_y + across_y - corner_y,
+    )  # fmt: skip
 
 
 @triton.jit
-def is_beside(x: tl.tensor, y: tl.tensor, edge: tl.tuple) -> tl.tensor:
-    place = x * edge[0] + y * edge[1]
-    return (place >= 0) & (place <= edge[0] * edge[0] + edge[1] * edge[1])
+def is_beside(x: tl.tensor, y: tl.tensor, edge_x: tl.tensor, edge_y: tl.tensor) -> tl.tensor:
+    place = x * edge_x + y * edge_y
+    return (place >= 0) & (place <= edge_x * edge_x + edge_y * edge_y)
 
 
 @triton.jit
 def are_inside(x: tl.tensor, y: tl.tensor, area: tl.tuple) -> tl.tensor:
-    return is_beside(x - area[0], y - area[1], area[2]) & is_beside(x - area[0], y - area[1], area[3])
+    x, y = x - area[4], y - area[5]
+    return is_beside(x, y, area[6], area[7]) & is_beside(x, y, area[8], area[9])
 
 
 @triton.jit
