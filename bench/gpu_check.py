@@ -35,12 +35,13 @@ STAGES = {
     "step": "smoothciou bench: real training steps against stock",
     "tasks": "the criteria of segment and pose models against stock",
     "task-steps": "whole steps of segment and pose models against stock",
+    "obb": "an OBB model's criterion and whole step against stock",
     "memcheck": "compute-sanitizer, for stray memory accesses",
     "racecheck": "compute-sanitizer, for races in shared memory",
     "sweep": "block sizes and warps",
     "full": "the loss's whole benchmark, with every kind and torch.compile",
 }
-_NEED_ULTRALYTICS = ("train", "criterion", "step", "tasks", "task-steps")
+_NEED_ULTRALYTICS = ("train", "criterion", "step", "tasks", "task-steps", "obb")
 _TASK_TESTS = ("tests/detection/test_masks.py", "tests/detection/test_keypoints.py")
 # A test may be skipped for these reasons, which say nothing against the product.
 _EXCUSED = re.compile(r"needs (two GPUs|the rig|a real GPU)|could not import '[\w.]+'|module '\w+' has __version__")
@@ -123,6 +124,7 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
         module("step", "bench.training device=0", "batch=2 imgsz=64 steps=2 workers=0"),
         benchmark("tasks", f"{tasks} --criterion-only", few_objects),
         benchmark("task-steps", tasks, f"{few_objects} --models yolo11n-seg"),
+        benchmark("obb", "bench.criterion --model yolo11n-obb --imgsz 1024", "--batch 2 --imgsz 64 --crowd 20"),
         sanitized("memcheck", "random_shapes or view or bad_label or whole_masks or agrees_with"),
         sanitized("racecheck", "mask_is_indexing or padding or soft"),
         benchmark("sweep", "bench.sweep", "--rows 100"),

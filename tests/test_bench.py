@@ -87,7 +87,7 @@ def test_a_missing_package_stops_only_the_stages_that_need_it(tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "polars", None)
     assert skipped() == before
     monkeypatch.setitem(sys.modules, "ultralytics", None)
-    assert skipped() == {"train", "criterion", "step", "tasks", "task-steps"}
+    assert skipped() == {"train", "criterion", "step", "tasks", "task-steps", "obb"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the GPU check needs process groups")
