@@ -31,9 +31,14 @@ def name_of(thing: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def function_of(method: Any) -> Any:
+    """The plain function inside a property, a classmethod or a staticmethod. Anything else is returned as it is."""
+    return method.fget if isinstance(method, property) else getattr(method, "__func__", method)
+
+
 def is_stock(thing: Any) -> bool:
     """Whether a function, or an object's class, comes from Ultralytics or torch."""
-    function: Any = thing.fget if isinstance(thing, property) else getattr(thing, "__func__", thing)
+    function = function_of(thing)
     if not hasattr(function, "__code__"):
         return type(thing).__module__.startswith(("ultralytics.", "torch."))
     # The user's function may be a wrapper, or be inside one of torch's. functools.wraps cannot disguise the code.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from ultralytics.utils import loss, tal
 
-from .edits import is_plain, is_stock, methods_of, name_of
+from .edits import function_of, is_plain, is_stock, methods_of, name_of
 from .source import PACKAGE
 
 # The criterion's modules that ours stand in for, each with the classes of itself and of its children.
@@ -42,7 +42,7 @@ def task_code(stock: Any) -> list[tuple[Any, str]]:
 
 def _is_original(owner: Any, name: str) -> bool:
     """`is_stock` would also pass any other of Ultralytics' functions."""
-    function = getattr(vars(owner)[name], "__func__", vars(owner)[name])
+    function = function_of(vars(owner)[name])
     return (
         hasattr(function, "__code__")
         and Path(function.__code__.co_filename).is_relative_to(PACKAGE)
