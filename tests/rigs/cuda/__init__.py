@@ -5,7 +5,9 @@ from tests.rigs import cuda
 cuda.syncs()             # how often the host has waited for a device
 cuda.launches()          # how many kernels were launched, torch's and ours
 cuda.emulator.launches   # ours alone
+cuda.meter()             # a context that lists the work in each launch of ours
 cuda.only_the_host()     # a context for timing, in which no kernel runs
+cuda.host_times(steps, rounds)   # the same for whole training steps
 """
 
 from .runtime import syncs  # first, since it must be loaded before torch
@@ -13,10 +15,13 @@ from .runtime import syncs  # first, since it must be loaded before torch
 # isort: split
 from . import graphs, operators
 from .kernels import emulator
+from .steps import host_times
 from .targets import compile_for
 from .timing import only_the_host
 
-__all__ = ["compile_for", "emulator", "launches", "only_the_host", "syncs"]
+__all__ = ["compile_for", "emulator", "host_times", "launches", "meter", "only_the_host", "syncs"]
+
+meter = emulator.meter
 
 
 def launches() -> int:

@@ -16,7 +16,7 @@ static const size_t GIB = 1ul << 30;
 
 /* Python reads or sets these. */
 int architecture, capturing, all_threads_drop_launches;
-long syncs;
+long syncs, torch_launches; /* the second counts torch's real CUDA kernels */
 
 /* Devices */
 
@@ -73,6 +73,7 @@ void set_thread_mode(int drop_launches, int ignore_waits) {
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
                              cudaStream_t stream) {
+  torch_launches++;
   return launch_error = drops_launches || all_threads_drop_launches ? cudaSuccess : cudaErrorNotYetImplemented;
 }
 
@@ -91,6 +92,17 @@ ANSWERS(__cudaGetKernel, (void *)kernel, void **out, const void *kernel)
 DOES_NOTHING(__cudaPushCallConfiguration, dim3 grid, dim3 block, size_t shared, void *stream)
 DOES_NOTHING(__cudaPopCallConfiguration, void *grid, void *block, void *shared, void *stream)
 DOES_NOTHING(cudaPeekAtLastError, void)
+
+/* CUB, behind torch's sorts and scans, asks these before it launches. */
+#define ATTRIBUTES {.ptxVersion = architecture, .binaryVersion = architecture, .maxThreadsPerBlock = 1024}
+ANSWERS(cudaFuncGetAttributes, ((struct cudaFuncAttributes)ATTRIBUTES), struct cudaFuncAttributes *out, const void *kernel)
+ANSWERS(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 4, int *out, const void *kernel, int threads,
+        size_t shared, unsigned flags)
+DOES_NOTHING(cudaFuncSetAttribute, const void *kernel, enum cudaFuncAttribute attribute, int value)
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **arguments) {
+  return cudaLaunchKernel(kernel, config->gridDim, config->blockDim, arguments, 0, config->stream);
+}
 
 /* Streams and events */
 
