@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._choices import check_choice
 from .core.box_term import BoxTerm
 from .core.kind_check import fault_of
-from .core.options import REDUCTIONS, Options, check_choice
+from .core.options import REDUCTIONS, Options
 from .functional import box_loss
 from .kinds.pair import AT_LEAST_0, Scalar
 from .kinds.registry import BUILT_IN_SETTINGS, Formula, Kind, check_ranges, checked_scalar, resolve

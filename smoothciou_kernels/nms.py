@@ -14,8 +14,6 @@ from .core.backends.interface import FailedError, UnusableError
 METHODS = ("gaussian", "linear")
 _STEPS_BETWEEN_SYNCS = 16
 _FIRST_CANDIDATES = 2048
-# For each variant of the kernel that has been tried on a device, whether it works.
-_kernel_works: dict[tuple[Any, ...], bool] = {}
 
 
 class Decay(NamedTuple):
@@ -111,24 +109,16 @@ def _suits_kernel(boxes: Tensor, scores: Tensor, classes: Tensor | None) -> bool
 
 
 def _has_kernel(boxes: Tensor, classes: Tensor | None, method: str) -> bool:
-    """Verifies each variant at its first use. Under graph capture that waits for a later call."""
-    device = boxes.device
-    variant = device, boxes.dtype, None if classes is None else classes.dtype, method
-    if variant not in _kernel_works:
-        try:
-            backends.choose("triton", device)
-            if gpu.is_capturing(device):
-                return True
-            verify.attempt("the Soft-NMS kernel", lambda: _verify(*variant), device)
-            _kernel_works[variant] = True
-        except UnusableError as error:
-            backends.warn_once(f"runs Soft-NMS in plain PyTorch, which is slower: {error}")
-            _kernel_works[variant] = False
-    return _kernel_works[variant]
+    try:
+        kernel = backends.choose("triton", boxes.device)
+    except UnusableError as error:
+        verify.warn_once(f"runs Soft-NMS in plain PyTorch, which is slower: {error}")
+        return False
+    variant = boxes.dtype, None if classes is None else classes.dtype, method
+    return verify.verified(kernel, ("Soft-NMS", *variant), lambda: _verify(kernel.device, *variant))
 
 
 def _verify(device: torch.device, dtype: torch.dtype, class_dtype: torch.dtype | None, method: str) -> None:
-    """The second launch is a cached one, and its boxes differ, so stale memory cannot pass."""
     from .core.backends.triton import soft_nms as _nms_kernel
 
     settings = Decay(method, 0.4, 0.1), 0.05, 8

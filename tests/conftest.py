@@ -74,7 +74,7 @@ def untried(monkeypatch):
 def _fresh():
     torch.manual_seed(0)
     plan.plans.clear()
-    backends._warned.clear()
+    backends.verify._warned.clear()
 
 
 @pytest.fixture(autouse=True)

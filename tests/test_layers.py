@@ -21,6 +21,7 @@ LAYERS = [
     {"core"},
     {"codegen"},
     {"kinds", "_files"},
+    {"_choices"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FRAMEWORKS = {"ultralytics": "yolo", "transformers": "transformers", "torchvision": "torchvision"}
@@ -28,7 +29,7 @@ FILES = [path.relative_to(ROOT) for path in sorted((ROOT / NAME).rglob("*.py")) 
 
 
 def layer_of(file):
-    return "cli" if file.name == "__main__.py" else file.with_suffix("").parts[1]
+    return "cli" if file.name in ("__main__.py", "_public.py") else file.with_suffix("").parts[1]
 
 
 def nodes(file):

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smoothciou_kernels import nms, soft_nms
+from smoothciou_kernels.core.backends import choose
 
 from .test_nms import crowd
 
@@ -20,7 +21,7 @@ methods = pytest.mark.parametrize("method", nms.METHODS)
 def assert_as_on_a_cpu(*tensors, device="cuda", **options):
     found, expected = soft_nms(*(part.to(device) for part in tensors), **options), soft_nms(*tensors, **options)
     torch.testing.assert_close([part.cpu() for part in found], list(expected))
-    assert all(nms._kernel_works.values())
+    assert not any(choose("triton", torch.device("cuda", 0)).failures.values())
     return found[0].tolist()
 
 
@@ -90,14 +91,16 @@ def test_a_batch_is_three_launches_and_no_sync(monkeypatch):
     assert len(launches.ops) == 2 and grids == [2]
 
 
-def test_a_wrong_kernel_is_left_with_a_warning(monkeypatch):
+def test_a_wrong_variant_alone_is_left_with_a_warning(untried, monkeypatch):
     run = _nms_kernel.run
-    monkeypatch.setattr(nms, "_kernel_works", {})
     monkeypatch.setattr(_nms_kernel, "run", lambda *given: run(*given[:3], given[3]._replace(sigma=0.41), *given[4:]))
     boxes, scores = crowd(2, 9)
     with pytest.warns(RuntimeWarning, match="Soft-NMS in plain PyTorch.*failed its check"):
         found = soft_nms(boxes.cuda(), scores.cuda())
     torch.testing.assert_close([part.cpu() for part in found], list(soft_nms(boxes, scores)))
+    soft_nms(boxes.cuda(), scores.cuda(), method="linear")  # which reads no sigma
+    failures = choose("triton", torch.device("cuda", 0)).failures
+    assert [variant[-1] for variant, failure in failures.items() if failure] == ["gaussian"] and len(failures) == 3
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])

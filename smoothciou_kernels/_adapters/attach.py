@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._choices import check_choice
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
-from ..core.options import BACKENDS, check_choice
+from ..core.options import BACKENDS
 from .verify import Trial, compare
 
 RUNNING_MEAN = "smoothciou_running_mean"

@@ -7,6 +7,9 @@ import contextlib
 import copy
 import functools
 import importlib
+import json
+import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -93,6 +96,7 @@ def triton_is_interpreted(function: Any) -> bool:
 
 
 _compiling = threading.RLock()
+_CACHE = "TRITON_CACHE_DIR"
 
 
 def _llvm_with_slp_switch() -> Any:
@@ -135,6 +139,21 @@ def triton_compiling() -> Iterator[None]:
             yield
         finally:
             llvm.optimize_module = optimise
+
+
+def triton_first_launch(launch: Callable[[], Any]) -> Any:
+    """Compiles and launches. A cache that processes share can fail at any time, and then a private one is used."""
+    with _compiling, triton_compiling():
+        try:
+            return launch()
+        except (OSError, ImportError, json.JSONDecodeError):
+            shared = {_CACHE: os.environ[_CACHE]} if _CACHE in os.environ else {}
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ[_CACHE]:
+            try:
+                return launch()
+            finally:
+                del os.environ[_CACHE]
+                os.environ.update(shared)
 
 
 def _c_launcher_of(run: Any, leading: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...], bool]:

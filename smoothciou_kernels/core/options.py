@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from .._choices import check_choice
 from ..kinds.registry import Formula
 
 
@@ -24,11 +25,6 @@ BOX_FORMATS = tuple(GEOMETRIES)
 REDUCTIONS = ("none", "sum", "mean")
 OVERLAP = "overlap"  # in place of a reduction, for `box_overlap`: each pair's score, and no gradient
 BACKENDS = ("auto", "triton", "native", "reference")
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join([repr(choice) for choice in choices])}, not {value!r}")
 
 
 class Options(NamedTuple):

@@ -54,9 +54,8 @@ def oriented_boxes(backend: str, device: torch.device) -> str:
     names = "smooth_ciou", "probiou"
     for name in names:
         formula, settings = resolve(name).bind({})
-        verify_launch(
-            name, backends.prepare(Options(formula, "cxcywh_rad", "sum", backend), settings, device), settings
-        )
+        launch = backends.prepare(Options(formula, "cxcywh_rad", "sum", backend), settings, device)
+        verify_launch((f"oriented {name}",), launch, settings)
     return f"{' and '.join(names)} agree with float64"
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._choices import check_choice, did_you_mean
 from .formulas import KINDS, PREFIX_FORMULAS, WITH_UNIT
 from .pair import FINITE, IMAGE_DIAGONAL, RUNNING_MEAN, Pair, Range, Scalar
 
@@ -118,7 +119,8 @@ class Kind:
         for name in settings:
             if name not in self.defaults:
                 its_own = f"its settings are {', '.join(self.defaults)}" if self.defaults else "it has none"
-                raise ValueError(f"kind {self.name} has no setting {name}: {its_own}")
+                advice = did_you_mean(name, [*self.defaults, *self.shared, *_CALL_ARGUMENTS])
+                raise ValueError(f"kind {self.name} has no setting {name}: {its_own}{advice}")
         values = {}
         for name, default in self.defaults.items():
             value = settings.get(name, default)
@@ -128,9 +130,9 @@ class Kind:
                 raise ValueError(f"kind {self.name} needs the setting {name}")
             if name in self.ranges:
                 values[name] = checked_scalar(name, value)
-            elif self.choices[name] and value not in self.choices[name]:
-                raise ValueError(f"{name} must be one of {', '.join(map(repr, self.choices[name]))}, not {value!r}")
             else:
+                if self.choices[name]:
+                    check_choice(name, value, self.choices[name])
                 values[name] = value
         check_ranges(self.ranges, values)
         return values

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from .. import kinds
+from .._choices import check_choice
 from ..codegen.identity import identities
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
-from ..core.options import BACKENDS, check_choice
+from ..core.options import BACKENDS
 from ..detection.dense import class_term
 from .errors import UnsupportedError
 

@@ -1,5 +1,6 @@
 """The choice of a backend, its proof at first use, and what happens where one is missing or wrong."""
 
+import os
 import re
 import shutil
 import sys
@@ -219,3 +220,25 @@ def test_the_cuda_module_reports_a_missing_driver():
     pytest.importorskip("smoothciou_kernels._cuda", reason="built without nvcc")
     code = "import smoothciou_kernels._cuda as module; module.check(0)"
     assert "RuntimeError: CUDA error" in run_python("-c", code, succeeds=False)
+
+
+@pytest.mark.parametrize("errors", [1, 99])
+def test_an_error_of_tritons_shared_cache_ends_no_call(emulator, monkeypatch, tmp_path, errors):
+    from triton.runtime.cache import FileCacheManager
+
+    loss(*pairs(20, device=CUDA), backend="triton")
+    put, raised = FileCacheManager.put, []
+
+    def busy(manager, *arguments, **options):
+        if str(tmp_path) in manager.cache_dir and len(raised) < errors:
+            raised.append(manager)
+            raise OSError(16, "Device or resource busy")
+        return put(manager, *arguments, **options)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(FileCacheManager, "put", busy)
+    # No other test compiles these variants.
+    boxes, weight = pairs(20, device=CUDA), torch.ones(20, dtype=torch.int32 if errors == 1 else torch.bool).cuda()
+    options = {"kind": "0.25*piou+0.75*iou", "weight": weight}
+    assert_close(loss(*boxes, backend="triton", **options), loss(*boxes, backend="reference", **options))
+    assert raised and os.environ["TRITON_CACHE_DIR"] == str(tmp_path)

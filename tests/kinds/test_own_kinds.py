@@ -112,7 +112,7 @@ def test_a_kernel_that_differs_from_autograd_is_not_used():
     def two_faced(pair):
         return pair.iou if isinstance(pair.iou, torch.Tensor) else pair.iou.detach()
 
-    with pytest.warns(RuntimeWarning, match="two_faced failed its check.*a gradient is"):
+    with pytest.warns(RuntimeWarning, match="two_faced in Triton.*failed its check.*a gradient is"):
         assert_right(loss, kind=two_faced)
 
 

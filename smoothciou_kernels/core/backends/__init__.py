@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from .. import compat
 from ..options import Options
 from . import gpu, native, reference, verify
 from .interface import FailedError, Kernel, Launch, UnusableError
+from .verify import warn_once
 
 OLDEST_TRITON = (3, 3)  # the first whose kernels take tuples
 TRITON_ADVICE = (
@@ -22,13 +22,6 @@ TRITON_ADVICE = (
     else "it comes with torch's GPU builds for Linux, from torch 2.7; on Windows, install triton-windows"
 )
 _loaded: dict[tuple[str, torch.device], Kernel | UnusableError] = {}
-_warned: set[str] = set()
-
-
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(f"smoothciou_kernels {message}", RuntimeWarning, stacklevel=3)
 
 
 def _load_triton(device: torch.device) -> Kernel:
@@ -68,7 +61,7 @@ def _load(backend: str, device: torch.device) -> Kernel:
     kernel = _load_triton(device) if backend == "triton" else native.load(device)
     formula, settings = resolve("smooth_ciou").bind({})
     launch = kernel.prepare(Options(formula, "cxcywh", "sum", backend), settings)
-    kernel.is_verified = verify.verify_launch(kernel.detail, launch, settings)
+    kernel.is_verified = verify.verify_launch(("the box loss",), launch, settings)
     return kernel
 
 

@@ -1,6 +1,7 @@
 """What every backend takes and gives."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,8 @@ GRADIENTS = {(pred, target): Wanted(False, pred, target) for pred in (False, Tru
 Outputs = Sequence[Any]
 # The loss, that count, the tensors to save, and a function from those and the upstream gradient to pred's gradient.
 Replayed = tuple[Tensor, Tensor | None, list[Any], Callable[..., Tensor | None]]
+# A name for messages, such as "the focal loss", and then all that selects the code that will run.
+Variant = tuple[Any, ...]
 
 
 class UnusableError(RuntimeError):
@@ -70,6 +73,11 @@ class Kernel:
     device: torch.device
     is_on_gpu = False
     is_verified = False  # whether it has been compared with the reference
+
+    @cached_property
+    def failures(self) -> dict[Variant, str | None]:
+        """Why each variant that has been tried has failed, or None if it has passed."""
+        return {}
 
     def holds(self, scalar: Tensor) -> bool:
         """Whether it reads this 0-d tensor itself, which the host could not do without waiting."""

@@ -1,7 +1,7 @@
 """Where a tensor's rows lie, for kernels that are given bare addresses. Strides count elements."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,19 @@ def packed_layout(numbers_in_box: int) -> Layout:
     return Layout((numbers_in_box, 1, 0, 0), (numbers_in_box, 1, 0, 0))
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, in order. torch may negate a tensor with a flag, which no kernel sees."""
+    return tensor.is_contiguous() and not tensor.is_neg()
+
+
+def readable(tensor: Tensor | None, any_strides: bool = False) -> Any:
+    """The tensor as a kernel needs it, copied only if it must be. Keep the result alive until the launch."""
+    if tensor is None or is_readable(tensor):
+        return tensor
+    _check_allocated(tensor)
+    return tensor.resolve_neg() if any_strides else tensor.resolve_neg().contiguous()
+
+
 def address_of(tensor: Tensor) -> int:
     address = tensor.data_ptr()
     if address < SURELY_ALLOCATED:
@@ -35,11 +48,6 @@ def _check_allocated(tensor: Tensor) -> None:
         raise ValueError("a tensor given to the loss has no memory: was its storage freed?")
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    _check_allocated(tensor)
-    return tensor.resolve_neg()
-
-
 def _wrong_size(tensor: Tensor, rows: int) -> ValueError:
     """As after assigning to `.data` between forward and backward."""
     return ValueError(f"a tensor of shape {tuple(tensor.shape)} was changed after forward, where it had {rows} rows")
@@ -49,11 +57,11 @@ def lay_out(pred: Tensor, target: Tensor, size: int, packed: Layout) -> tuple[Te
     """Boxes of `size` elements, copied only if no Layout describes them. Keep the results alive until the launch."""
     if target.numel() != size:
         raise _wrong_size(target, size // packed.pred[0])
-    if pred.is_contiguous() and target.is_contiguous() and not (pred.is_neg() or target.is_neg()):
+    if is_readable(pred) and is_readable(target):
         return pred, target, packed
     if pred.shape != target.shape or pred.shape[-1] != packed.pred[0]:
         raise _wrong_size(target, size // packed.pred[0])
-    pred, target = _readable(pred), _readable(target)
+    pred, target = readable(pred, any_strides=True), readable(target, any_strides=True)
     levels: list[tuple[int, int, int]] = []  # from the innermost: a length, and both strides
     for length, step, target_step in reversed(list(zip(pred.shape[:-1], pred.stride(), target.stride(), strict=False))):
         inside, inside_step, inside_target_step = levels[-1] if levels else (0, 0, 0)
@@ -77,7 +85,7 @@ def as_column(tensor: Tensor, rows: int) -> tuple[Tensor, int]:
     """One value a row and their stride, copied only if they are not evenly spaced. Keep it alive until the launch."""
     if tensor.numel() != rows:
         raise _wrong_size(tensor, rows)
-    if tensor.is_contiguous() and not tensor.is_neg():
+    if is_readable(tensor):
         return tensor, 1
-    tensor = _readable(tensor).reshape(rows)
+    tensor = readable(tensor, any_strides=True).reshape(rows)
     return tensor, tensor.stride(0)

@@ -21,7 +21,7 @@ from .. import compat
 from ..options import BOX_FORMATS, OVERLAP, REDUCTIONS, Options
 from . import gpu
 from .interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
-from .layout import address_of, as_column, empty_gradient, lay_out, packed_layout
+from .layout import address_of, as_column, empty_gradient, lay_out, packed_layout, readable
 
 # In the order of DType in csrc/call.h.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.int32, torch.int64)
@@ -33,7 +33,7 @@ _REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in th
 
 
 def _scalar(tensor: Tensor, alive: list[Tensor]) -> tuple[int, int]:
-    alive.append(tensor.resolve_neg() if tensor.is_neg() else tensor)
+    alive.append(readable(tensor))
     return address_of(alive[-1]), _CODES[tensor.dtype]
 
 

@@ -1,8 +1,9 @@
-"""Runs a kernel twice on sample boxes, and compares it with the PyTorch reference, before a user depends on it."""
+"""Compares each variant of a kernel with plain PyTorch, on a sample, before a user depends on it."""
 
 import contextlib
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,17 @@ from ...kinds.pair import Scalar
 from ...kinds.registry import Kind
 from ..options import GEOMETRIES
 from . import gpu, reference
-from .interface import FailedError, Inputs, Launch, Wanted
+from .interface import FailedError, Inputs, Kernel, Launch, Variant, Wanted
 
 _ROWS = 600  # more than one block's
 _EVERYTHING = Wanted(True, True, True)
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"smoothciou_kernels {message}", RuntimeWarning, stacklevel=3)
 
 
 @contextlib.contextmanager
@@ -67,6 +75,37 @@ def attempt(what: str, work: Callable[[], object], device: torch.device, isolate
         raise FailedError(f"{what} failed its check on {device} ({' '.join(cause.split())[-600:]})") from error
 
 
+def require(kernel: Kernel, variant: Variant, compare: Callable[[], object]) -> None:
+    """Runs `compare` once for each variant, and from then on raises FailedError if it has failed.
+
+    Nothing can be compared under graph capture, so there a new variant is trusted until a later call.
+    """
+    if variant not in kernel.failures and not gpu.is_capturing(kernel.device):
+        try:
+            attempt(f"{variant[0]} in {kernel.detail}", compare, kernel.device)
+            kernel.failures[variant] = None
+        except FailedError as error:
+            kernel.failures[variant] = str(error)
+    if failure := kernel.failures.get(variant):
+        raise FailedError(failure)
+
+
+def verified(kernel: Kernel, variant: Variant, compare: Callable[[], object], backend: str = "auto") -> bool:
+    """Whether this variant may run. One that has failed turns off only itself: "auto" warns, a named backend raises.
+
+    `compare` raises on a mismatch. It should launch twice, on different samples: the second launch is a cached one, and
+    stale memory must not pass.
+    """
+    try:
+        require(kernel, variant, compare)
+    except FailedError as error:
+        if backend != "auto":
+            raise FailedError(f"backend={backend!r} cannot run on {kernel.device}: {error}.") from None
+        warn_once(f"runs {variant[0]} in plain PyTorch, which is slower: {error}.")
+        return False
+    return True
+
+
 def require_close(name: str, found: Tensor, expected: Tensor, relative: float = 2e-4, of_largest: float = 2e-5) -> None:
     """Raises FailedError unless they agree wherever `expected` is finite. Half precision may add its one rounding."""
     limits = torch.finfo(found.dtype) if found.dtype in (torch.float16, torch.bfloat16) else None
@@ -111,7 +150,6 @@ def _moved(kind: Kind, numbers: tuple[float, ...]) -> tuple[float, ...]:
 
 
 def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
-    """The second launch is a cached one, and its rows differ, so stale memory cannot pass."""
     options = launch.options
     given = tuple(float(value.detach() if isinstance(value, Tensor) else value) for value in settings)
     has_compared = False
@@ -134,11 +172,10 @@ def _launch_on_nothing(launch: Launch, settings: Sequence[Scalar]) -> None:
     launch.run((boxes, boxes, None, None, tuple(settings), None), None, _EVERYTHING)
 
 
-def verify_launch(what: str, launch: Launch, settings: Sequence[Scalar]) -> bool:
-    """Raises FailedError on a mismatch. Returns False under graph capture, where it can launch but not compare."""
-    device = launch.kernel.device
-    if gpu.is_capturing(device):
-        attempt(what, lambda: _launch_on_nothing(launch, settings), device, isolated=False)
-        return False
-    attempt(what, lambda: _compare(launch, settings), device)
-    return True
+def verify_launch(variant: Variant, launch: Launch, settings: Sequence[Scalar]) -> bool:
+    """As `require`, for a box loss. Returns False under graph capture, where it can launch but not compare."""
+    kernel = launch.kernel
+    require(kernel, variant, lambda: _compare(launch, settings))
+    if variant not in kernel.failures:
+        attempt(variant[0], lambda: _launch_on_nothing(launch, settings), kernel.device, isolated=False)
+    return variant in kernel.failures

@@ -1,6 +1,6 @@
 """The Triton backend: turns a call into launches."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ from ....codegen.derivatives import derive
 from ....codegen.tracer import UnfusableError, trace
 from ....kinds.compose import Composed
 from ....kinds.pair import Scalar
+from ....kinds.registry import Kind
 from ... import compat
 from ...options import GEOMETRIES, OVERLAP, Options
 from .. import gpu, verify
@@ -122,8 +123,8 @@ class TritonKernel(Kernel):
     def __init__(self, device: torch.device, index: int) -> None:
         self.device, self.index = device, index
         self.empty = compat.empty_on(device.type)
-        self.own: dict[tuple[Any, ...], Any] = {}  # users' formulas by their trace, or why one failed
-        self.versions: defaultdict[Any, set[Any]] = defaultdict(set)
+        self.own: dict[tuple[Any, ...], Any] = {}  # users' formulas by their trace; None if one is too long
+        self.versions: Counter[Any] = Counter()
 
     def prepare(self, options: Options, settings: Sequence[Scalar]) -> Launch:
         formula, is_oriented = options.formula, GEOMETRIES[options.box_format].is_oriented
@@ -138,29 +139,27 @@ class TritonKernel(Kernel):
             traced = trace(options.formula, is_oriented=is_oriented)
         except UnfusableError as error:
             raise UnusableError(f"{kind.name} uses {error}") from None
-        found = self.own.get(key := (traced, *kind.ranges.values()))
-        if isinstance(found, str):
-            raise FailedError(found)
-        if found is not None:
-            return found
+        variant = f"the kernel of {kind.name}", traced, *kind.ranges.values()
+        if variant not in self.own:
+            self._admit(kind)
+            try:
+                self.own[variant] = formulas.device_function(kind.name, derive(kind, traced, {}))
+            except RecursionError:
+                self.own[variant] = None
+        if (function := self.own[variant]) is None:
+            raise FailedError(f"{kind.name} is too long")
+        verify.verify_launch(variant, TritonLaunch(self, options._replace(reduction="none"), function), settings)
+        return function
+
+    def _admit(self, kind: Kind) -> None:
+        """Counts a new version of a user's function, unless it must not be compiled."""
         if not INTERPRETED and compat.triton_may_abort():
             raise UnusableError(f"{self.detail} could abort while it compiles {kind.name} for this GPU")
         code: Any = kind.name if isinstance(kind, Composed) else None
         code = code or getattr(kind.function, "__code__", None) or getattr(kind.function, "func", type(kind.function))
-        if len(self.versions[code] - {key}) >= MOST_VERSIONS:
+        if self.versions[code] >= MOST_VERSIONS:
             raise UnusableError(f"{kind.name} has changed {MOST_VERSIONS} times; make what changes one of its settings")
-        self.versions[code].add(key)
-        try:
-            function = formulas.device_function(kind.name, derive(kind, traced, {}))
-            by_row = TritonLaunch(self, options._replace(reduction="none"), function)
-            if verify.verify_launch(f"the kernel of {kind.name}", by_row, settings):
-                self.own[key] = function
-        except (FailedError, RecursionError) as error:
-            cause = f"{kind.name} is too long" if isinstance(error, RecursionError) else str(error)
-            if not gpu.is_capturing(self.device):
-                self.own[key] = cause
-            raise FailedError(cause) from error
-        return function
+        self.versions[code] += 1
 
 
 def load(device: torch.device) -> Kernel:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ... import compat
-from ..layout import SURELY_ALLOCATED, address_of
+from ..layout import SURELY_ALLOCATED, address_of, readable
 
 Values = tuple[Any, ...]
 # Launches a compiled variant, given the blocks, the GPU and the arguments as addresses. It says whether it could.
@@ -53,7 +53,7 @@ def number_parts(value: float) -> tuple[float, float]:
 
 
 def _parts(value: float | Tensor) -> tuple[Any, ...]:
-    return (value.resolve_neg(),) if isinstance(value, Tensor) else number_parts(value)
+    return (readable(value),) if isinstance(value, Tensor) else number_parts(value)
 
 
 def _getter(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Values]:
@@ -133,7 +133,7 @@ class Launcher:
                     key.append(float)
                     parts.append(number_parts(member))
                 else:
-                    member = member.resolve_neg() if member.is_neg() else member
+                    member = readable(member)
                     tensors, address = (*tensors, member), address_of(member)  # a copy must outlive the launch
                     key.append((member.dtype, not address & 15))  # in a tuple, Triton always notes the alignment
                     parts.append((address,))
@@ -153,8 +153,7 @@ class Launcher:
         elif key in self.variants:
             self.function[blocks,](**self.for_triton(warps, arguments))
         else:
-            with compat.triton_compiling():
-                variant = self.function[blocks,](**self.for_triton(warps, arguments))
+            variant = compat.triton_first_launch(lambda: self.function[blocks,](**self.for_triton(warps, arguments)))
             self.variants[key] = compat.triton_launch_of(variant)
 
     def for_triton(self, warps: int, arguments: Mapping[str, Any]) -> dict[str, Any]:

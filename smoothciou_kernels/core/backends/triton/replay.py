@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import compat
 from ..interface import GRADIENTS, LOSS, Replayed, Wanted, compute_dtype
-from ..layout import address_of
+from ..layout import address_of, is_readable
 from .launcher import DirectLaunch, number_parts
 
 _PRED_GRADIENT = GRADIENTS[True, False]
@@ -73,7 +73,7 @@ class Replay:
         for tensor in saved:
             if tensor is None:
                 addresses.append(0)
-            elif tensor.is_contiguous() and not tensor.is_neg():
+            elif is_readable(tensor):
                 addresses.append(address_of(tensor))
             else:
                 return None
@@ -85,7 +85,8 @@ class Replay:
 
         def gradient(unpacked: Sequence[Any], upstream: Tensor) -> Tensor | None:
             """None if a saved tensor has moved, as under checkpointing."""
-            if [0 if tensor is None else tensor.data_ptr() for tensor in unpacked] != addresses or upstream.is_neg():
+            now = [0 if tensor is None else tensor.data_ptr() for tensor in unpacked]
+            if now != addresses or not is_readable(upstream):
                 return None
             grad = empty((rows, numbers), (numbers, 1), dtype) if len(shape) == 2 else unpacked[0].new_empty(shape)
             by = ((count_at,),) if count_at else divisors

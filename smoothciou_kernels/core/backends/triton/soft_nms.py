@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..layout import readable
 from .launcher import kernel
 
 BLOCK, WARPS = 1024, 16
@@ -119,9 +120,9 @@ def run(
     most = min(count, max_detections)
     kept, kept_scores = boxes.new_empty(*images, most, dtype=torch.long), boxes.new_empty(*images, most)
     arguments = {
-        "boxes": boxes.resolve_neg().contiguous(),
+        "boxes": readable(boxes),
         "scores": boxes.new_empty(scores.shape).copy_(scores),
-        "classes": None if classes is None else classes.resolve_neg().contiguous(),
+        "classes": readable(classes),
         "kept": kept,
         "kept_scores": kept_scores,
         "count": count,
