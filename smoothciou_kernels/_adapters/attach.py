@@ -16,6 +16,7 @@ from .._choices import check_choice
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
 from ..core.options import BACKENDS
+from .scanner import Scan
 from .verify import Trial, compare
 
 RUNNING_MEAN = "smoothciou_running_mean"
@@ -56,6 +57,8 @@ class Patch(ABC):
         self.model, self.stock = model, stock
         self.attachment = Attachment(self, stock)
         self._mismatches: dict[tuple[Any, ...], str | None] = {}
+        self._scans: dict[str, Scan | None] = {}
+        self._warned: set[str] = set()
 
     @classmethod
     def apply(
@@ -94,16 +97,31 @@ class Patch(ABC):
         self.model.register_state_dict_post_hook(Attachment(self._save))
         self.model.register_load_state_dict_pre_hook(Attachment(self._load))
 
+    def edits(self, part: str, scan: Callable[[], Scan]) -> list[str]:
+        """The edits of one part of the library's loss. It is scanned again, and compared again, after any change."""
+        if not ((last := self._scans.get(part)) and last.is_current()):
+            if part in self._scans:
+                self._mismatches.clear()
+            self._scans[part] = last = scan()
+        return last.edits
+
     def mismatch(self, case: tuple[Any, ...], ours: Trial, stock: Trial, device: Any = "cpu") -> str | None:
         """How our loss differs from the model's, if it does. The two are compared once for each `case`."""
         if case not in self._mismatches:
             self._mismatches[case] = compare(ours, stock, torch.device(device))
         return self._mismatches[case]
 
-    def verify(self, chosen: str | None, case: tuple[Any, ...], ours: Trial, stock: Trial, device: Any = "cpu") -> bool:
-        """Whether there is no mismatch. If there is one, this warns, or raises if the user has `chosen` a loss."""
-        is_new = case not in self._mismatches
-        if (found := self.mismatch(case, ours, stock, device)) is None:
+    def verify(
+        self,
+        chosen: str | None,
+        case: tuple[Any, ...],
+        ours: Trial,
+        stock: Trial,
+        device: Any = "cpu",
+        edits: Sequence[str] = (),
+    ) -> bool:
+        """Whether there is neither an edit nor a mismatch. If not, this warns, or raises if a loss was `chosen`."""
+        if not (found := "; ".join(edits) or self.mismatch(case, ours, stock, device)):
             return True
         problem = (
             f"The loss of this {type(self.model).__name__} differs from smoothciou_kernels' version of it ({found}). "
@@ -111,8 +129,9 @@ class Patch(ABC):
         )
         if chosen:
             raise RuntimeError(f"{problem} So the model cannot train with {chosen}.")
-        if is_new:
+        if found not in self._warned:
             warnings.warn(f"{problem} The model keeps its own loss.", stacklevel=2)
+            self._warned.add(found)
         return False
 
     def box_losses(self, pred: Tensor, target: Tensor, box_format: str, input_size: Sequence[int] | None) -> Tensor:

@@ -20,29 +20,6 @@ from ultralytics.utils.torch_utils import unwrap_model
 from ..detection import Assigner, Head
 from ..detection.dense.task_arguments import resized
 
-# The tested releases, with the digests of loss.py, tal.py, metrics.py and ops.py in utils/, and then of loss.py and
-# ops.py in models/utils/.
-KNOWN_RELEASES = {
-    "8.3.253": (
-        *("t-z7qkvqF8OtuRHr", "iabLTij-MVyKxrkw", "SpyMGnuRwwmorJqS", "nWvTLJSBeW_XrxCy"),
-        *("9CcqRXDj5-I-7eZu", "z-Ebjv_k14bWOoP6"),
-    ),
-    "8.4.190": (
-        *("ewznRreiC8d3yFe7", "wBaFpX8a3RITm-Wl", "vowk031l-jSChhFM", "exXNmAq71XiovpFm"),
-        *("5fQzcgPrtodhQmB2", "QENKtqlQPila6xm9"),
-    ),
-}
-# The digest of each version of the box term's functions, in ten releases from 8.3.200 to 8.4.190.
-KNOWN_BOX_FUNCTIONS = {
-    *("pQmTEZlLsJvObpOh", "oc1OFbPTs2Ah1tMb", "skLW6OVQVpEIRQwn", "XpDD5YWK0RZgoLuN"),  # BboxLoss.forward
-    *("y_yRFkp36rIIieSH", "Jx92hfWlzhHPYCn0"),  # bbox_iou
-    *("iCW2IfSn6tqOYfDy", "h5oo363WOrL22JwH"),  # bbox2dist
-    # Of OBB models, only those of the two tested releases.
-    *("IP_DWar1YQ7kqN3d", "ktI9Nzl7UMkod1wz"),  # RotatedBboxLoss.forward
-    *("NmwsJVNQJRF1TQej", "j3JoyLacD_u3rmvq"),  # probiou
-    *("7fZ6w7gMl0DSPxUn", "pWSt6XaNQfFZQUu5"),  # _get_covariance_matrix
-    "rxz3jTuClMa4-0N9",  # rbox2dist
-}
 # Which small boxes an assigner enlarges when it looks for anchors. The newest rule comes first.
 SMALL_BOX_RULES = ("under the second stride", "under the first stride", "none")
 # Since 8.4 the detection losses have a method of their own. In 8.3 each task computes everything in `__call__`.

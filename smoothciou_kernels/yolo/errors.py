@@ -3,7 +3,7 @@
 import ultralytics
 
 from ..core.backends.interface import UnusableError
-from .compat import KNOWN_RELEASES
+from .releases import KNOWN_RELEASES
 
 
 class UnsupportedError(UnusableError):
