@@ -14,8 +14,9 @@ from ultralytics.utils import YAML
 from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
+from .._adapters.roles import PREFIXES, ROLES
 from ..kinds.registry import BUILT_IN_SETTINGS
-from .options import COMMON, PREFIXES
+from .options import COMMON
 
 # Prefixes for a name that both a kind and Ultralytics have, such as `scale`.
 KIND_PREFIX, _YOLO_PREFIX = "kind_", "yolo_"
@@ -52,7 +53,8 @@ def with_cfg_file(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings_of_named_kinds(arguments: dict[str, Any]) -> set[str]:
-    named = [arguments[name] for name in ("kind", "otherwise") if arguments.get(name) is not None]
+    """Of the kinds whose settings need no prefix."""
+    named = [arguments[role.option] for role in ROLES if not role.must_rank and arguments.get(role.option) is not None]
     return {name for kind in map(kinds.resolve, named) for name in (*kind.defaults, *kind.shared)}
 
 

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from .. import kinds
-from .._choices import check_choice
+from .._adapters.roles import ANCHORS, ASSIGN, KIND, MATCH, OTHERWISE, QUERIES, Role, with_defaults
+from .._choices import check_choice, did_you_mean
 from ..codegen.identity import identities
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
@@ -26,17 +27,25 @@ COMMON = (
 )
 # These say how the loss is computed, not which loss it is, so a resumed run may change them.
 EXECUTION_OPTIONS = ("backend", "scope")
-OTHERWISE, ASSIGN, MATCH = "otherwise_", "assign_", "match_"
-PREFIXES = (OTHERWISE, ASSIGN, MATCH)  # of a setting that belongs to `otherwise`, `assign_with` or `match_with`
-_KIND_OPTIONS = {"": "kind", OTHERWISE: "otherwise", ASSIGN: "assign_with", MATCH: "match_with"}
+# The assigner's numbers take the names assign_alpha and so on. A ranking function's own alpha is assign_with_alpha.
+_TAKEN = {f"with_{name}": name for name in ("top_k", "alpha", "beta")}
 
 KindLike = str | Callable[..., Any]
 
 
-def _recordable_term(kind: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
+def option_name(role: Role, setting: str) -> str:
+    """The option of `patch` for a setting of the kind in this role."""
+    return f"{role.option}_{setting}" if role is ASSIGN and setting in _TAKEN.values() else role.prefix + setting
+
+
+def _check_names(in_roles: dict[Role, kinds.Kind]) -> None:
+    names = [*COMMON, *(option_name(role, name) for role, kind in in_roles.items() for name in kind.defaults)]
+    if taken := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{taken[0]} names a setting of your function, and another option of patch: rename it")
+
+
+def _recordable_term(role: Role, kind: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
     """Checks the kind and its settings, which must be plain data so that a checkpoint can store them."""
-    if taken := [name for name in kind.defaults if name in COMMON or name.startswith(OTHERWISE)]:
-        raise ValueError(f"{kind.name} has a setting named {taken[0]}, and patch has an option of that name: rename it")
     for name, value in kind.spelled_out(given).items():
         if name in kind.numbers:
             ends = value if isinstance(value, tuple | list) else [value]
@@ -45,7 +54,7 @@ def _recordable_term(kind: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
         elif name in kind.defaults and not (isinstance(value, str | Real | None) or kind.choices.get(name)):
             raise ValueError(f"{name} must be a number, text or a bool, so that the run can record it, not {value}")
     try:
-        term = BoxTerm.checked(kind, given, schedules=True)
+        term = cast(BoxTerm, role.term(kind, given))
     except TypeError as error:
         raise ValueError(error) from error
     if term.running_mean is not None:
@@ -55,26 +64,13 @@ def _recordable_term(kind: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
     return term
 
 
-def _recorded_settings(term: BoxTerm, prefix: str = "") -> dict[str, Any]:
+def _recorded_settings(role: Role, term: BoxTerm) -> dict[str, Any]:
     """The term's settings, without any default that is not plain data."""
     settings = term.settings | {name: list(ends) for name, ends in term.scheduled.items()}
     plain = (
         name for name, value in settings.items() if name in term.kind.numbers or isinstance(value, str | Real | None)
     )
-    return {prefix + name: settings[name] for name in plain}
-
-
-def _ranking_terms(options: dict[str, Any]) -> dict[str, BoxTerm]:
-    """The kinds of `assign_with` and `match_with`, by their prefix. One that is not given is left out."""
-    terms = {}
-    for prefix in (ASSIGN, MATCH):
-        given = {name.removeprefix(prefix): value for name, value in options.items() if name.startswith(prefix)}
-        if (kind := given.pop("with", None)) is not None:
-            terms[prefix] = _recordable_term(kinds.resolve(kind), given)
-            terms[prefix].kind.check_ranks()
-        elif given:
-            raise ValueError(f"{prefix}{next(iter(given))} is a setting of {prefix}with, which has not been given")
-    return terms
+    return {option_name(role, name): settings[name] for name in plain}
 
 
 def _check_assigner_number(name: str, value: Any) -> None:
@@ -90,6 +86,10 @@ def _progress(epoch: int, epochs: int) -> float:
 
 def _given_as(kind: kinds.Kind) -> KindLike:
     return kind.name if kind.importable else kind.function
+
+
+def _model_of(own_kind: str) -> str:
+    return QUERIES if own_kind == "giou" else ANCHORS
 
 
 class LossSettings:
@@ -128,39 +128,51 @@ class LossSettings:
         for name in ASSIGNER_NUMBERS:
             if getattr(self, name) is not None:
                 _check_assigner_number(name, getattr(self, name))
-        ranking = [name for name in settings if name.startswith((ASSIGN, MATCH)) and not first.takes(name)]
-        self.rankings = _ranking_terms({name: settings.pop(name) for name in ranking})
-        self.assign_with, self.match_with = (
-            _given_as(self.rankings[prefix].kind) if prefix in self.rankings else None for prefix in (ASSIGN, MATCH)
-        )
+        named = {role: settings.pop(role.option, None) for role in (ASSIGN, MATCH)}
+        ranking = {role: kinds.resolve(kind) for role, kind in named.items() if kind is not None}
+        _check_names({KIND: first, OTHERWISE: second, **ranking})
+        self.rankings: dict[Role, BoxTerm] = {}
+        for role in named:
+            given = {_TAKEN.get(name, name): value for name, value in role.take(settings, first).items()}
+            if term := _recordable_term(role, ranking[role], given) if role in ranking else role.term(None, given):
+                self.rankings[role] = term
+        self.assign_with, self.match_with = (_given_as(ranking[role]) if role in ranking else None for role in named)
 
-        own = {name: value for name, value in settings.items() if not name.startswith(OTHERWISE)}
-        others = {name.removeprefix(OTHERWISE): value for name, value in settings.items() if name not in own}
+        others, own = OTHERWISE.take(settings, first), settings
         if contrast_below is None and (others or second.name != "ciou"):
             raise ValueError("otherwise and its settings need contrast_below, which says where each kind is used")
         shared = {name: value for name, value in own.items() if second.takes(name) and name not in others}
         for_first = {name: own[name] for name in own if first.takes(name) or name not in shared}
-        self.term, self.other_term = _recordable_term(first, for_first), _recordable_term(second, shared | others)
+        for name in for_first:
+            if not first.takes(name) and (hint := did_you_mean(name, [*COMMON, *first.defaults, *first.shared])):
+                raise ValueError(f"kind {first.name} has no setting {name}, and patch has no such option{hint}")
+        self.term = _recordable_term(KIND, first, for_first)
+        self.other_term = _recordable_term(OTHERWISE, second, shared | others)
         self.kind, self.otherwise = _given_as(first), _given_as(second)
         self.name = first.name
         self.scheduled = [name for name, value in self.options().items() if isinstance(value, list)]
+
+    @classmethod
+    def for_model(cls, own_kind: str, options: dict[str, Any]) -> "LossSettings":
+        """With the defaults of a model whose own box loss is `own_kind`."""
+        return cls(**with_defaults({"kind": "smooth_ciou"} | options, own_kind, _model_of(own_kind)))
 
     def terms_at(self, epoch: int, epochs: int) -> list[BoxTerm]:
         """The term of `kind` in this epoch, counted from 0, and with `contrast_below` that of `otherwise`."""
         terms = [self.term] if self.contrast_below is None else [self.term, self.other_term]
         return [term.at(_progress(epoch, epochs)) for term in terms]
 
-    def rankings_at(self, epoch: int, epochs: int) -> dict[str, BoxTerm]:
-        return {prefix: term.at(_progress(epoch, epochs)) for prefix, term in self.rankings.items()}
+    def rankings_at(self, epoch: int, epochs: int) -> dict[Role, BoxTerm]:
+        return {role: term.at(_progress(epoch, epochs)) for role, term in self.rankings.items()}
 
     @property
-    def _terms(self) -> dict[str, BoxTerm]:
-        """Every term, by the prefix of its settings."""
-        return {"": self.term, OTHERWISE: self.other_term, **self.rankings}
+    def terms(self) -> dict[Role, BoxTerm]:
+        return {KIND: self.term, OTHERWISE: self.other_term, **self.rankings}
 
     @property
     def _ranking_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.options(named=True).items() if name.startswith((ASSIGN, MATCH))}
+        options = self.options(named=True)
+        return {name: options[name] for name in options if name.startswith((ASSIGN.prefix, MATCH.prefix))}
 
     def is_stock(self, own_kind: str) -> bool:
         """Whether this is the loss that Ultralytics trains with, for a model whose own box loss is `own_kind`."""
@@ -183,11 +195,11 @@ class LossSettings:
         """
         options = {name: getattr(self, name) for name in COMMON if getattr(self, name) is not None}
         if named:
-            options |= {_KIND_OPTIONS[prefix]: term.kind.name for prefix, term in self._terms.items()}
+            options |= {role.option: term.kind.name for role, term in self.terms.items()}
         if self.contrast_below is None:
             del options["otherwise"]
-        for prefix, term in self._terms.items():
-            options |= _recorded_settings(term, prefix)
+        for role, term in self.terms.items():
+            options |= _recorded_settings(role, term)
         return options
 
     def differences(self) -> dict[str, Any]:
@@ -195,32 +207,32 @@ class LossSettings:
         gamma, alpha = class_term.DEFAULTS[self.class_loss]
         defaults: dict[str, Any] = {"backend": "auto", "scope": "auto", "otherwise": "ciou", "class_loss": "bce"}
         defaults |= {"class_gamma": gamma, "class_alpha": alpha}
-        for prefix, term in self._terms.items():
-            defaults |= {prefix + name: value for name, value in term.kind.defaults.items()}
+        for role, term in self.terms.items():
+            defaults |= {option_name(role, name): value for name, value in term.kind.defaults.items()}
         options = self.options(named=True)
         return {name: value for name, value in options.items() if name != "kind" and value != defaults.get(name)}
 
-    def replace(self, **changes: Any) -> "LossSettings":
+    def replace(self, own_kind: str = "ciou", /, **changes: Any) -> "LossSettings":
         """A copy with these changes. Settings that no longer apply, such as those of a replaced kind, are dropped."""
         options = self.options()
         if changes.get("contrast_below", self.contrast_below) is None:
             changes = {"otherwise": "ciou"} | changes
         gone = []
-        for prefix, term in self._terms.items():
-            kind = changes.get(_KIND_OPTIONS[prefix], term.kind)
+        for role, term in self.terms.items():
+            kind = changes.get(role.option, term.kind)
             has = {} if kind is None else kinds.resolve(kind).defaults
-            gone += [prefix + setting for setting in term.settings if setting not in has]
+            gone += [option_name(role, setting) for setting in term.settings if setting not in has]
             gone += [
-                prefix + each
+                option_name(role, each)
                 for name, shared in term.kind.shared.items()
-                if prefix + name in changes
+                if option_name(role, name) in changes
                 for each in shared
             ]
         if str(changes.get("class_loss", self.class_loss)).lower() != self.class_loss:
             gone += ["class_gamma", "class_alpha"]
         # A setting that only `otherwise` has may be named without its prefix, and must win over the stored one.
-        gone += [OTHERWISE + name for name in changes if name not in self.term.settings]
-        return LossSettings(**{name: value for name, value in options.items() if name not in gone} | changes)
+        gone += [OTHERWISE.prefix + name for name in changes if name not in self.term.settings]
+        return self.for_model(own_kind, {name: options[name] for name in options if name not in gone} | changes)
 
     def own_terms(self) -> list[BoxTerm]:
         """The terms whose kind is a user's function, ready to run on sample boxes."""

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from ultralytics.utils import LOGGER
 
+from ..._adapters.roles import ASSIGN
 from ...core import backends
 from ...core.backends import gpu
 from ...core.backends.interface import UnusableError
@@ -19,7 +20,7 @@ from ...core.backends.verify import attempt
 from ...detection import describe_backend
 from ..compat import box_kind, dtype_of, is_oriented
 from ..errors import UnsupportedError, edited_box_loss_error, likely_cause, mismatch_error
-from ..options import ASSIGN, ASSIGNER_NUMBERS, LossSettings
+from ..options import ASSIGNER_NUMBERS, LossSettings
 from . import edits, source, task_edits, tasks, verify
 from .fused import Fusion
 from .live import LiveLoss

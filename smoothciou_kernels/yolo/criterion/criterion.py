@@ -41,6 +41,12 @@ def check_model(network: Any, settings: LossSettings | None = None) -> None:
         )
 
 
+def settings_for(network: Any, options: dict[str, Any]) -> LossSettings:
+    """The options of `patch` with this network's defaults. It raises for any that the network cannot train with."""
+    check_model(network, settings := LossSettings.for_model(own_kind(network), options))
+    return settings
+
+
 class Criterion:
     """An Ultralytics criterion with our loss in each of its branches. It is called, read and edited like one."""
 

@@ -10,6 +10,7 @@ from ultralytics.models.utils import loss as their_loss
 from ultralytics.models.utils import ops as their_ops
 from ultralytics.utils.loss import FocalLoss, VarifocalLoss
 
+from ..._adapters.roles import MATCH
 from ..._adapters.verify import compare
 from ...core import backends
 from ...detection.queries import terms
@@ -19,7 +20,7 @@ from ...functional import box_loss
 from ...kinds import Pair
 from .. import compat
 from ..errors import UnsupportedError, mismatch_error
-from ..options import MATCH, LossSettings
+from ..options import LossSettings
 from . import edits, source
 from .live import LiveLoss
 

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._adapters.roles import OTHERWISE, PREFIXES
 from ...detection import Terms, image_contrast
 from ...detection.upload import upload
 from ...kinds.registry import BUILT_IN_SETTINGS
 from ..compat import is_evaluation
-from ..options import COMMON, OTHERWISE, PREFIXES, LossSettings
+from ..options import COMMON, LossSettings, option_name
 from ..training import contrast
 
 
@@ -84,8 +85,9 @@ class LiveLoss:
         """The settings of all kinds in this epoch, under the names that `patch` takes."""
         own, *others = (term.settings for term in self.box_terms)
         other = others[0] if others else {}
-        prefixed = {OTHERWISE: other} | {prefix: term.settings for prefix, term in self.rankings.items()}
-        return other | {at + name: value for at, found in prefixed.items() for name, value in found.items()} | own
+        prefixed = {OTHERWISE: other} | {role: term.settings for role, term in self.rankings.items()}
+        named = {option_name(role, name): found[name] for role, found in prefixed.items() for name in found}
+        return other | named | own
 
     def terms(self, running_mean: Tensor) -> Terms:
         settings, boxes = self.settings, [term.with_mean(running_mean) for term in self.box_terms]

@@ -3,11 +3,17 @@
 import statistics
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...detection import image_contrast
 
 KEY = "contrast"
+
+
+def contrast_of(image: np.ndarray) -> float:
+    """What `contrast_below` is compared with. `image` is (height, width, channels), from 0 to 255."""
+    return image_contrast(torch.from_numpy(image / 255).movedim(2, 0)[None]).item()
 
 
 class _Sources:
@@ -21,7 +27,7 @@ class _Sources:
     def load(self, index: int) -> dict[str, Any]:
         loaded = type(self.dataset).get_image_and_label(self.dataset, index)
         if index not in self.known:
-            self.known[index] = image_contrast(torch.from_numpy(loaded["img"] / 255).movedim(2, 0)[None]).item()
+            self.known[index] = contrast_of(loaded["img"])
         self.in_sample.append(self.known[index])
         return loaded
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ultralytics.utils import DEFAULT_CFG_DICT
 
+from ..._adapters.roles import KIND_OPTIONS
 from ...nms import Decay
 from ..criterion.criterion import own_kind
 from ..options import LossSettings
@@ -85,7 +86,7 @@ def settings_to_resume(record: Record, options: dict[str, Any], path: Path) -> L
     try:
         stored = record.settings()
     except ValueError as error:  # a user's function that cannot be imported by its name
-        again = {name: options[name] for name in ("kind", "otherwise") if name in options}
+        again = {name: options[name] for name in KIND_OPTIONS if name in options}
         if not again:
             advice = ". Give the function again, as kind=." if error.__cause__ else ""  # the failed import
             raise ValueError(f"cannot resume {path}: {error}{advice}") from error
@@ -96,7 +97,7 @@ def settings_to_resume(record: Record, options: dict[str, Any], path: Path) -> L
     # A user's function is identified by what it computes, so it may have been moved or renamed.
     if record.identity or record.fingerprint:
         now = settings.options(named=True)
-        own = [name for name in ("kind", "otherwise") if ":" in now.get(name, "") and ":" in record.loss.get(name, "")]
+        own = [name for name in KIND_OPTIONS if ":" in now.get(name, "") and ":" in record.loss.get(name, "")]
         record = replace(record, loss=record.loss | {name: now[name] for name in own})
     if conflicts := record.conflicts(settings):
         raise ValueError(f"cannot resume {path} with {', '.join(conflicts)}. Leave that out, or start a new run.")
