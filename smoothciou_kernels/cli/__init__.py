@@ -1,47 +1,47 @@
-"""usage: smoothciou <command> [key=value ...]
+"""The `smoothciou` command.
 
-  train     train a YOLO model with any of the losses, or resume a run
-  compare   train several losses over several seeds, and report which is better
-  bench     time your own training steps, with Ultralytics' loss and with ours
-  check     test and time each backend on this machine
-  info      list the versions, GPUs and backends
-
-`smoothciou <command> --help` lists a command's arguments, and `smoothciou --version` gives the version."""
+Each command is a module with `main(arguments)`, and is imported only when it runs. `usage` has all the help, `parser`
+splits the arguments as `yolo` does, and this file turns a user's mistake into one line. Only this package prints.
+"""
 
 import importlib
 import re
 import sys
 
 from .. import __version__
-from ..core.backends.interface import UnusableError
+from .._choices import did_you_mean
 from .parser import split_arguments
+from .usage import COMMANDS, USAGE
 
-_COMMANDS = ("train", "compare", "bench", "check", "info")  # each is a module here, with HELP and main(arguments)
-_HELP = {"help", "-h"}
+_TASKS = ("detect", "segment", "pose", "obb")
 # Errors that a user can fix are shown as one line. Ultralytics raises the last three for bad arguments.
-_MISTAKES = (ValueError, OSError, ModuleNotFoundError, UnusableError, SyntaxError, NotImplementedError, AssertionError)
+_MISTAKES = (ValueError, OSError, ModuleNotFoundError, SyntaxError, NotImplementedError, AssertionError)
 
 
-def _run(command: str = "help", *arguments: str) -> None:
-    if command in _HELP and arguments:
-        command, arguments = arguments[0], ("help",)
-    if command in _HELP:
-        print(__doc__)
+def _run(words: list[str]) -> None:
+    command = next((word for word in words if word not in (*_TASKS, "help", "-h")), None)
+    if command is None:
+        print(USAGE)
     elif command == "version":
         print(f"smoothciou {__version__}")
-    elif command not in _COMMANDS:
-        raise ValueError(f"there is no command {command!r}: use {', '.join(_COMMANDS)} or --help")
+    elif command not in COMMANDS:
+        hint = did_you_mean(command, [*COMMANDS, *_TASKS]) or f": use {', '.join(COMMANDS)} or --help"
+        raise ValueError(f"there is no command {command!r}{hint}")
+    elif "help" in words or "-h" in words:
+        print(COMMANDS[command])
     else:
-        module = importlib.import_module(f".{command}", __package__)
-        if _HELP & set(arguments):
-            print(module.HELP)
-        else:
-            module.main(list(arguments))
+        from ..core.backends.interface import UnusableError  # not sooner, since it imports torch
+
+        words.remove(command)
+        try:
+            importlib.import_module(f".{command}", __package__).main(words)
+        except UnusableError as error:
+            raise ValueError(error) from error
 
 
 def main(argv: list[str] | None = None) -> None:
     try:
-        _run(*split_arguments(sys.argv[1:] if argv is None else argv))
+        _run(split_arguments(sys.argv[1:] if argv is None else argv))
     except _MISTAKES as error:
         if not str(error):  # a bare assertion is a fault in the code, which needs its traceback
             raise

@@ -4,19 +4,10 @@ import statistics
 from typing import TYPE_CHECKING
 
 from .parser import one_each
-from .train import LOSS_HELP
 
 if TYPE_CHECKING:
     from ..diagnostics.steps import Timings
 
-HELP = f"""\
-usage: smoothciou bench model=yolo11n.pt data=night.yaml [batch=16 imgsz=640 device=0 steps=96 ...]
-
-Times real training steps with Ultralytics' criterion and with ours, in turns. Nothing is saved. Pass the arguments
-that you train with, but leave out those about the run itself, such as project= and resume.
-
-  steps=               how many steps of each to time: 96 on a GPU and 12 on a CPU, rounded up to whole turns
-{LOSS_HELP}"""
 
 _REFUSED = ("project", "name", "exist_ok", "save_dir", "save_period", "resume", "time", "distill_model")
 # The loader is the limit if a batch takes it this share of our step. Without workers, it is if we wait half the time.

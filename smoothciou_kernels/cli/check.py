@@ -6,14 +6,6 @@ import sys
 from ..core import backends
 from ..diagnostics.checks import describe_machine, run_checks
 
-HELP = """\
-usage: smoothciou check [--json] [--no-speed]
-
-Compares each backend on each device with a float64 reference, and times it beside eager PyTorch.
-
-  --json       print everything as JSON, for a bug report
-  --no-speed   leave out the timing"""
-
 
 def main(given: list[str]) -> None:
     if unknown := set(given) - {"json", "no-speed"}:

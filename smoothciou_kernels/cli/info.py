@@ -3,11 +3,6 @@
 from ..core.backends import backends
 from ..diagnostics.checks import describe_machine
 
-HELP = """\
-usage: smoothciou info
-
-Prints the versions, the GPUs, and which backends can run on each device and why the others cannot."""
-
 
 def main(given: list[str]) -> None:
     if given:

@@ -2,12 +2,15 @@
 
 import errno
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
+from ..rigs.builds import ROOT
 from ..yolo.helpers import TINY, as_words
 
 pytest.importorskip("ultralytics")
@@ -31,6 +34,11 @@ def mistake(*given):
     ("given", "message"),
     [
         (["fit"], "no command 'fit'"),
+        (["trian"], "Did you mean 'train'?"),
+        (["segmnet", "train"], "Did you mean 'segment'?"),
+        (["segment", "train", MODEL], "is a detect model"),
+        (["pose", "compare", MODEL, "data=x.yaml"], "is a detect model"),
+        (["detect", "train", MODEL], "needs data="),
         (["train", "data=x.yaml"], "needs model="),
         (["train", MODEL], "needs data="),
         (["train", MODEL, "data=x.yaml", "epochs=3.5"], "epochs=3.5"),
@@ -125,9 +133,10 @@ def test_a_patched_model_refuses_what_it_would_ignore(given, message, arguments)
 @pytest.mark.parametrize(
     ("given", "text"),
     [
-        ([], "usage: smoothciou <command>"),
+        ([], "usage: smoothciou [task] <command>"),
         (["--version"], f"smoothciou {smoothciou_kernels.__version__}\n"),
-        (["train", MODEL, "--help"], "ratio=0.7"),
+        (["segment", "train", MODEL, "--help"], "contrast_below="),
+        (["kinds"], "ratio=0.7"),
         (["help", "bench"], "steps="),
         (["check", "--help"], "--no-speed"),
         (["info", "-h"], "usage: smoothciou info"),
@@ -137,3 +146,11 @@ def test_a_patched_model_refuses_what_it_would_ignore(given, message, arguments)
 def test_help_version_and_info(given, text, capsys):
     main(given)
     assert text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("words", [[], ["train"], ["obb", "compare"]])
+def test_help_imports_no_torch(words):
+    command = [sys.executable, "-m", "smoothciou_kernels", *words, "--help"]
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("usage:") and "smoothciou_kernels.cli" in done.stderr and " torch" not in done.stderr
