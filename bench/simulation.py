@@ -23,7 +23,7 @@ RADIUS = 3
 RINGS = 15
 RATES = [0.1] * 160 + [0.01] * 20 + [0.001] * 20
 LOSSES: dict[str, dict[str, Any]] = {
-    **{name: {"kind": name} for name in kinds.KINDS if not kinds.resolve(name).has_unit},
+    **{name: {"kind": name} for name in kinds.KINDS if name not in ("mpdiou", "nwd")},  # these need a unit
     "smooth_ciou, enclosing": {"kind": "smooth_ciou", "diagonal": "enclosing"},
 }
 

@@ -11,8 +11,9 @@ from .core.box_term import BoxTerm
 from .core.kind_check import fault_of
 from .core.options import REDUCTIONS, Options
 from .functional import box_loss
+from .kinds.definition import BUILT_IN_SETTINGS, Formula, Kind, check_ranges, checked_scalar
 from .kinds.pair import AT_LEAST_0, Scalar
-from .kinds.registry import BUILT_IN_SETTINGS, Formula, Kind, check_ranges, checked_scalar, resolve
+from .kinds.registry import resolve
 
 LARGEST_FRACTION = 2  # boxes with a larger number are not fractions of the image
 

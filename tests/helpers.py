@@ -7,7 +7,7 @@ import torch
 
 from bench import boxes
 from smoothciou_kernels import box_loss
-from smoothciou_kernels.kinds import registry
+from smoothciou_kernels.kinds import definition
 
 from .rigs.builds import ROOT
 
@@ -21,7 +21,7 @@ FORMULAS = {
         **{setting: value for setting, value in SETTINGS.items() if setting in formula.kind.numbers},
         **dict(zip(formula.kind.choices, formula.choices, strict=True)),
     }
-    for name, formula in registry.FORMULAS.items()
+    for name, formula in definition.FORMULAS.items()
 }
 FORMULAS["smooth_ciou_enclosing"] |= {"lambda_dist": 2.0, "eps_shape": 0.3}
 TARGETS = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942")  # what the Triton kernels are compiled for

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from ..kinds.definition import Kind
 from ..kinds.pair import FIELDS, UPRIGHT_FIELDS
-from ..kinds.registry import Kind
 from . import expressions as e
 from .expressions import Expression, Value, inverse, is_known, is_positive, magnitude, where
 from .tracer import Step, Trace, trace_oriented_pair

@@ -15,8 +15,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from ..kinds.definition import Formula
 from ..kinds.pair import FIELDS, Pair
-from ..kinds.registry import Formula
 from .python_code import described, plain, unchanged
 from .tracer import UnfusableError, trace
 

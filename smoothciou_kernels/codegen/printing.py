@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..kinds.definition import BUILT_IN, COMPILED, Formula
 from ..kinds.oriented import Placement
 from ..kinds.pair import FIELDS
-from ..kinds.registry import BUILT_IN, COMPILED, Formula
 from .derivatives import RULES, Derived, derive, derive_oriented_pair
 from .expressions import Expression, Value, is_known
 from .tracer import trace

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..kinds.definition import Formula
 from ..kinds.oriented import Placement, oriented_pair
 from ..kinds.pair import FIELDS, Pair
-from ..kinds.registry import Formula, resolve
+from ..kinds.registry import resolve
 
 # An operation, then the earlier steps that it takes. An "input" or a "constant" has a text instead.
 Step = tuple[Any, ...]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kinds.definition import check_ranges, checked_scalar
 from ..kinds.pair import AT_LEAST_0, Scalar
-from ..kinds.registry import check_ranges, checked_scalar
 from .backends.interface import Inputs, Kernel, compute_dtype
 from .options import GEOMETRIES, Options
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kinds.definition import Kind
 from ..kinds.pair import IMAGE_DIAGONAL
-from ..kinds.registry import Kind
 from .backends.reference import pair_of
 from .box_term import BoxTerm
 
@@ -66,8 +66,7 @@ def fault_of(term: BoxTerm, *, in_pixels: bool) -> str | None:
                         f"kind {kind.name} scores a wrong box below a perfect one, so training would make the boxes "
                         f"worse. For the target ({perfect}), in cxcywh, the same box scores {its_scores[0]:.6g} and "
                         f"the box ({wrong}) scores {its_scores[worst]:.6g}. A kind must be a loss, such as "
-                        "1 - pair.iou, and not a similarity. kinds.inner and kinds.focaler go only on a kind that "
-                        "adds 1 - IoU unscaled."
+                        "1 - pair.iou, and not a similarity."
                     )
     return None
 

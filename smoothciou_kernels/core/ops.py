@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..kinds.compose import formula_named
 from ..kinds.pair import Scalar
+from ..kinds.registry import formula_named
 from . import backends
 from .arguments import normalize, read_scalars
 from .backends import reference

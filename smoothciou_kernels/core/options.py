@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._choices import check_choice
-from ..kinds.registry import Formula
+from ..kinds.definition import Formula
 
 
 class Geometry(NamedTuple):

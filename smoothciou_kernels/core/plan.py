@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..kinds.definition import Kind
 from ..kinds.pair import AT_LEAST_0, Range, Scalar
-from ..kinds.registry import Kind
 from .arguments import FACTORS, FLOATS
 from .backends.interface import Launch
 

@@ -18,7 +18,8 @@ from ..detection import Head, Labels, detection_loss
 from ..detection.dense import task_samples
 from ..detection.dense.verify import triton_form
 from ..functional import box_loss, box_loss_and_grad
-from ..kinds.registry import FORMULAS, resolve
+from ..kinds.definition import FORMULAS
+from ..kinds.registry import resolve
 from .speed import against_eager
 
 Check = Callable[[str, torch.device], str]

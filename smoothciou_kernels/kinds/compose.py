@@ -4,23 +4,22 @@ A composed kind is a list of steps, each of them a formula. PyTorch and the trac
 its own loop over the same list, so nothing is generated for a combination.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .definition import BUILT_IN, PREFIXES, REQUIRED, Kind
 from .formulas import WITHOUT_IOU
 from .pair import FIELDS, Pair, Range
-from .registry import BUILT_IN, FORMULAS, PREFIXES, REQUIRED, Formula, Kind, resolve
 
 # What a step does with its value, numbered as Role in csrc/steps.h.
 BASE, REPLACES_IOU, FACTOR = range(3)
 # In the order in which they are computed, however the name lists them.
 ROLES = {"inner": REPLACES_IOU, "focaler": REPLACES_IOU, "wise": FACTOR, "focal": FACTOR}
 _SHORT_FOR = {"inner_ciou": ("inner", "ciou"), "focaler_ciou": ("focaler", "ciou"), "wiou_v3": ("wise", "wiou")}
-_CHOICES_MARK = "|"
+CHOICES_MARK = "|"
 
 
 class Part(NamedTuple):
@@ -47,7 +46,6 @@ class Composed(Kind):
         weights = ["" if part.weight == 1 else f"{part.weight!r}".removesuffix(".0") + "*" for part in parts]
         self.name = "+".join([weight + part.name for weight, part in zip(weights, parts, strict=True)])
         self.built_in = all(part.base.built_in for part in parts)
-        self.has_unit = any(part.base.has_unit for part in parts)
         self.defaults, self.ranges, self.choices, self.shared = {}, {}, {}, {}
         self.steps: list[Step] = []
         kinds = [[PREFIXES[name] for name in ROLES if name in part.prefixes] + [part.base] for part in parts]
@@ -96,15 +94,12 @@ class Composed(Kind):
                 current, factors = pair, []
         return sum(terms[1:], terms[0])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (resolve, (self.name,)) if self.built_in else (Composed, (self.parts,))
-
     @property
     def importable(self) -> bool:
         return all(part.base.importable for part in self.parts)
 
     def name_with(self, choices: Sequence[Any]) -> str:
-        return _CHOICES_MARK.join([self.name, *[str(choice) for choice in choices]])
+        return CHOICES_MARK.join([self.name, *[str(choice) for choice in choices]])
 
 
 def _has_iou_term(kind: Kind) -> bool:
@@ -120,7 +115,7 @@ def _has_iou_term(kind: Kind) -> bool:
     return bool(first != second)
 
 
-def _with_prefix(prefix: str, part: Part) -> Part:
+def with_prefix(prefix: str, part: Part) -> Part:
     if prefix in part.prefixes:
         raise ValueError(f"{prefix}_ cannot go on {part.name}, which has it already")
     base = part.base
@@ -129,7 +124,7 @@ def _with_prefix(prefix: str, part: Part) -> Part:
     return Part(part.weight, f"{prefix}_{part.name}", (prefix, *part.prefixes), base)
 
 
-def _parts_of(kind: Kind) -> Sequence[Part]:
+def parts_of(kind: Kind) -> Sequence[Part]:
     if isinstance(kind, Composed):
         return kind.parts
     if kind.built_in and kind.name in _SHORT_FOR:
@@ -138,74 +133,9 @@ def _parts_of(kind: Kind) -> Sequence[Part]:
     return [Part(1.0, kind.name if kind.built_in else f"({kind.name})", (), kind)]
 
 
-def _joined(parts: Sequence[Part]) -> Kind:
+def joined(parts: Sequence[Part]) -> Kind:
     """A combination that is a built-in kind is that kind, which has a faster loop on a CPU."""
     for name, (prefix, base) in _SHORT_FOR.items():
         if len(parts) == 1 and parts[0].weight == 1 and parts[0].prefixes == (prefix,) and parts[0].base.name == base:
             return BUILT_IN[name]
     return Composed(parts)
-
-
-def _parsed(text: str, whole: str) -> list[Part]:
-    if text.lower() in BUILT_IN or (text.startswith("(") and text.endswith(")") and ":" in text):
-        return list(_parts_of(resolve(text.strip("()"))))
-    prefix, _, rest = text.partition("_")
-    if prefix.lower() not in ROLES:
-        raise ValueError(
-            f"kind must be one of {', '.join(map(repr, BUILT_IN))}; one of those after the prefixes inner_, focaler_, "
-            f"wise_ or focal_; a sum such as '0.7*ciou+0.3*nwd'; a function; or 'my_module:my_function', not {whole!r}"
-        )
-    return [_with_prefix(prefix.lower(), part) for part in _parsed(rest, whole)]
-
-
-def parsed(name: str) -> Kind:
-    """From a name such as "0.5*wise_ciou + 0.5*inner_(my_module:my_iou)"."""
-    parts = []
-    for member in name.replace(" ", "").split("+"):
-        number, _, text = member.rpartition("*")
-        weight = float(number) if number.replace(".", "", 1).replace("e-", "", 1).isdigit() else math.nan
-        if "*" in member and not 0 < weight < 1e15:
-            raise ValueError(f"in kind {name!r}, {member!r} must be a number above 0, then *, then a kind")
-        weight = weight if number else 1.0
-        parts += [Part(weight * part.weight, part.name, part.prefixes, part.base) for part in _parsed(text, name)]
-    return _joined(parts)
-
-
-def _prefixed(prefix: str, kind: Any) -> Any:
-    return _joined([_with_prefix(prefix, part) for part in _parts_of(resolve(kind))]).function
-
-
-def with_inner(kind: Any) -> Any:
-    """The kind, a name or a function, with the IoU of both boxes scaled by the setting `ratio`. See `inner_ciou`.
-
-    >>> with_inner("siou").name
-    'inner_siou'
-    """
-    return _prefixed("inner", kind)
-
-
-def with_focaler(kind: Any) -> Any:
-    """The kind with its IoU stretched from the settings [`low`, `high`] to [0, 1]. See `focaler_ciou`."""
-    return _prefixed("focaler", kind)
-
-
-def with_wise(kind: Any) -> Any:
-    """The kind times Wise-IoU v3's weight, with the settings `running_mean`, `alpha` and `delta`. See `wiou_v3`."""
-    return _prefixed("wise", kind)
-
-
-def with_focal(kind: Any) -> Any:
-    """The kind times IoU ** `gamma`, as in Focal-EIoU. https://arxiv.org/abs/2101.08158"""
-    return _prefixed("focal", kind)
-
-
-def formula_named(name: str) -> Formula:
-    """The inverse of `Formula.name`, for the built-in kinds and their combinations."""
-    if name in FORMULAS:
-        return FORMULAS[name]
-    if ":" in name:
-        raise ValueError(f"a graph can hold only the built-in kinds, not {name!r}")
-    kind, *choices = name.split(_CHOICES_MARK)
-    found = resolve(kind)
-    found.checked(dict(zip(found.choices, choices, strict=True)), found.filled)
-    return Formula(found, tuple(choices))

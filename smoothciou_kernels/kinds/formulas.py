@@ -16,8 +16,6 @@ MIN_DIAGONAL_RATIO = 1e-12
 MIN_SQUARE = 1e-32  # a squared distance under this counts as 0, since float32 could not divide by it
 
 KINDS: dict[str, Callable[..., Tensor]] = {}
-# These change with the boxes' unit, so an adapter gives them pixels.
-WITH_UNIT: set[str] = set()
 WITHOUT_IOU = {"nwd", "probiou", "gwd", "kld", "kfiou"}  # inner_ and focaler_ would have nothing to change
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
@@ -26,12 +24,6 @@ def kind(function: Function) -> Function:
     """Registers a built-in kind. Identical boxes must score 0, and the kernels make that exact."""
     KINDS[function.__name__] = function
     return function
-
-
-def kind_with_unit(function: Function) -> Function:
-    """Registers a built-in kind whose value depends on the unit of the boxes."""
-    WITH_UNIT.add(function.__name__)
-    return kind(function)
 
 
 def ranks(function: Function) -> Function:
@@ -175,16 +167,6 @@ PREFIX_FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def inner(pair: Pair, ratio: Scalar = 0.7) -> Tensor:
-    """Added to a kind that has the term 1 - IoU unscaled, it does what `with_inner` does."""
-    return pair.iou - inner_iou(pair, ratio)
-
-
-def focaler(pair: Pair, low: Scalar = 0.0, high: Scalar = 0.95) -> Tensor:
-    """Added to a kind that has the term 1 - IoU unscaled, it does what `with_focaler` does."""
-    return pair.iou - focaler_iou(pair, low, high)
-
-
 # The kinds.
 
 
@@ -287,14 +269,14 @@ def wiou_v3(pair: Pair, running_mean: Positive, alpha: Positive = 1.9, delta: Po
 @ranks
 def inner_ciou(pair: Pair, ratio: Positive = 0.7) -> Tensor:
     """CIoU with the IoU of both boxes scaled by `ratio` about their centres. https://arxiv.org/abs/2311.02877"""
-    return ciou(pair) + inner(pair, ratio)
+    return ciou(pair) + (pair.iou - inner_iou(pair, ratio))
 
 
 @kind
 @ranks
 def focaler_ciou(pair: Pair, low: NonNegative = 0.0, high: AboveLow = 0.95) -> Tensor:
     """CIoU with the IoU stretched from [`low`, `high`] to [0, 1]. https://arxiv.org/abs/2401.10525"""
-    return ciou(pair) + focaler(pair, low, high)
+    return ciou(pair) + (pair.iou - focaler_iou(pair, low, high))
 
 
 @kind
@@ -322,14 +304,14 @@ def piou_v2(pair: Pair, focus: Positive = 1.3) -> Tensor:
     return 3 * q * torch.exp(-(q**2)) * piou(pair)
 
 
-@kind_with_unit
+@kind
 @ranks
 def mpdiou(pair: Pair, image_diagonal: Positive) -> Tensor:
     """MPDIoU: adds two corners' squared distances, over `image_diagonal` squared. https://arxiv.org/abs/2307.07662"""
     return iou(pair) + _corner_distances(pair) / (image_diagonal * image_diagonal)
 
 
-@kind_with_unit
+@kind
 @ranks
 def nwd(pair: Pair, constant: Positive = 12.8) -> Tensor:
     """Normalized Wasserstein Distance. `constant` is in the boxes' unit. https://arxiv.org/abs/2110.13389"""

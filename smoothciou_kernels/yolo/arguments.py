@@ -15,7 +15,7 @@ from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
 from .._adapters.roles import PREFIXES, ROLES
-from ..kinds.registry import BUILT_IN_SETTINGS
+from ..kinds.definition import BUILT_IN_SETTINGS
 from .options import COMMON
 
 # Prefixes for a name that both a kind and Ultralytics have, such as `scale`.

@@ -16,7 +16,7 @@ LEAVES = (
     lambda p, s: (p.dx1.abs() + p.dx2.abs() + p.dy1.abs() + p.dy2.abs()) / p.hull_h,  # a chain that aborted Blackwell
     lambda p, s: p.dx2 / p.w + s,
     lambda p, s: kinds.siou(p),
-    lambda p, s: kinds.smooth_ciou(p, s) + kinds.inner(p, 1.25),
+    lambda p, s: kinds.smooth_ciou(p, s) + (p.iou - kinds.formulas.inner_iou(p, 1.25)),
 )
 
 

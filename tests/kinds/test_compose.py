@@ -123,6 +123,9 @@ def test_the_old_names_are_the_same_kinds():
         ("inner_inner_ciou", "has it already"),
         ("wise_wiou_v3", "has it already"),
         ("outer_ciou", "must be one of.*'outer_ciou'"),
+        ("smoth_ciou", "Did you mean 'smooth_ciou'"),
+        ("0.5*iner_siou+nwd", "Did you mean 'inner_siou'"),
+        *((name, "a number above 0") for name in ("e3*ciou", "1e*ciou", "1e1.5*ciou", "1e15*ciou", "inf*ciou")),
         ("ciou+", "must be one of"),
         *((name, "a number above 0") for name in ("-1*ciou", "0*ciou+nwd", "ciou*2", "*ciou", "nan*ciou", "2*3*ciou")),
     ],
@@ -130,6 +133,15 @@ def test_the_old_names_are_the_same_kinds():
 def test_a_bad_name_is_refused(name, message):
     with pytest.raises(ValueError, match=message):
         kinds.resolve(name)
+
+
+@pytest.mark.parametrize("weight", ["1e3", "1E3", "1e+3", "1.e+03", ".1E+4", "10000e-1"])
+def test_a_weight_may_have_an_exponent(weight):
+    assert kinds.resolve(f"{weight}*ciou + nwd").name == "1000*ciou+nwd"
+
+
+def test_the_terms_that_suit_only_some_kinds_are_not_public():
+    assert not hasattr(kinds, "inner") and not hasattr(kinds, "focaler")
 
 
 def test_parts_with_a_setting_of_one_name_share_it_or_get_their_own():

@@ -7,7 +7,7 @@ from ..helpers import run_python
 PROGRAM = """
 import torch
 from smoothciou_kernels import box_loss_and_grad
-from smoothciou_kernels.kinds.registry import FORMULAS
+from smoothciou_kernels.kinds.definition import FORMULAS
 
 
 def compare(kind, **settings):

@@ -12,20 +12,26 @@ import torch
 from smoothciou_kernels import BoxLoss, box_loss, kinds
 from smoothciou_kernels.core.box_term import BoxTerm
 from smoothciou_kernels.core.kind_check import check_kind
+from smoothciou_kernels.kinds.formulas import focaler_iou, inner_iou
+
+
+def focaler(pair, *ends):
+    return pair.iou - focaler_iou(pair, *ends)
+
 
 REFUSAL = "scores a wrong box below a perfect one"
 WRONG = {
     "similarity": lambda pair: pair.iou,
     "bbox_iou": lambda pair: 1 - kinds.ciou(pair),
     "logarithm": lambda pair: pair.iou.log(),
-    "focaler on wiou_v3": lambda pair: kinds.wiou_v3(pair, 0.3) + kinds.focaler(pair),
-    "focaler, with a moving mean": lambda pair, running_mean: kinds.wiou_v3(pair, running_mean) + kinds.focaler(pair),
-    "inner on nwd": lambda pair: kinds.nwd(pair, 1000.0) + kinds.inner(pair, 1.5),
+    "focaler on wiou_v3": lambda pair: kinds.wiou_v3(pair, 0.3) + focaler(pair),
+    "focaler, with a moving mean": lambda pair, running_mean: kinds.wiou_v3(pair, running_mean) + focaler(pair),
+    "inner on nwd": lambda pair: kinds.nwd(pair, 1000.0) + pair.iou - inner_iou(pair, 1.5),
     "missing abs": lambda pair: kinds.iou(pair) + pair.dy / pair.target_h,
     "late in training": lambda pair, running_mean: (running_mean - 0.2) * kinds.iou(pair),
 }
 HONEST = {
-    "flat near the target": lambda pair: 1e4 * (kinds.iou(pair) + kinds.focaler(pair, 0.0, 0.6)),
+    "flat near the target": lambda pair: 1e4 * (kinds.iou(pair) + focaler(pair, 0.0, 0.6)),
     "not 0 when perfect": lambda pair: pair.target_w - pair.iou,
     "infinite when apart": lambda pair: -pair.iou.log(),
     "undefined when perfect": lambda pair: kinds.iou(pair) + pair.dx.abs() / (pair.dx**2 + pair.dy**2).sqrt(),

@@ -25,7 +25,7 @@ def test_scale_and_shift_change_nothing(route, formula):
     pred, target = (route.tensor(as_format(boxes, "xyxy")) for boxes in exact_pairs())
     loss, settings = partial(route.loss, reduction="none", **formula), kinds.resolve(formula["kind"]).defaults | formula
     units = [name for name in ("image_diagonal", "constant") if name in settings]
-    assert bool(units) == kinds.resolve(formula["kind"]).has_unit
+    assert bool(units) == (formula["kind"] in ("mpdiou", "nwd"))
     expected = differentiate(loss, pred, target)
     for scale, shift in ((2.0**-20, 0), (2.0**-7, -(10**6)), (1, 999_983), (2.0**20, 12_345)):
         scaled = partial(loss, **{name: settings[name] * scale for name in units})

@@ -15,8 +15,8 @@ from torch import Tensor, float32, float64
 
 from ...codegen import printing
 from ...kinds.compose import BASE, Composed, Step
+from ...kinds.definition import COMPILED, Formula
 from ...kinds.pair import Scalar
-from ...kinds.registry import COMPILED, Formula
 from .. import compat
 from ..options import BOX_FORMATS, OVERLAP, REDUCTIONS, Options
 from . import gpu

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kinds.definition import Kind
 from ...kinds.pair import Scalar
-from ...kinds.registry import Kind
 from ..options import GEOMETRIES
 from . import gpu, reference
 from .interface import FailedError, Inputs, Kernel, Launch, Variant, Wanted

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._adapters.roles import OTHERWISE, PREFIXES
 from ...detection import Terms, image_contrast
 from ...detection.upload import upload
-from ...kinds.registry import BUILT_IN_SETTINGS
+from ...kinds.definition import BUILT_IN_SETTINGS
 from ..compat import is_evaluation
 from ..options import COMMON, LossSettings, option_name
 from ..training import contrast

@@ -11,8 +11,8 @@ from torch import Tensor, float32, float64
 from ....codegen.derivatives import derive
 from ....codegen.tracer import UnfusableError, trace
 from ....kinds.compose import Composed
+from ....kinds.definition import Kind
 from ....kinds.pair import Scalar
-from ....kinds.registry import Kind
 from ... import compat
 from ...options import GEOMETRIES, OVERLAP, Options
 from .. import gpu, verify

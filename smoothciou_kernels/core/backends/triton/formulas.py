@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ....codegen import printing
 from ....codegen.derivatives import Derived
-from ....kinds.registry import Formula
+from ....kinds.definition import Formula
 from .launcher import INTERPRETED
 
 PI = tl.constexpr(math.pi)

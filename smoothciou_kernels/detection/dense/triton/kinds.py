@@ -9,8 +9,8 @@ from ....core.arguments import placed_scalar
 from ....core.backends.triton import TritonLaunch, formulas
 from ....core.box_term import BoxTerm
 from ....core.options import Options
+from ....kinds.definition import REQUIRED, Formula, check_ranges
 from ....kinds.pair import Scalar
-from ....kinds.registry import REQUIRED, Formula, check_ranges
 
 
 def kernel_numbers(term: BoxTerm, like: Tensor) -> tuple[Scalar, ...]:
