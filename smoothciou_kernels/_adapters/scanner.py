@@ -6,6 +6,7 @@ Checkpoints store the words of `Scan.replaced`, and a resume compares them, so t
 
 import ast
 import base64
+import dis
 import functools
 import hashlib
 import importlib.metadata
@@ -50,6 +51,31 @@ def methods(*classes: type) -> list[Place]:
 def helpers(module: ModuleType, *names: str) -> list[Place]:
     """Those of the names that this release of the module has."""
     return [(module, name) for name in names if name in vars(module)]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """The global names that it reads, also in its comprehensions and inner functions."""
+    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in _names_in(part))
+    return [*(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"), *inner]
+
+
+def _is_code(value: Any) -> bool:
+    """Python's own classes, such as `partial`, are only tools."""
+    return callable(value) and not (isinstance(value, type) and value.__module__ in sys.stdlib_module_names)
+
+
+def reached(library: "Library", code: Iterable[Place]) -> list[Place]:
+    """This code, the functions and classes that it uses by a global name, and so on through the library's own."""
+    found = list(dict.fromkeys(code))
+    for place in found:  # it grows
+        value = inspect.getattr_static(*place, None)
+        more = methods(*value.__mro__) if isinstance(value, type) and library.defines(value) else []
+        more += [(cls, "__init__") for cls in dict(more) if "__init__" in vars(cls)]
+        for function in filter(library.defines, _functions(value)):
+            if module := sys.modules.get(function.__globals__.get("__name__", "")):
+                more += [(module, name) for name in _names_in(function.__code__) if _is_code(vars(module).get(name))]
+        found += [place for place in dict.fromkeys(more) if place not in found]
+    return found
 
 
 def name_of(thing: Any) -> str:
@@ -113,6 +139,12 @@ class Library:
             return self.package is None or all(_lies_in(file, (self.package, *_FOUNDATIONS)) for file in files)
         named = thing if isinstance(thing, type) or inspect.isbuiltin(thing) else type(thing)
         return str(named.__module__).partition(".")[0] in (self.package, *_FOUNDATIONS)
+
+    def defines(self, thing: Any) -> bool:
+        """Whether this function or class is in the library itself. For a repository, that is any but a foundation's."""
+        module = thing.__globals__.get("__name__", "") if isinstance(thing, FunctionType) else thing.__module__
+        top = module.partition(".")[0]
+        return top == self.package if self.package else top not in (*_FOUNDATIONS, *sys.stdlib_module_names)
 
     def holds(self, file: str) -> bool:
         return _lies_in(file, [self.package])

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from smoothciou_kernels._adapters.scanner import Library, Scan, function_digest, helpers, methods
+from smoothciou_kernels._adapters.scanner import Library, Scan, function_digest, helpers, methods, reached
 
 SOURCE = '''
 import torch
@@ -89,6 +89,12 @@ def test_a_later_edit_is_noticed(library, imported, edit):
     assert before.is_current() and not before.edits and copy.deepcopy(before) is None
     EDITS[edit](small, loss)
     assert not before.is_current() and scan(library, small, loss).edits
+
+
+def test_what_a_function_uses_is_found_through_its_globals(library, imported):
+    small = imported(SOURCE + "def loss(boxes):\n    return [linear_sum_assignment(Loss()(box)) for box in boxes]")
+    found = {name for _, name in reached(library, helpers(small, "loss"))}
+    assert found == {"loss", "linear_sum_assignment", "Loss", "forward", "area"}
 
 
 def test_a_watched_object_may_get_a_hook(library, imported):
