@@ -14,7 +14,7 @@ from ultralytics.utils import YAML
 from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
-from .._adapters.roles import PREFIXES, ROLES
+from ..core.roles import PREFIXES, ROLES
 from ..kinds.definition import BUILT_IN_SETTINGS
 from .options import COMMON
 

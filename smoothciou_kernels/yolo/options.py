@@ -8,12 +8,12 @@ from typing import Any, cast
 import torch
 
 from .. import kinds
-from .._adapters.roles import ANCHORS, ASSIGN, KIND, MATCH, OTHERWISE, QUERIES, Role, with_defaults
 from .._choices import check_choice, did_you_mean
 from ..codegen.identity import identities
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
 from ..core.options import BACKENDS
+from ..core.roles import ANCHORS, ASSIGN, KIND, MATCH, OTHERWISE, QUERIES, Role, with_defaults
 from ..detection.dense import class_term
 from .errors import UnsupportedError
 

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from ultralytics.utils import LOGGER
 
-from ..._adapters.roles import ASSIGN
 from ...core import backends
 from ...core.backends import gpu
 from ...core.backends.interface import UnusableError
 from ...core.backends.verify import attempt
+from ...core.roles import ASSIGN
 from ...detection import describe_backend
 from ..compat import box_kind, dtype_of, is_oriented
 from ..errors import UnsupportedError, edited_box_loss_error, likely_cause, mismatch_error

@@ -10,9 +10,9 @@ from ultralytics.models.utils import loss as their_loss
 from ultralytics.models.utils import ops as their_ops
 from ultralytics.utils.loss import FocalLoss, VarifocalLoss
 
-from ..._adapters.roles import MATCH
 from ..._adapters.verify import compare
 from ...core import backends
+from ...core.roles import MATCH
 from ...detection.queries import terms
 from ...detection.queries.matcher import Costs, Objects, PairFunction, denoising_matches, match
 from ...detection.queries.set_loss import Layers, Term, box_term, set_loss

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._adapters.roles import OTHERWISE, PREFIXES
+from ...core.roles import OTHERWISE, PREFIXES
 from ...detection import Terms, image_contrast
 from ...detection.upload import upload
 from ...kinds.definition import BUILT_IN_SETTINGS

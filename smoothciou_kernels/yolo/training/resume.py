@@ -6,7 +6,7 @@ from typing import Any
 
 from ultralytics.utils import DEFAULT_CFG_DICT
 
-from ..._adapters.roles import KIND_OPTIONS
+from ...core.roles import KIND_OPTIONS
 from ...nms import Decay
 from ..criterion.criterion import own_kind
 from ..options import LossSettings

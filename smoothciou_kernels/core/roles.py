@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..core.box_term import BoxTerm
 from ..kinds.registry import Kind, resolve
+from .box_term import BoxTerm
 
 ANCHORS, QUERIES = "anchors", "queries"  # what a model pairs with the objects. A DETR has queries.
 
