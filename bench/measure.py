@@ -2,18 +2,18 @@
 
 import argparse
 import json
-import os
 import platform
 import re
 import subprocess
 from importlib import metadata
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from smoothciou_kernels.diagnostics.memory import Memory, memory_used
 from smoothciou_kernels.diagnostics.timing import Work as Work
+from smoothciou_kernels.diagnostics.timing import device_name as device_name
 from smoothciou_kernels.diagnostics.timing import seconds as seconds
 from smoothciou_kernels.diagnostics.timing import take_turns as take_turns
 
@@ -36,34 +36,10 @@ def prepare(args: argparse.Namespace) -> torch.device:
     return device
 
 
-class Memory(NamedTuple):
-    peak: int  # bytes above what was held before
-    allocated: int  # bytes in all allocations
-
-
 def memory(work: Work, device: torch.device) -> Memory:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_stats(device)
+    with memory_used(device) as used:
         work()
-        after = torch.cuda.memory_stats(device)
-        peak = after["allocated_bytes.all.peak"] - before["allocated_bytes.all.current"]
-        return Memory(peak, after["allocated_bytes.all.allocated"] - before["allocated_bytes.all.allocated"])
-    os.environ["KINETO_LOG_LEVEL"] = "6"  # below that, the profiler prints each start and stop
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    assert profile.kineto_results is not None
-    events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
-    changes = [event.nbytes() for event in events]
-    return Memory(max(accumulate(changes, initial=0)), sum(change for change in changes if change > 0))
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    description = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", description.read_text()) if description.exists() else None
-    return f"{model[1] if model else platform.processor()} {torch.backends.cpu.get_cpu_capability()}"
+    return used
 
 
 def commit() -> str | None:

@@ -7,11 +7,12 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from ultralytics.utils.torch_utils import get_cpu_info, unset_deterministic, unwrap_model
+from ultralytics.utils.torch_utils import unset_deterministic, unwrap_model
 
 from ..yolo import compat, make_criterion, patch
 from ..yolo.criterion.criterion import set_criterion
@@ -19,7 +20,8 @@ from ..yolo.criterion.live import check_labels
 from ..yolo.options import LossSettings
 from ..yolo.training.resume import Job
 from ..yolo.training.trainer import SafeTrainer
-from .memory import cpu_peak_bytes, cpu_profiler
+from .memory import memory_used
+from .timing import device_name
 
 # Nothing is saved or validated, and the steps are like those after the warm-up.
 FIXED = {"save": False, "plots": False, "val": False, "warmup_epochs": 0, "verbose": False}
@@ -34,8 +36,8 @@ class Costs:
 
     turns: list[float] = field(default_factory=list)  # the mean step of each turn, with its waiting
     waits: list[float] = field(default_factory=list)  # the mean wait for the loader in each turn
-    criterion: float | None = None  # the median of its forward and backward passes
-    peak_bytes: int | None = None
+    criterion: float = 0  # the median of its forward and backward passes
+    peak_bytes: int = 0  # if the device counts it
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Timings:
     ours: Costs
     loader_pace: float | None  # the workers' time for a batch when nothing else runs, if there are workers
     conditions: str
+    device: torch.device
 
 
 def _detached(values: Any, leaves: list[Tensor]) -> Any:
@@ -161,14 +164,14 @@ class _TimingTrainer(SafeTrainer):
                 costs[name].waits.append(wait / length)
         self._measure_on_the_same_batches(costs, repeats=2 if on_cpu else 10)
         compat.close_loader(self.train_loader)
-        raise _Finished(Timings(costs["stock"], costs["ours"], pace, self._conditions(rounds * length)))
+        raise _Finished(Timings(costs["stock"], costs["ours"], pace, self._conditions(rounds * length), self.device))
 
     def _conditions(self, steps: int) -> str:
-        device = f"CPU ({get_cpu_info()})" if self.device.type == "cpu" else self.device
         return (
-            f"{torch.cuda.get_device_name(self.device) if self.device.type == 'cuda' else device}, "
-            f"batch {self.train_loader.batch_size}, {self.args.imgsz} px, {'AMP' if self.amp else 'float32'}, "
-            f"{self.train_loader.num_workers} loader workers, {steps} steps of each\n"
+            f"{Path(self.args.model).name} on {device_name(self.device)}\n"
+            f"batch {self.train_loader.batch_size}, {self.args.imgsz} px, "
+            f"{'AMP' if self.amp else 'float32'}, {self.train_loader.num_workers} loader workers, "
+            f"{steps} steps of each\n"
             f"ours: {self._criteria['ours'].description}"
         )
 
@@ -211,7 +214,9 @@ class _TimingTrainer(SafeTrainer):
         for name in _NAMES:
             self._use(name)
             self.optimizer.zero_grad()
-            costs[name].criterion, costs[name].peak_bytes = statistics.median(times[name]), self._peak_bytes(crowded)
+            with memory_used(self.device) as used:
+                self.scaler.scale(self._loss(crowded)).backward()
+            costs[name].criterion, costs[name].peak_bytes = statistics.median(times[name]), used.held + used.peak
 
     def _criterion_inputs(self, batch: dict[str, Any]) -> Any:
         """The positional and keyword arguments that the network passes to its criterion."""
@@ -224,17 +229,3 @@ class _TimingTrainer(SafeTrainer):
             self._loss(batch)
         except _Finished as finished:
             return finished.args
-
-    def _peak_bytes(self, batch: dict[str, Any]) -> int | None:
-        def step() -> None:
-            self.scaler.scale(self._loss(batch)).backward()
-
-        if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self.device)
-            step()
-            return torch.cuda.max_memory_allocated(self.device)
-        if self.device.type != "cpu":
-            return None
-        with cpu_profiler() as profiler:
-            step()
-        return cpu_peak_bytes(profiler)

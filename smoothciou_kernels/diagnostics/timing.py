@@ -1,8 +1,11 @@
-"""Times several functions in turns."""
+"""Times several functions in turns, and names the hardware."""
 
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,6 +20,14 @@ class Timing(NamedTuple):
     median_us: float
     low_us: float
     high_us: float
+
+
+def device_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+    description = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", description.read_text()) if description.exists() else None
+    return f"{model[1] if model else platform.processor()} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def seconds(work: Work, device: torch.device, calls: int = 1) -> float:

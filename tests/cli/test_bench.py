@@ -1,6 +1,7 @@
 """`smoothciou bench`. No test rests on how long anything really takes."""
 
 import re
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from ultralytics.utils.loss import v8DetectionLoss
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.cli.bench import measure, report
-from smoothciou_kernels.diagnostics import steps
+from smoothciou_kernels.diagnostics import scenes, speed, steps
 from smoothciou_kernels.yolo.criterion.criterion import Criterion
 
 
@@ -36,6 +37,31 @@ def test_it_prints_every_ratio_and_leaves_no_run(device, words, tmp_path, monkey
         assert re.search(rf"^{title} +[\d,.]+ (ms|MB) +[\d,.]+ (ms|MB) +\d+\.\d\dx$", output, re.MULTILINE), title
     assert "ours: nwd (constant=(9.0, 12.0)) where contrast is below 0.15, otherwise ciou; whole criterion" in output
     assert not [file for pattern in ("*.pt", "args.yaml", "results.csv") for file in Path().rglob(pattern)]
+
+
+@pytest.fixture
+def few(monkeypatch):
+    monkeypatch.setattr(speed, "SIZES", (100,))
+    monkeypatch.setattr(scenes, "IMAGES", 4)
+
+
+@pytest.mark.parametrize(
+    "task", ["detect", *(pytest.param(t, marks=pytest.mark.slow) for t in ("segment", "pose", "obb"))]
+)
+def test_without_model_and_data_it_downloads_nothing_and_ends_with_a_block(task, few, tmp_path, monkeypatch, capsys):
+    for download in ("data.utils.check_font", "engine.trainer.check_amp"):
+        monkeypatch.setattr(f"ultralytics.{download}", lambda *_: pytest.fail("it may download"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    main([task, "bench", "imgsz=64", "steps=2", "device=cpu"])
+    _, block, end = capsys.readouterr().out.split("```")
+    assert re.search(r"(?s)torch \d.*ultralytics \d.*x eager at 100 boxes.*yolo11n.*batch 2.*\nstep .*x\n", block)
+    assert not end.strip() and not [file for pattern in ("*.jpg", "*.cache") for file in Path().rglob(pattern)]
+
+
+def test_without_ultralytics_it_times_the_loss(few, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ultralytics", None)
+    main(["bench"])
+    assert re.search(r"(?s)```.*x eager at 100 boxes.*pip install.*```", capsys.readouterr().out)
 
 
 def test_each_time_goes_to_its_own_criterion(words, monkeypatch):
@@ -82,10 +108,10 @@ def test_the_pace_of_the_loader_s_workers_is_measured(words, monkeypatch):
     ("ours", "pace", "verdict"),
     [
         ([0.040, 0.040, 0.040], 0.010, r"1\.50x as fast.* 0\.00\.$"),
-        ([0.040, 0.075, 0.060], 0.010, "no clear difference"),
+        ([0.040, 0.075, 0.060], 0.010, r"give or take 0\.90: no clear difference"),  # t is 4.303
         ([0.040, 0.040, 0.040], 0.050, r"loader.* 50\.0 ms.* 1\.20x.* 1\.50x"),
     ],
 )
 def test_the_verdict(ours, pace, verdict):
     costs = (steps.Costs(turns, [0] * 3, 0.01) for turns in ([0.06] * 3, ours))
-    assert re.search(verdict, report(steps.Timings(*costs, pace, "")))
+    assert re.search(verdict, report(steps.Timings(*costs, pace, "", None)))

@@ -62,7 +62,6 @@ def mistake(*given):
         (["train", MODEL, "classes=[0,", "1"], "classes=[0,1"),
         (["train", MODEL, "--lambda_dist", "=", "True"], "a number or a pair"),
         (["check", "--fast"], "--no-speed, not fast"),
-        (["bench", MODEL], "needs model= and data="),
         (["bench", MODEL, "project=runs"], "takes no project="),
         (["bench", MODEL, "steps=0"], "steps must be"),
     ],

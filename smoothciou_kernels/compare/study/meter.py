@@ -4,17 +4,17 @@ A sitting lasts from the start or resume of training until it ends or is interru
 """
 
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 import ultralytics
-from torch.profiler import profile
 from ultralytics.utils import RANK
 from ultralytics.utils.torch_utils import get_cpu_info
 
 from ..._files import read_versioned, write_versioned
-from ...diagnostics.memory import cpu_peak_bytes, cpu_profiler
+from ...diagnostics.memory import memory_used
 from .recipe import DEFAULTS, normalized
 
 FORMAT_VERSION = 1
@@ -50,24 +50,18 @@ class Meter:
     """Training callbacks that add a sitting to the record. With several GPUs, Ultralytics sends them to each one."""
 
     def __init__(self, record: dict[str, Any]) -> None:
-        self.record = record
-        self.profiler: profile | None = None
+        self.record, self.watch = record, ExitStack()
+        self.used: Any = None
 
     def train(self, model: Any, arguments: dict[str, Any]) -> None:
         for event in ("on_train_start", "on_train_batch_start", "on_train_batch_end", "on_model_save"):
             model.add_callback(event, getattr(self, event))
-        try:
+        with self.watch:
             model.train(**arguments)
-        finally:
-            if self.profiler is not None:
-                self.profiler.stop()
 
     def on_train_start(self, trainer: Any) -> None:
         self.started = time.perf_counter(), time.process_time()
-        cuda = trainer.device.type == "cuda"
-        if cuda:
-            torch.cuda.reset_peak_memory_stats(trainer.device)
-        device = torch.cuda.get_device_name(trainer.device) if cuda else get_cpu_info()
+        device = torch.cuda.get_device_name(trainer.device) if trainer.device.type == "cuda" else get_cpu_info()
         self.sitting = {
             "from_epoch": trainer.start_epoch,
             "to_epoch": trainer.start_epoch,
@@ -87,22 +81,22 @@ class Meter:
         write_run_record(trainer.save_dir, self.record)  # not sooner: a multi-GPU launch empties the run's folder
 
     def on_train_batch_start(self, trainer: Any) -> None:
-        # torch counts CPU tensors only under its profiler. The size of the process would depend on earlier runs.
-        if trainer.device.type == "cpu" and self.sitting["peak_bytes"] is None and self.profiler is None:
-            self.profiler = cpu_profiler()
-            self.profiler.start()
+        """Watches the memory of each epoch on a GPU, and of only the first step on a CPU, where that is slow."""
+        if self.used is None:
+            self.used = self.watch.enter_context(memory_used(trainer.device))
 
-    def on_train_batch_end(self, _trainer: Any) -> None:
-        if self.profiler is not None:
-            self.profiler.stop()
-            self.sitting["peak_bytes"], self.profiler = cpu_peak_bytes(self.profiler), None
+    def on_train_batch_end(self, trainer: Any) -> None:
+        if trainer.device.type == "cpu":
+            self.watch.close()
 
     def on_model_save(self, trainer: Any) -> None:
+        self.watch.close()
         self.sitting["to_epoch"] = trainer.epoch + 1
         self.sitting["seconds"] = time.perf_counter() - self.started[0]
         self.sitting["cpu_seconds"] = time.process_time() - self.started[1]
-        if trainer.device.type == "cuda":
-            self.sitting["peak_bytes"] = torch.cuda.max_memory_allocated(trainer.device)
+        self.sitting["peak_bytes"] = max(self.sitting["peak_bytes"] or 0, self.used.held + self.used.peak) or None
+        if trainer.device.type != "cpu":
+            self.used = None
         write_run_record(trainer.save_dir, self.record)
 
 
