@@ -8,10 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from smoothciou_kernels import box_loss, box_overlap, detection, soft_nms
+from smoothciou_kernels.core.backends import verify
 from smoothciou_kernels.detection import Assigner, Head, Keypoints, Labels, Masks, Terms
 
 from . import scenes
@@ -35,7 +37,7 @@ def fit(head: Head, labels: Labels) -> None:
 
 
 def yolo(task: str, images: int, objects: int, boxes: Path | None, side: float = 0, **options: Any) -> Scene:
-    """With `side`, each object spans that share of the image. A task that ends in 26 is YOLO26's first branch."""
+    """With `side`, each object spans that share of the image. A task that ends in 26 has YOLO26's branches."""
     is_26, classes, size = task.endswith("26"), options.get("classes", 80), (options.get("pixels", 640),) * 2
     labels = labels_for(boxes, images, objects)
     labels = labels._replace(category=labels.category % classes)
@@ -62,18 +64,20 @@ def yolo(task: str, images: int, objects: int, boxes: Path | None, side: float =
         assigner = Assigner(overlap=keypoints) if is_26 else assigner
     labels = Labels(*(part.cuda() for part in labels))
 
-    def step() -> None:
+    def branch(assigner: Assigner) -> torch.Tensor:
         losses, assignment = detection.loss_and_assignment(head, labels, assigner, terms, backend="triton")
         if "proto" in outputs:
-            losses = losses + detection.mask_loss(head, labels, assignment, masks, backend="triton")
-        if "semantic" in outputs:
+            own = masks._replace(prototypes=masks.prototypes.detach()) if assigner.one_to_one else masks
+            losses = losses + detection.mask_loss(head, labels, assignment, own, backend="triton")
+        if "semantic" in outputs and not assigner.one_to_one:
             pixels = truth["sem_masks"][:, ::2, ::2]
             losses = losses + detection.semantic_loss(outputs["semantic"], pixels, backend="triton")
         if "kpts" in outputs:
             losses = losses + detection.keypoint_losses(head, labels, assignment, keypoints, backend="triton").sum()
-        losses.sum().backward()
+        return losses.sum()
 
-    return step, BATCH // images
+    assigners = [assigner, assigner._replace(top_k=7, one_to_one=True)][: 1 + is_26]
+    return lambda: torch.stack(list(map(branch, assigners))).sum().backward(), BATCH // images
 
 
 def focal(**_: Any) -> Scene:
@@ -148,13 +152,10 @@ def main(argv: list[str] | None = None) -> None:
     for name in args.scenes:
         torch.manual_seed(0)
         work, scale = SCENES[name](boxes=args.boxes)
-        with cuda.meter() as launches:
-            work()
-        with cuda.emulator.not_executing():  # the first call also verified its kernels, in launches that do not count
-            before = cuda.emulator.launches
+        with mock.patch.object(verify, "attempt"), cuda.meter() as launches:  # a first use's checks do not count
             work()
         print(name)
-        for each in launches[before - cuda.emulator.launches :]:
+        for each in launches:
             times = 1 if each.name.startswith(("total", "mean")) else scale
             print(
                 f"  {each.name:<20}{each.blocks * times:>9,}{each.instructions * times:>14,}{each.float64 * times:>11,}"
