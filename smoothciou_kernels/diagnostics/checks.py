@@ -16,7 +16,7 @@ from ..core.box_term import BoxTerm
 from ..core.options import Options
 from ..detection import Head, Labels, detection_loss
 from ..detection.dense import task_samples
-from ..detection.dense.verify import triton_form
+from ..detection.dense.forms import triton_form
 from ..functional import box_loss, box_loss_and_grad
 from ..kinds.definition import FORMULAS
 from ..kinds.registry import resolve

@@ -14,7 +14,7 @@ from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
 from ..core.options import BACKENDS
 from ..core.roles import ANCHORS, ASSIGN, KIND, MATCH, OTHERWISE, QUERIES, Role, with_defaults
-from ..detection.dense import class_term
+from ..detection.dense.terms import class_term
 from .errors import UnsupportedError
 
 SCOPES = ("auto", "criterion", "box")

@@ -7,7 +7,7 @@ from bench import scenes
 from bench.counting import count
 from smoothciou_kernels import box_loss, kinds
 from smoothciou_kernels.detection import Assigner, Labels, assign
-from smoothciou_kernels.detection.dense.pytorch.geometry import label_corners
+from smoothciou_kernels.detection.dense.geometry import label_corners
 
 from ..routes import only_routes
 

@@ -36,7 +36,7 @@ def unproven(emulator, monkeypatch):
 
 @pytest.mark.parametrize("skipped", ["every launch", "cached launches"])
 def test_a_wrong_kernel_is_left_with_one_warning_or_raises_if_named(unproven, skipped, monkeypatch):
-    from smoothciou_kernels.detection.dense.triton import autograd
+    from smoothciou_kernels.detection.dense.terms import autograd
 
     launch, seen = autograd.launch, []
 

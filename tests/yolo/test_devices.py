@@ -18,7 +18,8 @@ from .test_criterion import HAS_YOLO26, MODELS, batch_of, network, with_all_labe
 @pytest.fixture
 def variants(monkeypatch):
     """Gives each kernel's count of variants, by the dtype of its head. Triton compiles once for each."""
-    from smoothciou_kernels.detection.dense.triton import assignment, terms
+    from smoothciou_kernels.detection.dense.assign import kernels as assignment
+    from smoothciou_kernels.detection.dense.terms import kernels as terms
 
     kernels = {"decode": assignment.decode_kernel, "pick": assignment.pick_kernel, "terms": terms.terms_kernel}
     seen = collections.Counter()

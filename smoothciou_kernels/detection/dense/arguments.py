@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...core.arguments import FLOATS
-from .box_rule import BoxRule, box_rule
-from .class_term import ClassLoss, checked_class_loss
+from .terms.box_rule import BoxRule, box_rule
+from .terms.class_term import ClassLoss, checked_class_loss
 from .types import Assigner, Head, Labels, Terms, as_box_term, level_shapes
 
 _CIOU = as_box_term("ciou", {})

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from ..dense.class_term import ClassLoss
-from ..dense.pytorch.geometry import works_in_cache
+from ..dense.geometry import works_in_cache
+from ..dense.terms.class_term import ClassLoss
 
 BACKGROUND, IGNORED = -1, -2  # labels of rows that have no class
 _CHUNK = 2**16  # logits

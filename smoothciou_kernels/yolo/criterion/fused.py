@@ -13,7 +13,7 @@ from ultralytics.utils.loss import v8DetectionLoss
 from ...core.box_term import BoxTerm
 from ...detection import Assigner, Assignment, Head, Labels, Terms, loss_and_assignment
 from ...detection.dense.arguments import checked_labels
-from ...detection.dense.pytorch.geometry import grid_of, label_corners
+from ...detection.dense.geometry import grid_of, label_corners
 from .. import compat
 
 _PROBIOU = BoxTerm.checked("probiou", {})

@@ -13,7 +13,7 @@ from ultralytics.utils.tal import RotatedTaskAlignedAssigner, TaskAlignedAssigne
 
 from ..._adapters.verify import mismatch, results_of
 from ...detection import Head, Terms
-from ...detection.dense.pytorch.geometry import grid_of
+from ...detection.dense.geometry import grid_of
 from .. import compat
 from ..options import LossSettings
 from .edits import GAINS

@@ -15,8 +15,8 @@ from torch import Tensor
 from ....core import compat
 from ....core.backends.triton.launcher import Launcher, kernel
 from ..arguments import refuse_second_derivative
+from ..terms.kernels import column_sums, softplus
 from .layout import SUMMED_AT_ONCE, allocator, launch
-from .terms import column_sums, softplus
 
 Arguments = dict[str, Any]
 

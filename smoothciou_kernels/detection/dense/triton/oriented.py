@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from ....core.backends.triton.oriented import cos_and_sin
-from .. import types
-from ..pytorch import oriented
+from .. import oriented, types
 
 ANGLE_SPREAD = tl.constexpr(types.ANGLE_SPREAD)
 MIN_ORIENTED_SIDE = tl.constexpr(types.MIN_ORIENTED_SIDE)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ...kinds.pair import MAX_SETTING
+from ....kinds.pair import MAX_SETTING
 
 # Ultralytics' gamma and alpha.
 DEFAULTS = {"bce": (0.0, 0.0), "focal": (1.5, 0.25), "varifocal": (2.0, 0.75)}

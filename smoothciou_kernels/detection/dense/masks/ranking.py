@@ -8,8 +8,11 @@ import triton.language as tl
 
 from ....core.backends.triton.launcher import kernel
 from .. import task_types
+from ..keypoints.kernels import keypoint_layout, offset_of, similarity, visibility_of
 from ..task_arguments import resized
 from ..task_types import SHORTLIST_FACTOR, Keypoints, Masks
+from ..triton.geometry import anchor_points
+from ..triton.layout import allocator, launch
 from .crops import (
     SCANNED_AT_ONCE,
     TILE_COLUMNS,
@@ -23,9 +26,6 @@ from .crops import (
     tile_at,
     tile_layout,
 )
-from .geometry import anchor_points
-from .keypoints import keypoint_layout, offset_of, similarity, visibility_of
-from .layout import allocator, launch
 
 OBJECT_SHARE = tl.constexpr(task_types.OBJECT_SHARE)
 BY_BOXES_ALONE: dict[str, Any] = {

@@ -9,11 +9,11 @@ from torch import Tensor
 from ....core import compat
 from .. import pytorch
 from ..arguments import CheckedTerms, refuse_second_derivative
+from ..triton.kinds import device_function, kernel_numbers
+from ..triton.layout import allocator, launch, layout_of
 from ..types import Assignment, Head, Labels, is_probiou
 from . import running_mean
-from .kinds import device_function, kernel_numbers
-from .layout import allocator, launch, layout_of
-from .terms import terms_kernel, total_kernel
+from .kernels import terms_kernel, total_kernel
 
 _FORWARD = {"upstream_stride": 0, **dict.fromkeys(("upstream", "divisor", "grad_boxes", "grad_classes", "grad_angles"))}
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from ....core.backends import gpu
 from ....core.backends.triton.launcher import kernel
 from .. import task_types
+from ..masks.crops import load_floats
 from ..task_types import Flow, Keypoints
+from ..triton.geometry import anchor_points, anchors_of_program, label_corners
+from ..triton.layout import ANCHOR_BLOCK, launch
+from ..triton.means import applier, backward_arguments, cross_entropy, means_of, save
 from ..types import Head, Labels
-from .crops import load_floats
-from .geometry import anchor_points, anchors_of_program, label_corners
-from .layout import ANCHOR_BLOCK, launch
-from .means import applier, backward_arguments, cross_entropy, means_of, save
 
 KEYPOINT_EPS, LARGEST_ERROR = tl.constexpr(task_types.KEYPOINT_EPS), tl.constexpr(task_types.LARGEST_ERROR)
 LARGEST_FLOAT, LOG_2 = tl.constexpr(torch.finfo(torch.float32).max), tl.constexpr(math.log(2))

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import oriented
 from ..arguments import CheckedTerms, refuse_second_derivative
+from ..geometry import corners_around, distances, grid_of, in_parts, joined, label_corners
 from ..types import DFL_MARGIN, Assignment, Head, Labels
-from . import oriented
-from .geometry import corners_around, distances, grid_of, in_parts, joined, label_corners
 
 
 def dfl_or_l1(logits: Tensor, reach: Tensor, cell_size: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ....core.backends import gpu
 from ....core.backends.triton.launcher import kernel
-from .crops import load_floats
-from .layout import allocator, launch
-from .means import applier, backward_arguments, cross_entropy, means_of, save
+from ..masks.crops import load_floats
+from ..triton.layout import allocator, launch
+from ..triton.means import applier, backward_arguments, cross_entropy, means_of, save
 
 PIXEL_BLOCK = tl.constexpr(512)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.box_term import BoxTerm
-from .types import Terms, is_probiou
+from ....core.box_term import BoxTerm
+from ..types import Terms, is_probiou
 
 LEAST_FLOOR = 1e-20  # keeps the gradient finite at a side of 0
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..types import Head, Labels
+from .types import Head, Labels
 
 
 class Grid(NamedTuple):

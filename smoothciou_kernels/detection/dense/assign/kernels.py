@@ -16,13 +16,13 @@ from ....core.backends.triton.geometry import pair_loss
 from ....core.backends.triton.launcher import kernel, scalars
 from ....kinds import formulas
 from .. import pytorch, types
+from ..masks.ranking import BY_BOXES_ALONE, compare_masks, keypoint_arguments, shortlist_arguments, task_overlap
 from ..task_types import Keypoints, Masks
+from ..triton import oriented
+from ..triton.geometry import anchor_points, anchors_of_program, decode, label_box, level_of, load_box, predicted_box
+from ..triton.kinds import device_function, kernel_numbers
+from ..triton.layout import allocator, launch, layout_of
 from ..types import Assigner, Assignment, Head, Labels, is_probiou, ranks_by_ciou
-from . import oriented
-from .geometry import anchor_points, anchors_of_program, decode, label_box, level_of, load_box, predicted_box
-from .kinds import device_function, kernel_numbers
-from .layout import allocator, launch, layout_of
-from .ranking import BY_BOXES_ALONE, compare_masks, keypoint_arguments, shortlist_arguments, task_overlap
 
 ALPHA_EPS = tl.constexpr(formulas.ALPHA_EPS)
 METRIC_EPS = tl.constexpr(types.METRIC_EPS)

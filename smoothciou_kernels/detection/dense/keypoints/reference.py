@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from ..geometry import grid_of, label_corners
 from ..task_types import KEYPOINT_EPS, LARGEST_ERROR, OBJECT_SHARE, Flow, Keypoints
 from ..types import Head, Labels
-from .geometry import grid_of, label_corners
 
 
 class _Pairs:

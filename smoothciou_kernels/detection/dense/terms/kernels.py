@@ -7,8 +7,8 @@ import triton.language as tl
 from ....core.backends.triton.geometry import pair_loss
 from ....core.backends.triton.launcher import kernel, scalars
 from .. import types
-from . import oriented
-from .geometry import anchor_points, anchors_of_program, decode, decode_side, label_box, predicted_box
+from ..triton import oriented
+from ..triton.geometry import anchor_points, anchors_of_program, decode, decode_side, label_box, predicted_box
 
 DFL_MARGIN = tl.constexpr(types.DFL_MARGIN)
 CLASS_BLOCK = tl.constexpr(8)

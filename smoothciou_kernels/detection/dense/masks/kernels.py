@@ -16,6 +16,9 @@ from torch.nn.functional import interpolate
 from ....core.backends import gpu
 from ....core.backends.triton.launcher import kernel
 from ..task_types import Masks
+from ..triton.geometry import label_corners
+from ..triton.layout import allocator, launch
+from ..triton.means import applier, backward_arguments, cross_entropy, means_of, save
 from ..types import Head, Labels
 from .crops import (
     SCANNED_AT_ONCE,
@@ -30,9 +33,6 @@ from .crops import (
     tile_at,
     tile_layout,
 )
-from .geometry import label_corners
-from .layout import allocator, launch
-from .means import applier, backward_arguments, cross_entropy, means_of, save
 
 # A row of `table` holds an object's crop, and then what `details` returns. The rows are sorted by image.
 FIELDS = tl.constexpr(10)

@@ -10,10 +10,10 @@ from .... import kinds
 from ....core import box_term
 from ....core.backends.triton import formulas
 from ....core.backends.triton.launcher import kernel
-from ..box_rule import BoxRule
-from .geometry import anchor_points, anchors_of_program, decode, label_box, predicted_box
-from .layout import launch
-from .terms import box_loss, column_sums
+from ..triton.geometry import anchor_points, anchors_of_program, decode, label_box, predicted_box
+from ..triton.layout import launch
+from .box_rule import BoxRule
+from .kernels import box_loss, column_sums
 
 MOMENTUM = tl.constexpr(box_term.MOMENTUM)
 LEAST_MEAN = tl.constexpr(box_term.LEAST_MEAN)

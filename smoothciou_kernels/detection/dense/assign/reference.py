@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ....kinds.formulas import ALPHA_EPS
+from .. import oriented
+from ..geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners, works_in_cache
+from ..keypoints.reference import keypoint_overlap
+from ..masks.reference import mask_iou
 from ..task_types import SHORTLIST_FACTOR, Keypoints, Masks
 from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels, is_probiou, ranks_by_ciou
-from . import oriented
-from .geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners, works_in_cache
-from .keypoints import keypoint_overlap
-from .masks import mask_iou
 
 _OBJECTS_IN_CACHE, _PAIRS_IN_CACHE = 256, 1 << 17
 

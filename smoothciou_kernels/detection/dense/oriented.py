@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..types import ANGLE_SPREAD, MIN_ORIENTED_SIDE, Head, Labels
 from .geometry import grid_of
+from .types import ANGLE_SPREAD, MIN_ORIENTED_SIDE, Head, Labels
 
 SEARCH_MARGIN = 0.25  # in pixels, so that rounding cannot hide an anchor on a box's border
 
