@@ -1,10 +1,13 @@
 """YOLO's whole detection criterion, on plain tensors. See docs/detection.md."""
 
+from .dense.assign import Assigner
 from .dense.criterion import assign, describe_backend, detection_loss, loss_and_assignment
-from .dense.task_losses import keypoint_losses, mask_loss, semantic_loss
-from .dense.task_types import Flow, Keypoints, Masks
+from .dense.keypoints import Flow, Keypoints, keypoint_losses
+from .dense.masks import Masks, mask_loss
+from .dense.semantic import semantic_loss
+from .dense.terms import Terms
 from .dense.terms.box_rule import image_contrast
-from .dense.types import Assigner, Assignment, Head, Labels, Terms
+from .dense.types import Assignment, Head, Labels
 
 __all__ = [
     "Assigner",

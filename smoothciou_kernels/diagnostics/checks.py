@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import __version__, kinds
+from .. import __version__, detection, kinds
 from ..core import backends
 from ..core.backends.interface import FailedError, UnusableError
 from ..core.backends.verify import require_close, sample, verify_launch
 from ..core.box_term import BoxTerm
 from ..core.options import Options
 from ..detection import Head, Labels, detection_loss
-from ..detection.dense import task_samples
-from ..detection.dense.forms import triton_form
 from ..functional import box_loss, box_loss_and_grad
 from ..kinds.definition import FORMULAS
 from ..kinds.registry import resolve
@@ -164,8 +162,25 @@ def criterion(backend: str, device: torch.device) -> str:
 
 
 def masks_and_keypoints(backend: str, device: torch.device) -> str:
-    for sample_batch in task_samples.SAMPLES:
-        triton_form(backends.choose(backend, device), torch.float32, sample_batch)
+    """Each call compares its kernels with plain PyTorch before it runs them."""
+
+    def zeros(*shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.float16, device=device)
+
+    head, labels = (
+        Head(zeros(1, 4, 21), zeros(1, 3, 21), (32, 32), (8, 16, 32)),
+        Labels(zeros(1), zeros(1), zeros(1, 4)),
+    )
+    prototypes = zeros(1, 32, 8, 8).contiguous(memory_format=torch.channels_last)
+    masks = detection.Masks(zeros(1, 32, 21), prototypes, zeros(1, 8, 8).byte())
+    keypoints = detection.Keypoints(zeros(1, 6, 21), zeros(1, 2, 3), zeros(2))
+    for overlap in (masks, keypoints):
+        assignment = detection.assign(head, labels, detection.Assigner(overlap=overlap), backend=backend)
+    for truth in (masks.truth, zeros(1, 32, 32).byte()):
+        detection.mask_loss(head, labels, assignment, masks._replace(truth=truth), backend=backend)
+    for flow in (None, detection.Flow(zeros(1, 4, 21), zeros(2), lambda errors: errors.sum(1))):
+        detection.keypoint_losses(head, labels, assignment, keypoints, flow, backend=backend)
+    detection.semantic_loss(zeros(1, 3, 4, 4), zeros(1, 4, 4), backend=backend)
     return "their losses and YOLO26's assigners agree with plain PyTorch"
 
 

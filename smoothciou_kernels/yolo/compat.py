@@ -18,7 +18,7 @@ from ultralytics.utils.loss import v8DetectionLoss, v8OBBLoss
 from ultralytics.utils.torch_utils import unwrap_model
 
 from ..detection import Assigner, Head
-from ..detection.dense.task_arguments import resized
+from ..detection.dense.masks import resized
 
 # Which small boxes an assigner enlarges when it looks for anchors. The newest rule comes first.
 SMALL_BOX_RULES = ("under the second stride", "under the first stride", "none")

@@ -5,6 +5,7 @@ The test takes the oldest and the newest GPU. For all: python -m tests.rigs.cuda
 
 import re
 import sys
+from unittest import mock
 
 import torch
 
@@ -13,13 +14,17 @@ from ..helpers import TARGETS, run_python
 
 def main(targets):
     from bench import machine_code
-    from smoothciou_kernels.detection.dense import task_samples, triton
+    from smoothciou_kernels.core import backends
+    from smoothciou_kernels.core.backends import verify
+    from smoothciou_kernels.diagnostics.checks import masks_and_keypoints
 
     from ..rigs.cuda import compile_for
 
     def work():
-        for sample in task_samples.SAMPLES:
-            sample(triton, "triton", torch.device("cuda", 0), torch.float16, 0)
+        device = torch.device("cuda", 0)
+        backends.choose("triton", device).failures.clear()
+        with mock.patch.object(verify, "require_close"):  # the samples launch every kernel, but nothing runs here
+            masks_and_keypoints("triton", device)
 
     for target in targets:
         kernels = set(compile_for(target, work))

@@ -72,7 +72,7 @@ def test_in_a_crowd_the_flow_gets_no_spare_rows(emulator, monkeypatch):
         return normal_density(errors)
 
     padded = results("cuda", "triton", 3, 3, density=density)
-    monkeypatch.setattr("smoothciou_kernels.detection.dense.triton.keypoints.MOST_PADDED_ROWS", 100)
+    monkeypatch.setattr("smoothciou_kernels.detection.dense.keypoints.kernels.MOST_PADDED_ROWS", 100)
     assert_same_results(results("cuda", "triton", 3, 3, density=density), padded)
     results("cpu", "reference", 3, 3, density=density)
     assert rows[0] == 7 * 10 * 3 and rows[1] == rows[2] < 100

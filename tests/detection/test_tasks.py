@@ -186,7 +186,7 @@ def test_an_edit_is_used_from_the_next_step(edit, monkeypatch, warnings):
 def test_assigning_image_by_image_changes_nothing(name, labels, monkeypatch):
     case = Case(name)
     at_once = case.results(case.ours, labels)
-    monkeypatch.setattr("smoothciou_kernels.detection.dense.pytorch.assignment._OBJECTS_IN_CACHE", 1)
+    monkeypatch.setattr("smoothciou_kernels.detection.dense.assign.reference._OBJECTS_IN_CACHE", 1)
     torch.testing.assert_close(case.results(case.ours, labels), at_once)
 
 

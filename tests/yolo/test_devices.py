@@ -8,7 +8,6 @@ import torch
 pytest.importorskip("ultralytics")
 from smoothciou_kernels.core.backends.interface import FailedError
 from smoothciou_kernels.core.backends.verify import require_close
-from smoothciou_kernels.detection import dense
 from smoothciou_kernels.yolo import make_criterion
 from smoothciou_kernels.yolo.criterion import verify
 
@@ -16,14 +15,13 @@ from .test_criterion import HAS_YOLO26, MODELS, batch_of, network, with_all_labe
 
 
 @pytest.fixture
-def variants(monkeypatch):
+def variants(monkeypatch, untried):
     """Gives each kernel's count of variants, by the dtype of its head. Triton compiles once for each."""
     from smoothciou_kernels.detection.dense.assign import kernels as assignment
-    from smoothciou_kernels.detection.dense.terms import kernels as terms
+    from smoothciou_kernels.detection.dense.terms import losses as terms
 
     kernels = {"decode": assignment.decode_kernel, "pick": assignment.pick_kernel, "terms": terms.terms_kernel}
     seen = collections.Counter()
-    monkeypatch.setattr(dense.verify, "_outcomes", {})
     for name, kernel in kernels.items():
 
         def counted(warps, arguments, name=name, launch=kernel.for_triton):
@@ -46,8 +44,7 @@ def test_mixed_precision_compiles_nothing_for_float32(variants, dtype):
         first_step = variants.copy()
         with torch.inference_mode():
             model.eval()(batch)
-    picks = 1 if HAS_YOLO26 else 2  # 8.3 has another rule for small boxes than the kernels are verified with
-    assert variants == first_step == {("decode", dtype): 1, ("pick", dtype): picks, ("terms", dtype): 2}
+    assert variants == first_step == {("decode", dtype): 1, ("pick", dtype): 2, ("terms", dtype): 2}
     assert model.criterion.fused
 
 

@@ -1,125 +1,149 @@
-"""Checks the criterion's arguments, and brings them into the shape that both of its forms take."""
+"""Checks the arguments that all terms share, and brings them into the shape that both forms take."""
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.arguments import FLOATS
-from .terms.box_rule import BoxRule, box_rule
-from .terms.class_term import ClassLoss, checked_class_loss
-from .types import Assigner, Head, Labels, Terms, as_box_term, level_shapes
+from ...core.backends import gpu
+from ...core.backends.layout import is_readable, readable
+from .geometry import are_fractions, are_sound
+from .types import LARGEST_CENTRE, Assignment, Head, Labels, level_shapes
 
-_CIOU = as_box_term("ciou", {})
+
+def check_type(name: str, value: object, wanted: type) -> None:
+    if not isinstance(value, wanted):
+        joins = wanted is Tensor and isinstance(value, list | tuple) and all(isinstance(v, Tensor) for v in value)
+        advice = ". Join its tensors: a head's levels with torch.cat([level.flatten(2) for level in levels], 2)" * joins
+        raise TypeError(f"{name} must be of type {wanted.__name__}, not {type(value).__name__}{advice}")
 
 
-class CheckedTerms(NamedTuple):
-    box: BoxRule
-    class_loss: ClassLoss
-    class_weights: Tensor | None
-    gains: tuple[float, ...]  # one for each loss
-    dfl_turns: bool
+def check_output(name: str, values: Tensor, shape: tuple[int | str, ...], device: torch.device | None = None) -> None:
+    """One of the network's outputs. A word in `shape` stands for any size above 0."""
+    check_type(name, values, Tensor)
+    if values.dtype not in FLOATS:
+        raise TypeError(f"{name} must be floating point, not {values.dtype}")
+    if values.dim() != len(shape) or not all(
+        size > 0 if type(wanted) is str else size == wanted for size, wanted in zip(values.shape, shape, strict=True)
+    ):
+        raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(values.shape)}")
+    if device and values.device != device:
+        raise ValueError(f"{name} must be on {device}, with the head's other outputs, not on {values.device}")
 
 
 @functools.lru_cache(256)
 def _checked_grid(image_size: tuple[Any, ...], strides: tuple[Any, ...]) -> tuple[Any, tuple[int, ...], int]:
     """Both as integers, and the number of anchors."""
-    if not strides or any(value != int(value) or value < 1 for value in (*image_size, *strides)):
-        raise ValueError(f"image_size {image_size} and strides {strides} must be positive integers")
+    if len(image_size) != 2 or not strides or any(v != int(v) or v < 1 for v in (*image_size, *strides)):
+        raise ValueError
     (height, width), strides = map(int, image_size), tuple(map(int, strides))
     return (height, width), strides, sum(rows * columns for rows, columns in level_shapes((height, width), strides))
 
 
 def checked_head(head: Head) -> Head:
-    boxes, classes = head.box_logits, head.class_logits
-    image_size, strides, anchors = _checked_grid(tuple(head.image_size), tuple(head.strides))
-    head = Head(boxes, classes, image_size, strides, angles := head.angles)
+    check_type("head", head, Head)
+    boxes, classes, image_size, strides, angles = head
+    try:
+        image_size, strides, anchors = _checked_grid(tuple(image_size), tuple(strides))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "image_size must be (height, width) and strides a tuple with one for each level, all positive integers, "
+            f"not {image_size!r} and {strides!r}"
+        ) from None
     for name, logits, channels, multiple in (
         ("box_logits", boxes, "4 * bins", 4),
         ("class_logits", classes, "classes", 1),
     ):
+        check_type(name, logits, Tensor)
         if logits.dtype not in FLOATS:
             raise TypeError(f"{name} must be floating point, not {logits.dtype}")
         shape = logits.shape
         if len(shape) != 3 or shape[2] != anchors or shape[1] % multiple or 0 in shape:
             raise ValueError(
-                f"{name} must have shape (images, {channels}, {anchors}) for image_size {head.image_size} and "
-                f"strides {head.strides}, not {tuple(logits.shape)}"
+                f"{name} must have shape (images, {channels}, {anchors}) for image_size {image_size} and "
+                f"strides {strides}, not {tuple(shape)}"
             )
     if boxes.shape[0] != classes.shape[0] or boxes.device != classes.device:
         raise ValueError("box_logits and class_logits must hold the same images on one device")
     if angles is not None:
-        wanted = (boxes.shape[0], 1, anchors)
-        if angles.shape != wanted or angles.dtype not in FLOATS or angles.device != boxes.device:
-            raise ValueError(
-                f"angles must be floats of shape {wanted} on {boxes.device}, not {angles.dtype} of shape "
-                f"{tuple(angles.shape)} on {angles.device}"
-            )
-    return head
+        check_output("angles", angles, (boxes.shape[0], 1, anchors), boxes.device)
+    return Head(boxes, classes, image_size, strides, angles)
 
 
-def _as_floats(values: Tensor, dimensions: int, device: torch.device) -> Tensor:
-    """Contiguous float32, outside autograd. Asking whether it already is costs a fraction of converting."""
-    is_plain = (
-        values.dtype is torch.float32 and values.is_contiguous() and not (values.requires_grad or values.is_neg())
-    )
-    if not (is_plain and values.device == device):
-        values = values.detach().to(device, torch.float32).resolve_neg().contiguous()
+def as_floats(name: str, values: Tensor, dimensions: int, device: torch.device) -> Tensor:
+    """Contiguous float32. Asking whether it already is costs a fraction of converting."""
+    check_type(name, values, Tensor)
+    if values.requires_grad:
+        raise ValueError(f"there is no gradient for {name}: detach them")
+    if not (values.dtype is torch.float32 and is_readable(values) and values.device == device):
+        values = readable(values.to(device, torch.float32))
     return values if values.dim() == dimensions else values.flatten()
 
 
 def checked_labels(labels: Labels, device: torch.device, is_oriented: bool = False) -> Labels:
-    (image, category, box), numbers = labels, 5 if is_oriented else 4
+    check_type("labels", labels, Labels)
+    for name, part in zip(("labels.image", "labels.category", "labels.box"), labels, strict=True):
+        check_type(name, part, Tensor)
+    (image, category, box), numbers = (p.detach() if p.requires_grad else p for p in labels), 5 if is_oriented else 4
     if box.dim() != 2 or box.shape[1] != numbers or not image.numel() == category.numel() == box.shape[0]:
         shapes = ", ".join(str(tuple(part.shape)) for part in labels)
         why = ": this head needs a data set of oriented boxes" if is_oriented else ""
         raise ValueError(f"labels must have shapes (objects,), (objects,) and (objects, {numbers}), not {shapes}{why}")
-    return Labels(_as_floats(image, 1, device), _as_floats(category, 1, device), _as_floats(box, 2, device))
+    if box.is_cpu and box.shape[0] and not float((box[:, :4] if is_oriented else box).max()) <= LARGEST_CENTRE:
+        for row in box[~are_fractions(box) & box.isfinite().all(1) & (image.flatten().cpu() >= 0)][:1].tolist():
+            raise ValueError(f"labels.box must be cxcywh in fractions of the image, not in pixels, but one is {row}")
+    return Labels(*(as_floats("labels", *given, device) for given in ((image, 1), (category, 1), (box, 2))))
 
 
-def checked_assigner(assigner: Assigner, head: Head) -> Assigner:
-    """Its `kind` becomes a BoxTerm."""
-    if not isinstance(assigner.top_k, int) or assigner.top_k < 1:
-        raise ValueError(f"top_k must be a positive integer, not {assigner.top_k!r}")
-    if not (0 <= assigner.alpha < math.inf and 0 < assigner.beta < math.inf):
-        raise ValueError(f"alpha must be at least 0 and beta above 0, not {assigner.alpha} and {assigner.beta}")
-    for name, pair in (("small_sides", assigner.small_sides), ("level_range", assigner.level_range)):
-        if pair is not None and not (len(pair) == 2 and 0 <= pair[0] <= pair[1] < math.inf):
-            raise ValueError(f"{name} must be None or two numbers from 0 up, the smaller first, not {pair!r}")
-    if head.angles is not None and (assigner.level_range is not None or isinstance(assigner.overlap, tuple)):
-        raise ValueError("the assigner cannot use level_range, masks or keypoints with oriented boxes")
-    is_default = assigner.kind == "ciou" and not assigner.settings
-    term = _CIOU if is_default else as_box_term(assigner.kind, assigner.settings or {})
-    term.kind.check_ranks()
-    if assigner.overlap is not None and term.kind is not _CIOU.kind:
-        raise ValueError(
-            f"the assigner cannot rank by {term.kind.name}: it has masks, keypoints or an overlap function"
-        )
-    return Assigner(*assigner[:-2], term.on_image(math.hypot(*head.image_size)))
+def checked_gains(gains: Sequence[float], *lengths: int) -> tuple[float, ...]:
+    if not isinstance(gains, Sequence | Tensor) or len(gains) not in lengths:
+        raise ValueError(f"gains must hold {' or '.join(map(str, lengths))} numbers, one for each loss, not {gains!r}")
+    if any(getattr(gain, "requires_grad", False) for gain in gains):
+        raise ValueError("there is no gradient for gains: multiply the result by them")
+    return tuple(map(float, gains))
 
 
-def checked_terms(terms: Terms, head: Head) -> CheckedTerms:
-    (images, classes, _), device, weights = head.class_logits.shape, head.class_logits.device, terms.class_weights
-    if weights is not None:
-        if weights.requires_grad:
-            raise ValueError("detection_loss has no gradient for class_weights: detach them")
-        if weights.numel() != classes:
-            raise ValueError(f"class_weights must hold {classes} values, not {weights.numel()}")
-        weights = _as_floats(weights, 1, device)
-    if any(getattr(gain, "requires_grad", False) for gain in terms.gains):
-        raise ValueError("detection_loss has no gradient for gains: multiply its result by them")
-    gains = tuple(map(float, terms.gains))
-    if len(gains) != 3 and not (len(gains) == 4 and head.angles is not None):
-        raise ValueError(f"gains must hold three numbers, or four for an oriented head, not {len(gains)}")
-    return CheckedTerms(
-        box_rule(terms, images, math.hypot(*head.image_size), device),
-        checked_class_loss(terms.class_loss, terms.class_gamma, terms.class_alpha),
-        weights,
-        gains if head.angles is None else (*gains, 1.0)[:4],
-        bool(terms.dfl_turns),
-    )
+def checked_assignment(assignment: Assignment, head: Head, labels: Labels, trusts: bool = True) -> Assignment:
+    """A user's own is checked with one wait for the GPU. Under graph capture a fault makes the weights NaN instead."""
+    check_type("assignment", assignment, Assignment)
+    (images, _, anchors), device, objects = head.box_logits.shape, head.box_logits.device, labels.box.shape[0]
+    for name, part in zip(("assignment.label", "assignment.weight"), assignment, strict=True):
+        check_type(name, part, Tensor)
+        if part.shape != (images, anchors) or part.device != device:
+            raise ValueError(
+                f"the assignment is not of this head: {name} must have shape ({images}, {anchors}) on {device}, "
+                f"not {tuple(part.shape)} on {part.device}"
+            )
+    if trusts and hasattr(assignment, "positives_per_object"):
+        return assignment
+    if assignment.label.dtype is torch.bool:
+        raise TypeError("assignment.label must hold each anchor's row in Labels, or -1 for background, not booleans")
+    row, weight = assignment.label.long(), as_floats("assignment.weight", assignment.weight, 2, device)
+    positive = (row >= 0) & (row < objects)
+    # A last row stands for the background.
+    own = torch.nn.functional.pad(torch.stack((labels.image, are_sound(head, labels).float())), (0, 1))
+    image, is_sound = own[:, torch.where(positive, row, objects)]
+    faults = {
+        f"its label must be -1 or one of the {objects} rows in Labels": (row != assignment.label.float())
+        | ~(positive | (row == -1)),
+        "its object has a class out of range, or a box that is not in fractions of the image": positive
+        & (is_sound == 0),
+        "its object is padding or of another image: a label counts the rows of the whole batch": positive
+        & (image != torch.arange(images, device=device)[:, None]),
+        "its weight must be from 0 to 1": positive & ~((weight >= 0) & (weight <= 1.01)),  # an IoU may round past 1
+    }
+    found = torch.stack(list(faults.values()))
+    weight = torch.where(positive, weight, 0)
+    if gpu.is_capturing(device):
+        positive, weight = positive & ~found.any(0), torch.where(found.any(), math.nan, weight)
+    elif found.any():
+        fault, image_number, anchor = found.nonzero()[0].tolist()
+        raise ValueError(f"the assignment is wrong at anchor {anchor} of image {image_number}: {list(faults)[fault]}")
+    return Assignment(readable(torch.where(positive, row, -1).int()), readable(weight))
 
 
 def refuse_second_derivative() -> None:

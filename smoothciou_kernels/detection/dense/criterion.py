@@ -1,39 +1,19 @@
-"""The criterion's public calls, and the choice between its Triton and PyTorch forms."""
-
-from types import ModuleType
+"""The criterion's public calls, which assign and then compute the box, class and DFL losses."""
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ...core import backends, compat
+from ..._choices import check_choice
+from ...core import backends
 from ...core.backends import gpu
-from ...core.backends.interface import FailedError, UnusableError
+from ...core.backends.interface import UnusableError
 from ...core.options import BACKENDS
-from . import pytorch, task_samples, verify
-from .arguments import checked_assigner, checked_head, checked_labels, checked_terms
-from .task_arguments import checked_keypoints, checked_masks
-from .task_types import Keypoints, Masks
-from .types import Assigner, Assignment, Head, Labels, Terms
+from .arguments import checked_assignment, checked_head, checked_labels
+from .assign import Assigner, assignment_of
+from .terms import Terms, checked_terms, losses_of
+from .types import Assignment, Head, Labels
 
 _DEFAULT_ASSIGNER, _DEFAULT_TERMS = Assigner(), Terms()
-
-
-def form_on(
-    device: torch.device, backend: str, dtype: torch.dtype | None, sample: verify.Sample = verify.detection
-) -> ModuleType:
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
-    kernel = backends.choose(backend, device)
-    if kernel.name != "triton":
-        return pytorch
-    try:
-        return verify.triton_form(kernel, dtype, sample)
-    except FailedError as error:
-        if backend != "auto":
-            raise FailedError(f"backend={backend!r} cannot run on {device}: {error}.") from error
-        backends.warn_once(f"is using its slower criterion in PyTorch: {error}.")
-        return pytorch
 
 
 def _advice(device: torch.device) -> str:
@@ -46,83 +26,53 @@ def _advice(device: torch.device) -> str:
     return ""
 
 
-def describe_backend(
-    backend: str,
-    device: torch.device,
-    whole: bool = True,
-    dtype: torch.dtype | None = torch.float32,
-    is_oriented: bool = False,
-) -> str:
-    """What computes the whole criterion or its box term alone, and on a GPU how to get the fast one.
-
-    The Triton criterion is first verified for a head of this `dtype`. With None that is left to its first call.
-    """
-    sample = verify.oriented_detection if is_oriented else verify.detection
-    in_pytorch, kernel = whole and form_on(device, backend, dtype, sample) is pytorch, backends.choose(backend, device)
-    how = f"sparse PyTorch, with the box loss in {kernel.detail}" if in_pytorch else kernel.detail
+def describe_backend(backend: str, device: torch.device, whole: bool = True) -> str:
+    """What computes the whole criterion or its box term alone, and on a GPU how to get the fast one."""
+    check_choice("backend", backend, BACKENDS)
+    kernel = backends.choose(backend, device)
+    how = (
+        f"sparse PyTorch, with the box loss in {kernel.detail}" if whole and kernel.name != "triton" else kernel.detail
+    )
     return f"backend {kernel.name} ({how}){_advice(device) if backend == 'auto' else ''}"
 
 
-def form_for(backend: str, outputs: tuple[Tensor, ...], sample: verify.Sample = verify.detection) -> ModuleType:
-    """The form that computes on these outputs of a network. The kernels that `sample` launches are verified first."""
-    form = form_on(outputs[0].device, backend, outputs[0].dtype, sample)
-    if form is not pytorch and (
-        (compat.is_observed() and (torch.jit.is_tracing() or get_proxy_mode() is not None))
-        or any(type(logits) not in (Tensor, torch.nn.Parameter) for logits in outputs)
-    ):
-        raise RuntimeError("the Triton detection criterion takes plain tensors and cannot be traced")
-    return form
-
-
-def _prepared(head: Head, labels: Labels, backend: str) -> tuple[Head, Labels, ModuleType]:
+def _checked(head: Head, labels: Labels) -> tuple[Head, Labels]:
     head = checked_head(head)
-    labels = checked_labels(labels, head.box_logits.device, head.angles is not None)
-    if head.angles is None:
-        return head, labels, form_for(backend, head[:2])
-    return head, labels, form_for(backend, (*head[:2], head.angles), verify.oriented_detection)
-
-
-def _assignment(form: ModuleType, head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
-    assigner = checked_assigner(assigner, head)
-    if isinstance(assigner.overlap, Masks):
-        masks = checked_masks(assigner.overlap, head, labels)
-        form, assigner = form_for(backend, masks[:2], task_samples.ranking_by_masks), assigner._replace(overlap=masks)
-    elif isinstance(assigner.overlap, Keypoints):
-        keypoints = checked_keypoints(assigner.overlap, head, labels)
-        form = form_for(backend, keypoints[:1], task_samples.ranking_by_keypoints)
-        assigner = assigner._replace(overlap=keypoints)
-    elif assigner.overlap is not None:
-        form = pytorch
-    return form.assign(head, labels, assigner, backend)
+    return head, checked_labels(labels, head.box_logits.device, head.angles is not None)
 
 
 @torch.compiler.disable
 def assign(head: Head, labels: Labels, assigner: Assigner = _DEFAULT_ASSIGNER, *, backend: str = "auto") -> Assignment:
-    """Takes the arguments of `detection_loss`. Returns each anchor's object, if it has one, and its weight."""
-    head, labels, form = _prepared(head, labels, backend)
-    return _assignment(form, head, labels, assigner, backend)
+    """Takes the arguments of `detection_loss`. Returns each anchor's object, if it has one, and its weight.
+
+    If a label is bad, or a candidate's prediction not finite, all weights are NaN.
+    """
+    return assignment_of(*_checked(head, labels), assigner, backend)
 
 
 @torch.compiler.disable
 def loss_and_assignment(
     head: Head,
     labels: Labels,
-    assigner: Assigner = _DEFAULT_ASSIGNER,
+    assigner: Assigner | Assignment = _DEFAULT_ASSIGNER,
     terms: Terms = _DEFAULT_TERMS,
     *,
     backend: str = "auto",
 ) -> tuple[Tensor, Assignment]:
     """Returns what `detection_loss` and `assign` return, from one pass."""
-    head, labels, form = _prepared(head, labels, backend)
+    head, labels = _checked(head, labels)
     checked = checked_terms(terms, head)
-    assignment = _assignment(form, head, labels, assigner, backend)
-    return form.losses(head, labels, assignment, checked, backend), assignment
+    if isinstance(assigner, Assignment):
+        assignment = checked_assignment(assigner, head, labels, trusts=False)  # it may be of other labels
+    else:
+        assignment = assignment_of(head, labels, assigner, backend)
+    return losses_of(head, labels, assignment, checked, backend), assignment
 
 
 def detection_loss(
     head: Head,
     labels: Labels,
-    assigner: Assigner = _DEFAULT_ASSIGNER,
+    assigner: Assigner | Assignment = _DEFAULT_ASSIGNER,
     terms: Terms = _DEFAULT_TERMS,
     *,
     backend: str = "auto",
@@ -131,7 +81,8 @@ def detection_loss(
 
     Args:
         head, labels: the network's outputs, and the batch's objects.
-        assigner, terms: how to assign, and which losses to compute.
+        assigner: how to assign, or an `Assignment` of your own.
+        terms: which losses to compute.
         backend: as in `box_loss`.
 
     Returns:

@@ -1,98 +1,117 @@
-"""Compares the Triton criterion with the PyTorch one on a sample batch, before a user's training depends on it."""
+"""Chooses between a term's two forms, and compares the kernels with the reference before a variant first runs."""
 
+import functools
 import importlib
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ...core.backends import gpu, verify
-from ...core.backends.interface import FailedError, Kernel
-from . import pytorch
-from .arguments import checked_assigner, checked_terms
-from .types import Assigner, Head, Labels, Terms
+from ..._choices import check_choice
+from ...core import backends, compat
+from ...core.backends import verify
+from ...core.box_term import BoxTerm
+from ...core.options import BACKENDS
+from ...kinds.definition import REQUIRED
+from .types import Head, Labels, level_shapes
 
-# A usual model's bins and strides, so that little is compiled for this alone, and more anchors than one block has.
-_IMAGES, _CLASSES, _BINS, _OBJECTS = 2, 3, 16, 6
-_IMAGE_SIZE, _STRIDES, _ANCHORS = (64, 112), (8, 16, 32), 8 * 14 + 4 * 7 + 2 * 4
-_RESULTS = (
-    "an anchor's label",
-    "an anchor's weight",
-    "a loss",
-    "a box gradient",
-    "a class gradient",
-    "an angle's gradient",
-)
-# Given a form, a backend, a device, a dtype and a seed, it computes a sample batch and returns the results by name.
-Sample = Callable[[ModuleType, str, torch.device, torch.dtype, int], dict[str, Tensor]]
-# For each device: the samples and dtypes that have passed, or why one has failed.
-_outcomes: weakref.WeakKeyDictionary[Kernel, dict[tuple[Sample, torch.dtype | None], ModuleType] | str]
-_outcomes = weakref.WeakKeyDictionary()
+IMAGES, CLASSES, OBJECTS = 2, 3, 6
+Results = dict[str, Tensor]  # by the names that an error gives them
 
 
-def detection(
-    form: ModuleType, backend: str, device: torch.device, dtype: torch.dtype, seed: int, is_oriented: bool = False
-) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(seed)  # its own, so that the user's is left alone
+class Sample:
+    """Makes a small batch for one form. Its tensors are like those of a real call, so it compiles the same variant."""
 
-    def noise(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+    def __init__(self, form: Any, backend: str, device: torch.device, seed: int) -> None:
+        self.form, self.backend, self.device = form, backend, device
+        self.generator = torch.Generator().manual_seed(seed)  # its own, so that the user's is left alone
 
-    box_logits = (2 * noise(_IMAGES, 4, _BINS, _ANCHORS) - torch.arange(_BINS, device="cpu")[:, None] // 2).flatten(
-        1, 2
-    )
-    outputs = [box_logits, 4 * noise(_IMAGES, _CLASSES, _ANCHORS) - 4]
-    boxes, kind = 0.3 + 0.4 * noise(_OBJECTS, 4), "ciou"  # they overlap, so anchors are contested
-    if is_oriented:
-        outputs.append(7 * noise(_IMAGES, 1, _ANCHORS) - 3)
-        boxes, kind = torch.cat((boxes, 3 * noise(_OBJECTS, 1) - 1), 1), "probiou"
-    rounded = (part.to(dtype) for part in outputs)
-    logits = [(part.float() if form is pytorch else part).to(device).requires_grad_() for part in rounded]
-    head = Head(logits[0], logits[1], _IMAGE_SIZE, _STRIDES, *logits[2:])
-    rows = torch.arange(_OBJECTS, dtype=torch.float32, device="cpu")
-    labels = Labels((rows % _IMAGES).to(device), (rows % _CLASSES).to(device), boxes.to(device))
-    assignment = form.assign(head, labels, checked_assigner(Assigner(kind=kind), head), backend)
-    losses = form.losses(head, labels, assignment, checked_terms(Terms(kind, gains=(7.5, 0.5, 1.5)), head), backend)
-    grads = torch.autograd.grad(losses, logits, (0.5 + noise(len(losses))).to(device))
-    return dict(zip(_RESULTS, (*assignment, losses.detach(), *grads), strict=False))
+    def noise(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, dtype=torch.float32, device="cpu")
+
+    def placed(self, values: Tensor) -> Tensor:
+        return values.to(self.device)
+
+    def output(self, values: Tensor, like: Tensor) -> Tensor:
+        """The reference gets the same rounded values in float32."""
+        values = values.to(like.dtype)
+        return self.placed(values.float() if self.backend == "reference" else values).requires_grad_()
+
+    def head(self, like: Head) -> Head:
+        """It has more anchors than one block."""
+        size = 8 * min(like.strides), 14 * min(like.strides)
+        anchors, bins = sum(rows * columns for rows, columns in level_shapes(size, like.strides)), like.bins
+        boxes = 2 * self.noise(IMAGES, 4, bins, anchors) + (1 - torch.arange(bins, device="cpu")[:, None] // 2)
+        classes, angles = 4 * self.noise(IMAGES, CLASSES, anchors) - 4, 7 * self.noise(IMAGES, 1, anchors) - 3
+        logits = self.output(boxes.flatten(1, 2), like.box_logits), self.output(classes, like.class_logits)
+        return Head(*logits, size, like.strides, None if like.angles is None else self.output(angles, like.angles))
+
+    def labels(self, head: Head, rows: int = OBJECTS) -> Labels:
+        """They overlap, so anchors are contested. Further rows are padding."""
+        row, boxes = torch.arange(rows, dtype=torch.float32, device="cpu"), 0.3 + 0.4 * self.noise(rows, 4)
+        boxes = boxes if head.angles is None else torch.cat((boxes, 3 * self.noise(rows, 1) - 1), 1)
+        return Labels(*map(self.placed, (torch.where(row < OBJECTS, row % IMAGES, -1), row % CLASSES, boxes)))
+
+    def anchor_labels(self, head: Head) -> Tensor:
+        """A quarter of the anchors are positives, and an image's first object has most of them."""
+        place = (25 * self.noise(IMAGES, head.box_logits.shape[2]) - 3).clamp(min=0).int()
+        row = IMAGES * place + torch.arange(IMAGES, device="cpu")[:, None]
+        return self.placed(torch.where(row < OBJECTS, row, -1).int())
+
+    def term(self, like: BoxTerm) -> BoxTerm:
+        """The same kind and choices with its default numbers, since the user's may be out of range."""
+        kind, given = like.kind, like.settings
+        kept = [name for name in given if name in kind.choices or kind.defaults[name] is REQUIRED]
+        term = BoxTerm(kind, {name: given[name] for name in kept if name not in kind.filled}).on_samples()
+        for name, value in given.items():
+            if isinstance(value, Tensor) and not value.is_cpu:
+                number = float(term.settings.get(name, kind.defaults[name]))
+                term.settings[name] = torch.tensor(number, dtype=value.dtype, device=self.device)
+        return term
+
+    def with_gradients(self, losses: Tensor, **outputs: Tensor | None) -> Results:
+        leaves = {f"a {name} gradient": leaf for name, leaf in outputs.items() if leaf is not None}
+        grads = torch.autograd.grad(losses, list(leaves.values()), self.placed(0.5 + self.noise(*losses.shape)))
+        return {"a loss": losses.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
-def oriented_detection(*arguments: Any) -> dict[str, Tensor]:
-    return detection(*arguments, is_oriented=True)  # type: ignore[misc]
+def variant_of(term: BoxTerm) -> Hashable:
+    """What a kernel is compiled for: the formula, and which of its numbers lie in memory."""
+    return term.kind, *[v if k in term.kind.choices else getattr(v, "dtype", None) for k, v in term.settings.items()]
 
 
-def _triton_form() -> ModuleType:
-    return importlib.import_module(".triton", __package__)
+class Forms:
+    """The modules `reference` and `kernels` of one term. `sample` takes a Sample and the arguments of a real call."""
 
+    def __init__(self, name: str, package: str, sample: Callable[..., Results]) -> None:
+        self.name, self.sample = name, sample
+        self.load = functools.cache(lambda module: importlib.import_module(module, package))
 
-def _compare(sample: Sample, device: torch.device, dtype: torch.dtype) -> None:
-    for seed in range(2):  # the second launches are cached ones, and their rows differ, so stale memory cannot pass
-        found = sample(_triton_form(), "triton", device, dtype, seed)
-        expected = sample(pytorch, "reference", torch.device("cpu"), dtype, seed)
-        for name, values in expected.items():
-            verify.require_close(name, found[name], values)
+    def _compare(self, backend: str, device: torch.device, like: tuple[Any, ...]) -> None:
+        for seed in range(2):
+            found = self.sample(Sample(self.load(".kernels"), backend, device, seed), *like)
+            expected = self.sample(Sample(self.load(".reference"), "reference", torch.device("cpu"), seed), *like)
+            for name, values in expected.items():
+                verify.require_close(name, found[name], values)
 
+    def choose(self, backend: str, outputs: tuple[Any, ...], variant: Hashable, *like: Any) -> ModuleType:
+        """The form for these outputs of a network, of which any but the first may be None.
 
-def triton_form(kernel: Kernel, dtype: torch.dtype | None, sample: Sample = detection) -> ModuleType:
-    """Verifies it once for each sample and dtype of the head, so that only the kernels that a run uses are compiled.
-
-    Raises FailedError if it has failed on the kernel's device. Without a dtype, or under graph capture, the
-    verification waits for a later call.
-    """
-    outcome = _outcomes.get(kernel, {})
-    if isinstance(outcome, str):
-        raise FailedError(outcome)
-    if (sample, dtype) in outcome:
-        return outcome[sample, dtype]
-    if dtype is not None and not gpu.is_capturing(device := kernel.device):
-        try:
-            what = f"the criterion ({sample.__name__.replace('_', ' ')}) in {kernel.detail}"
-            verify.attempt(what, lambda: _compare(sample, device, dtype), device)
-        except FailedError as error:
-            _outcomes[kernel] = str(error)
-            raise
-        _outcomes[kernel] = outcome | {(sample, dtype): _triton_form()}
-    return _triton_form()
+        Their dtypes and `variant` select the compiled code.
+        """
+        if backend not in BACKENDS:
+            check_choice("backend", backend, BACKENDS)
+        kernel = backends.choose(backend, outputs[0].device)
+        if kernel.name != "triton":
+            return self.load(".reference")
+        key = self.name, variant, *[None if part is None else part.dtype for part in outputs]
+        if not verify.verified(kernel, key, lambda: self._compare(backend, kernel.device, like), backend):
+            return self.load(".reference")
+        if (compat.is_observed() and (torch.jit.is_tracing() or get_proxy_mode() is not None)) or any(
+            part is not None and type(part) not in (Tensor, torch.nn.Parameter) for part in outputs
+        ):
+            raise RuntimeError("the Triton detection criterion takes plain tensors and cannot be traced")
+        return self.load(".kernels")

@@ -1,12 +1,13 @@
 """From the head's outputs and the labels to boxes."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .types import Head, Labels
+from .types import LARGEST_CENTRE, LARGEST_SIDE, Head, Labels
 
 
 class Grid(NamedTuple):
@@ -44,6 +45,18 @@ def _grid(
 
 def grid_of(head: Head) -> Grid:
     return _grid(head.image_size, head.strides, tuple(head.level_shapes), head.box_logits.device)
+
+
+def are_fractions(boxes: Tensor) -> Tensor:
+    return (boxes[:, :2].amax(1) <= LARGEST_CENTRE) & (boxes[:, 2:4].amax(1) <= LARGEST_SIDE)
+
+
+def are_sound(head: Head, labels: Labels) -> Tensor:
+    """For each label that is not padding, whether the criterion can use it."""
+    (images, classes, _), (image, category, box) = head.class_logits.shape, labels
+    return (
+        (image < images) & (category >= 0) & (category < classes) & are_fractions(box) & (box.sum(1).abs() < math.inf)
+    )
 
 
 def label_corners(head: Head, labels: Labels) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...core.backends import gpu
 from ...core.backends.triton.launcher import kernel
-from ..dense.terms.kernels import class_loss
+from ..dense.terms.losses import class_loss
 from . import pytorch
 from .pytorch import Focal
 

@@ -17,7 +17,6 @@ from ...core.backends import gpu
 from ...core.backends.interface import UnusableError
 from ...core.backends.verify import attempt
 from ...core.roles import ASSIGN
-from ...detection import describe_backend
 from ..compat import box_kind, dtype_of, is_oriented
 from ..errors import UnsupportedError, edited_box_loss_error, likely_cause, mismatch_error
 from ..options import ASSIGNER_NUMBERS, LossSettings
@@ -137,8 +136,6 @@ class Branch:
             return
         if self._uses_triton():
             backend, rules = self.live.settings.backend, [self.small_box_rule]
-            # This verifies the kernels, and warns or raises in this thread.
-            describe_backend(backend, device, dtype=dtype, is_oriented=is_oriented(self.stock))
             attempt("the criterion", lambda: self._find_small_box_rule(backend, dtype, rules), device)
         self.compared_dtypes.add(dtype)
 

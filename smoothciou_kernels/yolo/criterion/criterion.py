@@ -97,7 +97,7 @@ class Criterion:
     @property
     def description(self) -> str:
         part = "whole criterion" if self.fused else "box term"
-        backend = describe_backend(self.settings.backend, self._device, self.fused, dtype=None)
+        backend = describe_backend(self.settings.backend, self._device, self.fused)
         return f"{self.settings}; {part} on {backend}"
 
     def set_epoch(self, epoch: int, epochs: int) -> None:
@@ -134,7 +134,7 @@ class Criterion:
             branch.running_mean.fill_(mean)
 
     def _use(self, settings: LossSettings) -> None:
-        describe_backend(settings.backend, self._device, settings.scope != "box", dtype=None)  # raises if it cannot run
+        describe_backend(settings.backend, self._device, settings.scope != "box")  # raises if it cannot run
         earlier = self.settings
         self.live.use(settings, self.live.progress)
         for branch in self._branches():

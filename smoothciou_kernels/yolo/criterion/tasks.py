@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core import backends
 from ...detection import Assigner, Flow, Head, Keypoints, Labels, Masks, keypoint_losses, mask_loss, semantic_loss
-from ...detection.dense import pytorch
-from ...detection.dense.criterion import form_on
-from ...detection.dense.task_arguments import resized
+from ...detection.dense.masks import resized
 from .. import compat
 from .fused import Fusion
 
@@ -24,7 +23,7 @@ def is_pose(stock: Any) -> bool:
 def is_faster(stock: Any, backend: str, device: torch.device) -> bool:
     """Whether we have faster task losses. Our mask loss in PyTorch loops over the objects, which suits only a CPU."""
     if is_segment(stock):
-        return device.type == "cpu" or form_on(device, backend, None) is not pytorch
+        return device.type == "cpu" or backends.choose(backend, device).name == "triton"
     return is_pose(stock)
 
 
@@ -41,7 +40,6 @@ class TaskFusion(Fusion):
     def _segment_terms(self, head: Head, labels: Labels, assigner: Assigner, outputs: Any, batch: Any) -> list[Tensor]:
         stock, options = self.stock, {"gain": self.stock.hyp.box, "backend": self.backend}
         prototypes, semantic = outputs["proto"] if isinstance(outputs["proto"], tuple) else (outputs["proto"], None)
-        prototypes = prototypes.contiguous()  # on a GPU they are channels_last: one copy serves ranking and loss
         masks = Masks(outputs["mask_coefficient"], prototypes, compat.true_masks(batch, prototypes), stock.overlap)
         if type(stock.assigner).__name__ == "SegTaskAlignedAssigner":
             assigner = assigner._replace(overlap=masks)
@@ -65,8 +63,7 @@ class TaskFusion(Fusion):
         gains: tuple[float, ...] = stock.hyp.pose, stock.hyp.kobj
         has_flow = getattr(stock, "rle_loss", None) is not None
         if has_flow and outputs.get("kpts_sigma") is not None:  # in evaluation there is none
-            most = 1 if assigner.one_to_one else assigner.top_k
-            flow = Flow(outputs["kpts_sigma"], stock.target_weights, stock.flow_model.log_prob, most)
+            flow = Flow(outputs["kpts_sigma"], stock.target_weights, stock.flow_model.log_prob)
             gains = *gains, stock.hyp.rle
         found = keypoint_losses(head, labels, assignment, keypoints, flow, gains=gains, backend=self.backend)
         box, class_and_dfl = losses.split((1, 2))

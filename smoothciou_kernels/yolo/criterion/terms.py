@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...detection import Terms
 from ...detection.dense import oriented
 from ...detection.dense.terms.box_rule import box_rule
 from ...detection.dense.terms.class_term import checked_class_loss
 from ...detection.dense.terms.reference import dfl_or_l1
-from ...detection.dense.types import DFL_MARGIN, Terms, is_probiou
+from ...detection.dense.types import DFL_MARGIN, is_probiou
 from .. import compat
 from .live import LiveLoss
 

@@ -16,14 +16,14 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from . import operators, runtime
 from .timing import only_the_host
 
-LIBRARY = ("convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm", "dot", "mv")
-# A larger call gets noise as its result, which saves minutes. The samples that verify our kernels are smaller.
-_MOST_COMPUTED = 2**16
+LIBRARY = ("convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm", "dot", "addmv_")
+# A convolution or a larger product gets noise as its result, which saves minutes. Our first-use checks are smaller.
+_MOST_MULTIPLICATIONS = 2**24
 _torch_launches = ctypes.c_long.in_dll(runtime.library, "torch_launches")
 
 
@@ -80,7 +80,8 @@ def _notes_of(step: Callable[[], object]) -> dict[Any, list]:
         for mask in _masks_counted(name, args):
             notes["nonzero", mask.shape].append(operators._on_host(mask).nonzero().to(device))
         short = name.removeprefix("aten::").partition(".")[0]
-        if short in LIBRARY and max(t.numel() for t in tree_leaves(args) if isinstance(t, Tensor)) > _MOST_COMPUTED:
+        is_large = short in LIBRARY[2:6] and args[-2].numel() * args[-1].shape[-1] > _MOST_MULTIPLICATIONS
+        if is_large or short in LIBRARY[:2]:
             shapes = op.overloadpacket.default(
                 *tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), args)
             )

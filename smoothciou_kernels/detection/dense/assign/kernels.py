@@ -15,20 +15,26 @@ from ....core.backends.triton.formulas import PI, atan
 from ....core.backends.triton.geometry import pair_loss
 from ....core.backends.triton.launcher import kernel, scalars
 from ....kinds import formulas
-from .. import pytorch, types
-from ..masks.ranking import BY_BOXES_ALONE, compare_masks, keypoint_arguments, shortlist_arguments, task_overlap
-from ..task_types import Keypoints, Masks
+from .. import types
+from ..keypoints import Keypoints
+from ..masks import Masks
+from ..masks.ranking import compare_masks
 from ..triton import oriented
 from ..triton.geometry import anchor_points, anchors_of_program, decode, label_box, level_of, load_box, predicted_box
 from ..triton.kinds import device_function, kernel_numbers
 from ..triton.layout import allocator, launch, layout_of
-from ..types import Assigner, Assignment, Head, Labels, is_probiou, ranks_by_ciou
+from ..types import Assignment, Head, Labels, is_probiou
+from . import CROWD, SHORTLIST_FACTOR, USUAL_EXPONENTS, Assigner, ranks_by_ciou, reference
+from .overlaps import BY_BOXES_ALONE, keypoint_arguments, task_overlap
 
 ALPHA_EPS = tl.constexpr(formulas.ALPHA_EPS)
 METRIC_EPS = tl.constexpr(types.METRIC_EPS)
 LAST_INDEX = tl.constexpr(2**31 - 1)
 LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
-SEARCH_BLOCK = 512
+LARGEST_CENTRE, LARGEST_SIDE = tl.constexpr(types.LARGEST_CENTRE), tl.constexpr(types.LARGEST_SIDE)
+# The anchors that a label's program takes at once, and its warps. One warp ranks without barriers and wastes few
+# lanes on a small object. But a large one would then keep the GPU waiting, unless a crowd gives it other work.
+SEARCH, SEARCH_IN_A_CROWD = (512, 8), (128, 1)
 
 
 @triton.jit
@@ -248,6 +254,8 @@ def pick_kernel(
         padding |= oriented.is_too_thin(box)
         area = oriented.search_area(box, SMALL)
     sound = (image_number < images) & (category >= 0) & (category < classes) & is_finite(box)
+    given = load_box(boxes, label, label >= 0, ORIENTED)
+    sound &= (tl.maximum(given[0], given[1]) <= LARGEST_CENTRE) & (tl.maximum(given[2], given[3]) <= LARGEST_SIDE)
     if ~padding & ~sound:
         tl.store(fault, 1)
     if ~padding & sound:
@@ -396,18 +404,15 @@ def _top(count: int) -> dict[str, int]:
 
 @functools.lru_cache(64)
 def _arguments_of(top_k: int, alpha: float, beta: float, one_to_one: bool, *small_sides: float) -> dict[str, Any]:
-    """An exponent other than the usual ones is a number, so that a schedule of it does not compile at every step."""
-    alpha, beta = float(alpha), float(beta)
-    usual = {0.5: 0.5} | {exponent: exponent for exponent in range(9)}
     return {
         **BY_BOXES_ALONE,
         "alpha": alpha,
         "beta": beta,
-        "ALPHA": usual.get(alpha),
-        "BETA": usual.get(beta),
-        "SMALL": tuple(float(side) for side in small_sides),
+        "ALPHA": USUAL_EXPONENTS.get(alpha),
+        "BETA": USUAL_EXPONENTS.get(beta),
+        "SMALL": small_sides,
         **_top(top_k),
-        "ONE_TO_ONE": bool(one_to_one),
+        "ONE_TO_ONE": one_to_one,
     }
 
 
@@ -416,7 +421,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     if not ranks_by_ciou(head, assigner):
         ranking = device_function(assigner.kind, labels.box, backend, is_oriented)
         if ranking is None:
-            return pytorch.assign(head, labels, assigner, backend)
+            return reference.assign(head, labels, assigner, backend)
     (images, _, anchors), objects = head.class_logits.shape, labels.box.shape[0]
     empty, slots, by_image = allocator(labels.box), (images * anchors,), (images, anchors)
     result = Assignment(empty(by_image, (anchors, 1), torch.int32), empty(by_image, (anchors, 1), torch.float32))
@@ -438,13 +443,15 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     }
     launch(decode_kernel, arguments)
     if objects:
+        block, warps = SEARCH if objects < CROWD else SEARCH_IN_A_CROWD
         if isinstance(overlap, Keypoints):
             arguments |= keypoint_arguments(overlap)
         elif isinstance(overlap, Masks):
-            arguments |= shortlist_arguments(assigner.top_k, overlap, objects)
-            launch(pick_kernel, {**arguments, **_top(arguments["SHORTLIST"]), "BLOCK": SEARCH_BLOCK}, objects, warps=8)
+            length = SHORTLIST_FACTOR * assigner.top_k
+            arguments |= {"shortlist": empty((objects, length), (length, 1), torch.int32), "SHORTLIST": length}
+            launch(pick_kernel, {**arguments, **_top(length), "BLOCK": block}, objects, warps)
             compare_masks(overlap, arguments)
-        launch(pick_kernel, arguments | {"BLOCK": SEARCH_BLOCK}, objects, warps=8)
+        launch(pick_kernel, arguments | {"BLOCK": block}, objects, warps)
     launch(claim_kernel, arguments)
     launch(weigh_kernel, arguments)
     return result

@@ -7,11 +7,23 @@ from torch import Tensor
 
 from ....kinds.formulas import ALPHA_EPS
 from .. import oriented
-from ..geometry import Grid, corners_around, distances, grid_of, in_parts, joined, label_corners, works_in_cache
+from ..geometry import (
+    Grid,
+    are_sound,
+    corners_around,
+    distances,
+    grid_of,
+    in_parts,
+    joined,
+    label_corners,
+    works_in_cache,
+)
+from ..keypoints import Keypoints
 from ..keypoints.reference import keypoint_overlap
+from ..masks import Masks
 from ..masks.reference import mask_iou
-from ..task_types import SHORTLIST_FACTOR, Keypoints, Masks
-from ..types import METRIC_EPS, Assigner, Assignment, Head, Labels, is_probiou, ranks_by_ciou
+from ..types import METRIC_EPS, Assignment, Head, Labels, is_probiou
+from . import SHORTLIST_FACTOR, Assigner, ranks_by_ciou
 
 _OBJECTS_IN_CACHE, _PAIRS_IN_CACHE = 256, 1 << 17
 
@@ -158,7 +170,7 @@ def _positives(
 
 @torch.no_grad()
 def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
-    images, classes, anchors = head.class_logits.shape
+    images, _, anchors = head.class_logits.shape
     anchor_label, anchor_weight = (
         labels.box.new_full((images, anchors), -1, dtype=torch.int32),
         labels.box.new_zeros(images, anchors),
@@ -166,9 +178,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     if not len(labels.box):
         return Assignment(anchor_label, anchor_weight)
     truth = label_corners(head, labels) if head.angles is None else oriented.label_boxes(head, labels)
-    total = truth.sum(1)
-    sound = (labels.image < images) & (labels.category >= 0) & (labels.category < classes) & (total.abs() < math.inf)
-    padding = (labels.image < 0) | (total <= 0)
+    sound, padding = are_sound(head, labels), (labels.image < 0) | (truth.sum(1) <= 0)
     if head.angles is not None:
         padding |= oriented.is_too_thin(truth)
     live, healthy = sound & ~padding, (sound | padding).all()

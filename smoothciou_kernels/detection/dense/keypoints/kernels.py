@@ -1,4 +1,4 @@
-"""The keypoint losses in two launches, and their gradients in one, as in ../pytorch/keypoints.py."""
+"""The keypoint losses in two launches, and their gradients in one, as in reference.py."""
 
 import math
 from typing import Any
@@ -9,16 +9,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ....core.backends import gpu
+from ....core.backends.layout import readable
 from ....core.backends.triton.launcher import kernel
-from .. import task_types
-from ..masks.crops import load_floats
-from ..task_types import Flow, Keypoints
-from ..triton.geometry import anchor_points, anchors_of_program, label_corners
+from .. import keypoints as pose
+from ..triton.geometry import anchor_points, anchors_of_program, label_corners, load_floats
 from ..triton.layout import ANCHOR_BLOCK, launch
 from ..triton.means import applier, backward_arguments, cross_entropy, means_of, save
 from ..types import Head, Labels
+from . import Flow, Keypoints
 
-KEYPOINT_EPS, LARGEST_ERROR = tl.constexpr(task_types.KEYPOINT_EPS), tl.constexpr(task_types.LARGEST_ERROR)
+KEYPOINT_EPS, LARGEST_ERROR = tl.constexpr(pose.KEYPOINT_EPS), tl.constexpr(pose.LARGEST_ERROR)
 LARGEST_FLOAT, LOG_2 = tl.constexpr(torch.finfo(torch.float32).max), tl.constexpr(math.log(2))
 
 # About half of the flow's rows are spare, and YOLO26's flow keeps 12 kB for each. Above this many, it is worth one wait
@@ -27,12 +27,12 @@ MOST_PADDED_ROWS = 2**15
 
 
 def keypoint_layout(keypoints: Keypoints) -> dict[str, Any]:
-    _, count, true_columns = keypoints.truth.shape
+    columns, true_columns = keypoints.columns
     return {
-        "keypoint_count": count,
+        "keypoint_count": keypoints.sigmas.shape[0],
         "keypoint_scale": keypoints.scale,
         "keypoint_shift": keypoints.shift,
-        "COLUMNS": keypoints.predicted.shape[1] // count,
+        "COLUMNS": columns,
         "TRUE_COLUMNS": true_columns,
     }
 
@@ -240,7 +240,7 @@ class _KeypointLosses(torch.autograd.Function):
             arguments["grad_spreads"] = torch.empty_like(arguments["spreads"])
             if grad_errors is None:  # the flow does not depend on its rows
                 grad_errors = upstream.new_zeros(arguments["most_positives"] * arguments["keypoint_count"], 2)
-            arguments["grad_errors"] = grad_errors.resolve_neg().contiguous()
+            arguments["grad_errors"] = readable(grad_errors)
         launch(keypoint_kernel, arguments, arguments["programs"])
         return arguments["grad_keypoints"], arguments["grad_spreads"], *[None] * 6
 

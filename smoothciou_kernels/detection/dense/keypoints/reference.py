@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ..geometry import grid_of, label_corners
-from ..task_types import KEYPOINT_EPS, LARGEST_ERROR, OBJECT_SHARE, Flow, Keypoints
 from ..types import Head, Labels
+from . import KEYPOINT_EPS, LARGEST_ERROR, OBJECT_SHARE, Flow, Keypoints
 
 
 class _Pairs:
@@ -62,5 +62,5 @@ def keypoint_losses(
     if flow is not None:
         spread_logits = flow.spreads[image, :, anchor].unflatten(1, (-1, 2))
         likelihood = _likelihood_loss(flow, spread_logits, rows.offsets, visible)
-        losses.append(likelihood * (math.nan if len(image) > flow.positives_per_object * len(labels.box) else 1))
+        losses.append(likelihood * (math.nan if len(image) > (flow.positives_per_object or 0) * len(labels.box) else 1))
     return torch.stack([loss * gain for loss, gain in zip(losses, gains, strict=True)])

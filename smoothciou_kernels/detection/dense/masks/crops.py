@@ -1,10 +1,12 @@
-"""Device functions that read masks a tile at a time, as in ../pytorch/masks.py."""
+"""Device functions that read masks a tile at a time, as in reference.py."""
 
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from ..triton.geometry import load_floats
 
 TILE_COLUMNS = tl.constexpr(16)
 SCANNED_AT_ONCE = tl.constexpr(512)  # labels or anchors
@@ -75,11 +77,6 @@ def channels_at(
     """
     channel = tl.arange(0, CHANNELS)[:, None]
     return values + image.to(tl.int64) * PROTOTYPES * size + (channel * size + at), channel < PROTOTYPES
-
-
-@triton.jit
-def load_floats(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, mask=live, other=0).to(tl.float32)
 
 
 @triton.jit

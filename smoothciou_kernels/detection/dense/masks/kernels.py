@@ -15,11 +15,11 @@ from torch.nn.functional import interpolate
 
 from ....core.backends import gpu
 from ....core.backends.triton.launcher import kernel
-from ..task_types import Masks
 from ..triton.geometry import label_corners
 from ..triton.layout import allocator, launch
 from ..triton.means import applier, backward_arguments, cross_entropy, means_of, save
 from ..types import Head, Labels
+from . import Masks
 from .crops import (
     SCANNED_AT_ONCE,
     TILE_COLUMNS,

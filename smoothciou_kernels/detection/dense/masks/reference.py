@@ -9,9 +9,8 @@ from torch.nn.functional import interpolate, softplus
 
 from ..arguments import refuse_second_derivative
 from ..geometry import grid_of, label_corners
-from ..task_arguments import resized
-from ..task_types import Masks
 from ..types import Head, Labels
+from . import Masks, resized
 
 
 def _pixel_bounds(corners: Tensor, size: tuple[int, ...]) -> Tensor:

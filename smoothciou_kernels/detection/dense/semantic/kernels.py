@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....core.backends import gpu
 from ....core.backends.triton.launcher import kernel
-from ..masks.crops import load_floats
+from ..triton.geometry import load_floats
 from ..triton.layout import allocator, launch
 from ..triton.means import applier, backward_arguments, cross_entropy, means_of, save
 

@@ -2,13 +2,18 @@
 
 import math
 from numbers import Real
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ....core.backends.layout import is_readable
 from ....core.box_term import BoxTerm
-from ..types import Terms, is_probiou
+from ..arguments import as_floats
+from ..types import is_probiou
+
+if TYPE_CHECKING:
+    from . import Terms
 
 LEAST_FLOOR = 1e-20  # keeps the gradient finite at a side of 0
 
@@ -63,12 +68,12 @@ class BoxRule(NamedTuple):
         return sum(totals[1:], totals[0])
 
 
-def _checked_contrast(terms: Terms, images: int, device: torch.device) -> Tensor:
+def _checked_contrast(terms: "Terms", images: int, device: torch.device) -> Tensor:
     if not isinstance(terms.contrast_below, Real) or not terms.contrast_below >= 0:
         raise ValueError(f"contrast_below must be a number of at least 0, not {terms.contrast_below!r}")
     if not isinstance(terms.contrast, Tensor) or terms.contrast.shape != (images,):
         raise ValueError(f"contrast_below needs contrast=image_contrast(images), a tensor of {images} values")
-    return terms.contrast.detach().to(device, torch.float32).resolve_neg().contiguous()
+    return as_floats("contrast", terms.contrast.detach(), 1, device)
 
 
 def _moving(terms: list[BoxTerm], device: torch.device) -> BoxTerm:
@@ -76,12 +81,12 @@ def _moving(terms: list[BoxTerm], device: torch.device) -> BoxTerm:
     if not moving or moving[0].running_mean is not moving[-1].running_mean:
         raise ValueError("update_mean needs a kind that has a running_mean, and two such kinds must share one")
     mean = moving[0].running_mean
-    if not isinstance(mean, Tensor) or mean.dtype != torch.float32 or mean.device != device or mean.is_neg():
+    if not isinstance(mean, Tensor) or mean.dtype != torch.float32 or mean.device != device or not is_readable(mean):
         raise ValueError(f"update_mean needs running_mean as a plain float32 tensor on {device}, not {mean!r}")
     return moving[0]
 
 
-def box_rule(terms: Terms, images: int, image_diagonal: float | Tensor, device: torch.device) -> BoxRule:
+def box_rule(terms: "Terms", images: int, image_diagonal: float | Tensor, device: torch.device) -> BoxRule:
     boxes = [term.on_image(image_diagonal) for term in terms.boxes]
     contrast = None if len(boxes) == 1 else _checked_contrast(terms, images, device)
     moving = _moving(boxes, device) if terms.update_mean else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from ...._choices import check_choice
 from ....kinds.pair import MAX_SETTING
 
 # Ultralytics' gamma and alpha.
@@ -55,9 +56,7 @@ class ClassLoss(NamedTuple):
 
 
 def checked_class_loss(name: str, gamma: float | None, alpha: float | None) -> ClassLoss:
-    if not isinstance(name, str) or name.lower() not in DEFAULTS:
-        raise ValueError(f"class_loss must be one of {', '.join(map(repr, DEFAULTS))}, not {name!r}")
-    name = name.lower()
+    check_choice("class_loss", name := name.lower() if isinstance(name, str) else name, DEFAULTS)
     if name == "bce" and (gamma is not None or alpha is not None):
         raise ValueError("class_gamma and class_alpha need class_loss='focal' or 'varifocal'")
     gamma, alpha = DEFAULTS[name][0] if gamma is None else gamma, DEFAULTS[name][1] if alpha is None else alpha

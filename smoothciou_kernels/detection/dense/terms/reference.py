@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import oriented
-from ..arguments import CheckedTerms, refuse_second_derivative
+from ..arguments import refuse_second_derivative
 from ..geometry import corners_around, distances, grid_of, in_parts, joined, label_corners
 from ..types import DFL_MARGIN, Assignment, Head, Labels
+from . import CheckedTerms
 
 
 def dfl_or_l1(logits: Tensor, reach: Tensor, cell_size: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ from ....core.backends.triton import formulas
 from ....core.backends.triton.launcher import kernel
 from ..triton.geometry import anchor_points, anchors_of_program, decode, label_box, predicted_box
 from ..triton.layout import launch
+from ..triton.means import column_sums
 from .box_rule import BoxRule
-from .kernels import box_loss, column_sums
+from .losses import box_loss
 
 MOMENTUM = tl.constexpr(box_term.MOMENTUM)
 LEAST_MEAN = tl.constexpr(box_term.LEAST_MEAN)

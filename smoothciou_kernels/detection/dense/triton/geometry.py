@@ -1,4 +1,4 @@
-"""Device functions from the head's outputs and the labels to boxes, as in ../pytorch/geometry.py."""
+"""Device functions from the head's outputs and the labels to boxes, as in ../geometry.py."""
 
 import triton
 import triton.language as tl
@@ -33,6 +33,11 @@ def anchor_points(anchor: tl.tensor, height: tl.tensor, width: tl.tensor, STRIDE
         stride, per_stride = tl.where(reached, level_stride, stride), tl.where(reached, level_inverse, per_stride)
         start += level_rows * level_columns
     return (cell % columns).to(tl.float32) + 0.5, (cell // columns).to(tl.float32) + 0.5, stride, per_stride
+
+
+@triton.jit
+def load_floats(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=live, other=0).to(tl.float32)
 
 
 @triton.jit

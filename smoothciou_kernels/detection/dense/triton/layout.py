@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....core import compat
 from ....core.backends import gpu
+from ....core.backends.layout import readable
 from ....core.backends.triton.launcher import INTERPRETED, Launcher
 from ..types import Assignment, Head, Labels
 
@@ -19,10 +20,7 @@ _empty_on_current_gpu = compat.empty_on("cuda")
 
 def _in_place(logits: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """The logits and their strides. They are copied only if the anchors are not adjacent."""
-    strides = logits.stride()
-    if strides[2] == 1 and not logits.is_neg():
-        return logits, strides
-    logits = logits.resolve_neg().contiguous()
+    logits = readable(logits, any_strides=logits.stride(2) == 1)
     return logits, logits.stride()
 
 
@@ -33,7 +31,7 @@ def layout_of(head: Head, labels: Labels, assignment: Assignment) -> dict[str, A
         "gpu": gpu.index_of(class_logits.device) or 0,
         "box_logits": box_logits,
         "class_logits": class_logits,
-        "angles": None if head.angles is None else head.angles.resolve_neg().contiguous(),
+        "angles": readable(head.angles),
         "label_images": labels.image,
         "categories": labels.category,
         "boxes": labels.box,

@@ -13,18 +13,38 @@ import triton.language as tl
 from torch import Tensor
 
 from ....core import compat
+from ....core.backends.layout import readable
 from ....core.backends.triton.launcher import Launcher, kernel
 from ..arguments import refuse_second_derivative
-from ..terms.kernels import column_sums, softplus
 from .layout import SUMMED_AT_ONCE, allocator, launch
 
 Arguments = dict[str, Any]
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    rounded = 1 + small
+    # The last part restores what `1 + small` rounded away, which for background is most of the loss.
+    return tl.where(x > 0, x, 0.0) + tl.log(rounded) + (small - (rounded - 1))
+
+
+@triton.jit
 def cross_entropy(logit: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Binary. Written like this, a confident right answer is no small difference of two large numbers."""
     return softplus(-tl.abs(logit)) + logit * tl.where(logit > 0, 1 - wanted, -wanted)
+
+
+@triton.jit
+def column_sums(partials: tl.tensor, blocks: tl.tensor, COLUMNS: tl.constexpr, SUMMED: tl.constexpr) -> tl.tensor:
+    """Always in the same order, so that a result repeats bit for bit."""
+    column, sums = tl.arange(0, COLUMNS)[None, :], tl.zeros((SUMMED, COLUMNS), tl.float32)
+    first = 0
+    while first < blocks:
+        block = first + tl.arange(0, SUMMED)[:, None]
+        sums += tl.load(partials + COLUMNS * block + column, mask=block < blocks, other=0.0)
+        first += SUMMED
+    return tl.sum(sums, 0)
 
 
 @kernel()
@@ -81,7 +101,7 @@ def save(ctx: Any, tensors: Arguments, numbers: Arguments) -> None:
 def backward_arguments(ctx: Any, upstream: Tensor) -> Arguments:
     refuse_second_derivative()
     saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-    return {**saved, **ctx.numbers, "upstream": upstream.resolve_neg().contiguous(), "partials": None}
+    return {**saved, **ctx.numbers, "upstream": readable(upstream), "partials": None}
 
 
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:

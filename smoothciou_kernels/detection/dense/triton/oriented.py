@@ -1,4 +1,4 @@
-"""Device functions for a head with angles, as in ../pytorch/oriented.py. Boxes are cxcywh_rad."""
+"""Device functions for a head with angles, as in ../oriented.py. Boxes are cxcywh_rad."""
 
 import triton
 import triton.language as tl
