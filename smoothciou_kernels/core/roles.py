@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..kinds.registry import Kind, resolve
 from .box_term import BoxTerm
 
-ANCHORS, QUERIES = "anchors", "queries"  # what a model pairs with the objects. A DETR has queries.
+DETR_KIND = "giou"  # the own box loss of every DETR
 
 
 class Role(NamedTuple):
@@ -15,7 +15,6 @@ class Role(NamedTuple):
     option: str
     prefix: str  # of the kind's settings
     must_rank: bool
-    models: tuple[str, ...]
 
     def take(self, settings: dict[str, Any], main: Kind) -> dict[str, Any]:
         """Removes this role's settings, and returns them without the prefix. `main` keeps those that it has."""
@@ -34,28 +33,30 @@ class Role(NamedTuple):
         return BoxTerm.checked(kind, settings, schedules=True)
 
 
-KIND = Role("kind", "", False, (ANCHORS, QUERIES))
-OTHERWISE = Role("otherwise", "otherwise_", False, (ANCHORS,))
-ASSIGN = Role("assign_with", "assign_", True, (ANCHORS,))
-MATCH = Role("match_with", "match_", True, (QUERIES,))
+KIND = Role("kind", "", False)
+OTHERWISE = Role("otherwise", "otherwise_", False)
+ASSIGN = Role("assign_with", "assign_", True)
+MATCH = Role("match_with", "match_", True)
 ROLES = (KIND, OTHERWISE, ASSIGN, MATCH)
 KIND_OPTIONS = tuple(role.option for role in ROLES)
 PREFIXES = tuple(role.prefix for role in ROLES if role.prefix)
 
 
-def with_defaults(options: Mapping[str, Any], own_kind: str, model: str) -> dict[str, Any]:
-    """Adds the options whose default depends on the model. `model` is ANCHORS or QUERIES."""
+def model_defaults(own_kind: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were left out, and whose default depends on the model. `own_kind` is the model's box loss."""
     defaults = {} if options.get("contrast_below") is None else {OTHERWISE.option: own_kind}
-    for role in ROLES if model == QUERIES else ():
+    for role in ROLES if own_kind == DETR_KIND else ():
         # Queries start far from their objects, where the usual distance term is nearly flat.
-        if options.get(role.option) is not None and resolve(options[role.option]).name == "smooth_ciou":
+        kind = options.get(role.option, "smooth_ciou" if role is KIND else None)
+        if kind is not None and resolve(kind).name == "smooth_ciou":
             defaults[role.prefix + "diagonal"] = "enclosing"
-    return defaults | dict(options)
+    return {name: value for name, value in defaults.items() if name not in options}
 
 
 def query_terms(kind: Any, match_with: Any, settings: Mapping[str, Any]) -> tuple[BoxTerm, BoxTerm | None]:
     """A DETR's box loss, which is GIoU for a `kind` of None, and the kind in its matcher if it has been given one."""
-    given = with_defaults({KIND.option: kind, MATCH.option: match_with, **settings}, "giou", QUERIES)
-    main = resolve(given.pop(KIND.option) or "giou")
+    given = {KIND.option: kind, MATCH.option: match_with, **settings}
+    given |= model_defaults(DETR_KIND, given)
+    main = resolve(given.pop(KIND.option) or DETR_KIND)
     matcher = MATCH.term(given.pop(MATCH.option), MATCH.take(given, main))
     return BoxTerm.checked(main, given, schedules=True), matcher

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from ultralytics.utils import YAML
 from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
+from .._choices import did_you_mean
 from ..core.roles import PREFIXES, ROLES
 from ..kinds.definition import BUILT_IN_SETTINGS
 from .options import COMMON
@@ -97,8 +97,7 @@ def check_training(arguments: dict[str, Any]) -> None:
         raise ValueError(error) from error
     for name in renamed:
         if name not in (*DEFAULT_CFG_DICT, "augmentations", "save_dir"):
-            similar = get_close_matches(name, [*DEFAULT_CFG_DICT, *COMMON, *BUILT_IN_SETTINGS])
-            hint = f": did you mean {' or '.join(similar)}?" if similar else ""
+            hint = did_you_mean(name, [*DEFAULT_CFG_DICT, *COMMON, *BUILT_IN_SETTINGS])
             raise ValueError(f"there is no argument {name}{hint}")
 
 

@@ -5,6 +5,11 @@ import ultralytics
 from ..core.backends.interface import UnusableError
 from .releases import KNOWN_RELEASES
 
+OTHER_NETWORKS = (
+    "For a detector of your own, call detection_loss or SetCriterion from smoothciou_kernels.detection: see "
+    "docs/detection.md."
+)
+
 
 class UnsupportedError(UnusableError):
     """The model, or this release of Ultralytics, cannot be trained with the loss that was asked for."""

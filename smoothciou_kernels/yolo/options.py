@@ -13,7 +13,7 @@ from ..codegen.identity import identities
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
 from ..core.options import BACKENDS
-from ..core.roles import ANCHORS, ASSIGN, KIND, MATCH, OTHERWISE, QUERIES, Role, with_defaults
+from ..core.roles import ASSIGN, KIND, MATCH, OTHERWISE, Role, model_defaults
 from ..detection.dense.terms import class_term
 from .errors import UnsupportedError
 
@@ -42,6 +42,17 @@ def _check_names(in_roles: dict[Role, kinds.Kind]) -> None:
     names = [*COMMON, *(option_name(role, name) for role, kind in in_roles.items() for name in kind.defaults)]
     if taken := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{taken[0]} names a setting of your function, and another option of patch: rename it")
+
+
+def _check_spelling(role: Role, kind: kinds.Kind | None, given: dict[str, Any]) -> None:
+    """A misspelt option of `patch` arrives as a kind's setting."""
+    settings = [*kind.defaults, *kind.shared] if kind else []
+    choices = [*(name.removeprefix(role.prefix) for name in COMMON if name.startswith(role.prefix)), *settings]
+    for name in given:
+        if name not in settings and did_you_mean(name, choices):
+            hint = did_you_mean(role.prefix + name, [role.prefix + choice for choice in choices])
+            whose = f"kind {kind.name} has no setting {name}, and " if kind else ""
+            raise ValueError(f"{whose}patch has no option {role.prefix}{name}{hint}")
 
 
 def _recordable_term(role: Role, kind: kinds.Kind, given: dict[str, Any]) -> BoxTerm:
@@ -88,10 +99,6 @@ def _given_as(kind: kinds.Kind) -> KindLike:
     return kind.name if kind.importable else kind.function
 
 
-def _model_of(own_kind: str) -> str:
-    return QUERIES if own_kind == "giou" else ANCHORS
-
-
 class LossSettings:
     """The arguments of `patch`, checked and with their defaults filled in.
 
@@ -134,8 +141,10 @@ class LossSettings:
         self.rankings: dict[Role, BoxTerm] = {}
         for role in named:
             given = {_TAKEN.get(name, name): value for name, value in role.take(settings, first).items()}
+            _check_spelling(role, ranking.get(role), given)
             if term := _recordable_term(role, ranking[role], given) if role in ranking else role.term(None, given):
                 self.rankings[role] = term
+        self.ranking = ranking.get(ASSIGN)
         self.assign_with, self.match_with = (_given_as(ranking[role]) if role in ranking else None for role in named)
 
         others, own = OTHERWISE.take(settings, first), settings
@@ -143,9 +152,7 @@ class LossSettings:
             raise ValueError("otherwise and its settings need contrast_below, which says where each kind is used")
         shared = {name: value for name, value in own.items() if second.takes(name) and name not in others}
         for_first = {name: own[name] for name in own if first.takes(name) or name not in shared}
-        for name in for_first:
-            if not first.takes(name) and (hint := did_you_mean(name, [*COMMON, *first.defaults, *first.shared])):
-                raise ValueError(f"kind {first.name} has no setting {name}, and patch has no such option{hint}")
+        _check_spelling(KIND, first, for_first)
         self.term = _recordable_term(KIND, first, for_first)
         self.other_term = _recordable_term(OTHERWISE, second, shared | others)
         self.kind, self.otherwise = _given_as(first), _given_as(second)
@@ -155,7 +162,7 @@ class LossSettings:
     @classmethod
     def for_model(cls, own_kind: str, options: dict[str, Any]) -> "LossSettings":
         """With the defaults of a model whose own box loss is `own_kind`."""
-        return cls(**with_defaults({"kind": "smooth_ciou"} | options, own_kind, _model_of(own_kind)))
+        return cls(**options | model_defaults(own_kind, options))
 
     def terms_at(self, epoch: int, epochs: int) -> list[BoxTerm]:
         """The term of `kind` in this epoch, counted from 0, and with `contrast_below` that of `otherwise`."""

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ultralytics.engine.model import Model
+from ultralytics.nn.tasks import BaseModel
 
 from ..nms import Decay
 from . import compat, soft_nms
 from .arguments import check_training, read_cfg
-from .criterion.criterion import check_model
-from .errors import UnsupportedError
-from .options import KindLike, LossSettings
+from .criterion.criterion import check_model, settings_for
+from .errors import OTHER_NETWORKS, UnsupportedError
+from .options import KindLike
 from .training.record import is_finished, read_record
 from .training.resume import new_job, resumed_job, settings_to_resume
 from .training.trainer import SafeTrainer, trainer_for
@@ -33,7 +34,7 @@ def patch(model: Any, kind: KindLike | None = None, **options: Any) -> Any:
             `class_loss` ("bce", "focal" or "varifocal"), with `class_gamma` and `class_alpha`;
             `contrast_below`, to use `kind` only on low-contrast images and the kind `otherwise` on the rest;
             `assign_with`, the kind by which the assigner ranks, with `assign_top_k`, `assign_alpha`, `assign_beta`;
-            `assign_with` for YOLO and `match_with` for RT-DETR, the kind by which predictions are paired with objects;
+            `match_with`, the kind by which RT-DETR's matcher ranks;
             `backend`, as in `box_loss`; and `scope="box"`, to replace only the box term of the criterion.
 
     Returns:
@@ -45,13 +46,13 @@ def patch(model: Any, kind: KindLike | None = None, **options: Any) -> Any:
         >>> model.train(data="night.yaml", epochs=100)  # doctest: +SKIP
     """
     if not isinstance(model, Model):
-        raise TypeError(f"patch takes an ultralytics.YOLO, not {type(model).__name__}. For that, use make_criterion.")
+        advice = "For that network, use make_criterion." if isinstance(model, BaseModel) else OTHER_NETWORKS
+        raise TypeError(f"patch takes an ultralytics.YOLO, not {type(model).__name__}. {advice}")
     if isinstance(model.model, str | Path):
         raise UnsupportedError(f"{model.model} cannot be trained: the model must be a .pt or .yaml file")
-    check_model(model.model)
     options = {name: value for name, value in {"kind": kind, **options}.items() if value is not None}
     try:
-        check_model(model.model, LossSettings(**options))
+        settings_for(model.model, options)
     except ValueError:
         # The options may still be right for the kind of a run that this model will resume.
         resumable = model.ckpt and "train_args" in model.ckpt and not is_finished(model.ckpt)
@@ -118,7 +119,7 @@ def _train(model: Any, options: dict[str, Any] | None, trainer: type | None = No
             raise ValueError(f"{path} is from a {task} run, and this is a {model.task} model")
         arguments = compat.resume_from(model, path)
     else:
-        job = new_job(options, decay, with_cfg)
+        job = new_job(None if options is None else settings_for(model.model, options), decay, with_cfg)
     base = trainer or model.task_map[model.task]["trainer"]
     return type(model).train(model, trainer=trainer_for(base, job), **arguments)
 

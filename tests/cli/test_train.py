@@ -44,7 +44,7 @@ def mistake(*given):
         (["train", MODEL, "data=x.yaml", "epochs=3.5"], "epochs=3.5"),
         (["train", MODEL, "data=missing.yaml", "project=."], "missing.yaml"),
         (["train", MODEL, "epochs"], "must be key=value"),
-        (["train", MODEL, "lamda_dist=3"], "did you mean lambda_dist"),
+        (["train", MODEL, "lamda_dist=3"], "Did you mean 'lambda_dist'?"),
         (["train", MODEL, "lambda_dist=(1,2,3)"], "a number or a pair"),
         (["train", MODEL, "lambda_dist=True"], "a number or a pair"),
         (["train", MODEL, "kind=xiou"], "kind must be one of"),

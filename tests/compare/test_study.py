@@ -33,7 +33,7 @@ from smoothciou_kernels.compare.study.data import load_split
 from smoothciou_kernels.compare.study.models import Layers
 from smoothciou_kernels.compare.study.study import Study
 from smoothciou_kernels.yolo.options import LossSettings
-from smoothciou_kernels.yolo.training.record import _fingerprint
+from smoothciou_kernels.yolo.training.migrations import fingerprint
 
 NAMES = ("007", r"a|b <i> $\x$ *c*")
 SCHEDULED = "smooth_ciou,lambda_dist=5to2,eps_shape=0.3"
@@ -406,7 +406,7 @@ def test_a_users_own_layer_and_kind_from_python(interrupted, monkeypatch, no_plo
         # As release 0.2 left the run: it is known by sampled values at first, and by its identity from then on.
         run, sampled = (
             Path("study/=mine/seed0"),
-            _fingerprint(LossSettings(sys.modules["own_parts"].my_iou, gain=0.2).term),
+            fingerprint(LossSettings(sys.modules["own_parts"].my_iou, gain=0.2).term),
         )
         edit_checkpoint(run, lambda saved: saved["smoothciou"].update(identity=[], fingerprint=sampled))
         record = json.loads((run / "run.json").read_text())

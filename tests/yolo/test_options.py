@@ -1,13 +1,18 @@
 import json
+from pathlib import Path
 
 import pytest
+import torch
 
 pytest.importorskip("ultralytics")
 from ultralytics import YOLO
 
 from smoothciou_kernels import kinds
+from smoothciou_kernels.core.roles import ASSIGN
 from smoothciou_kernels.yolo import make_criterion, patch
 from smoothciou_kernels.yolo.options import LossSettings
+from smoothciou_kernels.yolo.training.record import Record
+from smoothciou_kernels.yolo.training.resume import settings_to_resume
 
 from .helpers import TINY, tilted
 
@@ -81,6 +86,11 @@ def test_a_function_is_stored_by_name_and_known_by_what_it_computes():
         ({"contrast_below": 15}, "from 0 to 1"),
         ({"class_gamma": 2}, "need class_loss"),
         ({"class_loss": "focal", "class_alpha": 2}, "from 0 to 1"),
+        ({"clas_loss": "focal"}, "no option clas_loss. Did you mean 'class_loss'"),
+        ({"lamda_dist": 2}, "Did you mean 'lambda_dist'"),
+        ({"assign_topk": 2}, "no option assign_topk. Did you mean 'assign_top_k'"),
+        ({"match_with": "nwd", "match_constnt": 2}, "Did you mean 'match_constant'"),
+        ({"kind": lambda pair, assign_constant=1: pair.iou, "assign_with": "nwd"}, "rename it"),
         ({"kind": lambda pair, scope=1: pair.iou}, "rename it"),
         ({"kind": lambda pair, shape=None: pair.iou, "shape": abs}, "so that the run can record it"),
     ],
@@ -88,6 +98,54 @@ def test_a_function_is_stored_by_name_and_known_by_what_it_computes():
 def test_a_setting_that_would_not_be_used_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         LossSettings(**options)
+
+
+@kinds.ranks
+def score(pair, beta=0.1):
+    return tilted(pair, beta)
+
+
+def test_a_ranking_functions_beta_is_not_the_assigners():
+    settings = LossSettings(assign_with=score)
+    assert settings.options()["assign_with_beta"] == 0.1 and LossSettings(**settings.options()).assign_beta is None
+    both = settings.replace(assign_beta=4, assign_with_beta=0.2)
+    assert (both.assign_beta, both.rankings[ASSIGN].settings) == (4, {"beta": 0.2})
+    assert Record().of(both).settings() == both
+    stored = {name.replace("with_beta", "beta"): value for name, value in settings.options().items()}  # as by 0.3.0
+    record = Record(stored, settings.identity())
+    assert record.matches(settings) and settings_to_resume(record, {}, Path("last.pt")) == settings
+
+
+@pytest.mark.parametrize("option", ["kind", "otherwise", "assign_with", "match_with"])
+def test_a_local_function_resumes_when_it_is_given_again(option):
+    first, again = (kinds.ranks(lambda pair: tilted(pair)) for _ in range(2))
+    record = Record().of(LossSettings(contrast_below=0.1, **{option: first}))
+    with pytest.raises(ValueError, match=f"Give the function again, as {option}="):
+        settings_to_resume(record, {}, Path("last.pt"))
+    assert getattr(settings_to_resume(record, {option: again}, Path("last.pt")), option) is again
+
+
+@pytest.mark.parametrize(
+    ("own_kind", "options", "name", "default", "earlier"),
+    [
+        ("giou", {}, "diagonal", "enclosing", "max"),
+        ("probiou", {"contrast_below": 0.1}, "otherwise", "probiou", "ciou"),
+    ],
+)
+def test_a_default_may_be_the_models_but_a_stored_run_keeps_its_own(own_kind, options, name, default, earlier):
+    assert LossSettings.for_model(own_kind, options).options()[name] == default
+    assert LossSettings("nwd").replace(own_kind, kind="smooth_ciou", **options).options()[name] == default
+    assert LossSettings.for_model(own_kind, options | {name: earlier}) == LossSettings.for_model("ciou", options)
+    record = Record().of(LossSettings(**options))
+    assert settings_to_resume(record, options | {"kind": "smooth_ciou"}, Path("last.pt")).options()[name] == earlier
+
+
+def test_another_network_is_told_what_to_call():
+    for start in (patch, make_criterion):
+        with pytest.raises((TypeError, RuntimeError), match=r"smoothciou_kernels\.detection"):
+            start(torch.nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="use make_criterion"):
+        patch(YOLO(TINY).model)
 
 
 def similarity(pair):

@@ -8,8 +8,9 @@ from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import unwrap_model
 
 from ...detection import describe_backend
-from ..errors import UnsupportedError
+from ..errors import OTHER_NETWORKS, UnsupportedError
 from ..options import COMMON, EXECUTION_OPTIONS, LossSettings
+from ..training.migrations import with_ranking_names
 from .branches import Branch, BranchView, warn_of_unknown
 from .live import LiveLoss, check_labels
 
@@ -37,12 +38,13 @@ def check_model(network: Any, settings: LossSettings | None = None) -> None:
     if refused or "DetectionModel" not in ancestry:
         raise UnsupportedError(
             f"{refused or ancestry[0]} models are not supported. These are: YOLO detect, segment, pose and OBB, "
-            "YOLO-World and RT-DETR."
+            f"YOLO-World and RT-DETR. {'' if refused else OTHER_NETWORKS}".rstrip()
         )
 
 
 def settings_for(network: Any, options: dict[str, Any]) -> LossSettings:
     """The options of `patch` with this network's defaults. It raises for any that the network cannot train with."""
+    check_model(network)
     check_model(network, settings := LossSettings.for_model(own_kind(network), options))
     return settings
 
@@ -127,9 +129,10 @@ class Criterion:
             raise ValueError(f"the state is of a criterion with {len(means)} branches, and this has {len(branches)}")
         if state["assigned"]:
             # A function that cannot be imported by name, such as a closure, must come from the current settings.
+            assigned = with_ranking_names(state["assigned"], self.settings.ranking)
             names, own = self.settings.options(named=True), self.settings.options()
-            kept = [name for name in own if name in EXECUTION_OPTIONS or names[name] == state["assigned"].get(name)]
-            self._use(LossSettings(**state["assigned"] | {name: own[name] for name in kept}))
+            kept = [name for name in own if name in EXECUTION_OPTIONS or names[name] == assigned.get(name)]
+            self._use(LossSettings(**assigned | {name: own[name] for name in kept}))
         for branch, mean in zip(branches, means, strict=True):
             branch.running_mean.fill_(mean)
 
@@ -235,8 +238,7 @@ def make_criterion(detection_model: Any, **options: Any) -> Criterion:
         >>> losses, logged = criterion(network(torch.rand(2, 3, 64, 64)), batch)
         >>> losses.sum().backward()
     """
-    settings, network = LossSettings(**options), unwrap_model(detection_model)
-    check_model(network)
+    settings = settings_for(network := unwrap_model(detection_model), options)
     if not hasattr(getattr(network, "args", None), "box"):
         raise ValueError("the model has no loss gains: set `model.args = ultralytics.cfg.get_cfg()` first")
     criterion = criterion_for(network, network.init_criterion(), settings)

@@ -6,13 +6,14 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..._files import replacing, split_version, version_and_content, write_versioned
-from ...core.box_term import BoxTerm
+from ..._files import replacing, split_version, write_versioned
+from ...core.roles import ASSIGN
+from ...kinds import resolve
 from ...nms import Decay
 from ..options import EXECUTION_OPTIONS, LossSettings
+from . import migrations
 
 KEY = "smoothciou"
 _DECAY_KEY = "smoothciou_soft_nms"
@@ -20,10 +21,6 @@ RECORD_VERSION = 2
 _DECAY_VERSION = 1
 FILE_NAME = "smoothciou.json"
 FILE_VERSION = 2
-_SMOOTH_SETTINGS = ("lambda_dist", "eps_shape", "diagonal")
-_VERSION_1_NAMES = ("kind", *_SMOOTH_SETTINGS, "backend", "scope")
-# Longer than it takes to copy two small files, and shorter than any run.
-_COPYING_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,24 +40,25 @@ class Record:
     def of(self, settings: LossSettings) -> "Record":
         return replace(self, loss=settings.options(named=True), identity=settings.identity(), fingerprint=[])
 
-    def settings(self) -> LossSettings:
-        return LossSettings(**self.loss)
+    def settings(self, **functions: Any) -> LossSettings:
+        """`functions` gives those kinds again that cannot be imported by their names."""
+        ranking = (loss := self.loss | functions).get(ASSIGN.option)
+        return LossSettings(**migrations.with_ranking_names(loss, ranking and resolve(ranking)))
 
     def conflicts(self, settings: LossSettings) -> list[str]:
         """How `settings` differs from this loss."""
-        wanted = settings.options(named=True)
-        different = [name for name in wanted if name not in EXECUTION_OPTIONS and wanted[name] != self.loss.get(name)]
-        different += [name for name in self.loss if name not in wanted]
+        wanted, stored = settings.options(named=True), migrations.with_ranking_names(self.loss, settings.ranking)
+        different = [name for name in wanted if name not in EXECUTION_OPTIONS and wanted[name] != stored.get(name)]
+        different += [name for name in stored if name not in wanted]
         return [
-            f"{name}={_shown(wanted.get(name))} (the run has {_shown(self.loss.get(name))})"
+            f"{name}={_shown(wanted.get(name))} (the run has {_shown(stored.get(name))})"
             for name in (["kind"] if "kind" in different else different)
         ]
 
     def has_functions_of(self, settings: LossSettings) -> bool:
-        if not self.fingerprint:
-            return settings.has_identity(self.identity)
-        found = [value for term in settings.own_terms() for value in _fingerprint(term)]
-        return len(found) == len(self.fingerprint) and np.allclose(found, self.fingerprint, 1e-6, 0, equal_nan=True)
+        if self.fingerprint:
+            return migrations.has_fingerprint(settings, self.fingerprint)
+        return settings.has_identity(self.identity)
 
     def matches(self, settings: LossSettings) -> bool:
         return not (self.edits or self.conflicts(settings)) and self.has_functions_of(settings)
@@ -77,19 +75,6 @@ class Record:
         """Writes a copy for people and their scripts. We never read it, since another trainer may reuse the folder."""
         notes = {name: value for name in ("edits", "unrecorded_epochs") if (value := getattr(self, name))}
         write_versioned(run / FILE_NAME, FILE_VERSION, self.loss | notes)
-
-
-def _fingerprint(term: BoxTerm) -> list[float]:
-    """What a user's function gives on some fixed boxes. Records of version 1 have this in place of an identity."""
-    with torch.inference_mode(False), torch.enable_grad():
-        # Near and far pairs of many shapes, from a sequence that no release of torch can change.
-        spread = (torch.arange(1, 129, dtype=torch.float64, device="cpu").square() * 0.618034 % 1).view(2, 16, 4)
-        target = 4 + 60 * spread[0]
-        error = torch.logspace(-2, 0.5, 16, dtype=torch.float64, device="cpu")[:, None] * (2 * spread[1] - 1)
-        pred = (target * error.exp()).requires_grad_()
-        losses = term(pred, target, "cxcywh", "none", "reference")
-        (gradient,) = torch.autograd.grad(losses.sum(), pred)
-    return torch.cat((losses.detach().view(4, 4).sum(1), gradient.abs().sum(0))).tolist()
 
 
 def _shown(value: object) -> str:
@@ -139,30 +124,5 @@ def read_record(path: Path, checkpoint: dict[str, Any] | None = None) -> Record 
     checkpoint = load_checkpoint(path) if checkpoint is None else checkpoint
     if KEY in checkpoint:
         return Record(**split_version(checkpoint[KEY], f"the loss's record in {path}", 1, RECORD_VERSION)[1])
-    file = run_folder(path) / FILE_NAME
-    if path.resolve().parent.name != "weights" or not file.exists():
-        return None
-    version, stored = version_and_content(file, 1, FILE_VERSION)
-    # Releases that write version 2 also put the record into each checkpoint, so this one is another trainer's.
-    if version != 1 or _trained_over(file, path):
-        return None
-    return Record(_from_version_1(stored, file).options(), resumed=bool(checkpoint["train_args"].get("resume")))
-
-
-def _trained_over(file: Path, checkpoint: Path) -> bool:
-    """Whether another trainer started in the folder after `file` was written, and then saved the checkpoint."""
-    arguments = file.with_name("args.yaml")
-    if not arguments.exists():
-        return False
-    return file.stat().st_mtime + _COPYING_SECONDS < arguments.stat().st_mtime < checkpoint.stat().st_mtime
-
-
-def _from_version_1(stored: dict[str, Any], file: Path) -> LossSettings:
-    if set(stored) != set(_VERSION_1_NAMES):
-        raise ValueError(f"{file} must hold exactly {', '.join(_VERSION_1_NAMES)}, not {', '.join(stored)}")
-    # Version 1 stored Smooth CIoU's settings for every kind, although the other kinds ignored them.
-    unused = () if stored["kind"] == "smooth_ciou" else _SMOOTH_SETTINGS
-    try:
-        return LossSettings(**{name: value for name, value in stored.items() if name not in unused})
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{file}: {error}") from error
+    loss = migrations.loss_of_0_1(run_folder(path) / FILE_NAME, path, FILE_VERSION)
+    return None if loss is None else Record(loss, resumed=bool(checkpoint["train_args"].get("resume")))

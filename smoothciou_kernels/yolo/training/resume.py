@@ -7,6 +7,7 @@ from typing import Any
 from ultralytics.utils import DEFAULT_CFG_DICT
 
 from ...core.roles import KIND_OPTIONS
+from ...kinds import resolve
 from ...nms import Decay
 from ..criterion.criterion import own_kind
 from ..options import LossSettings
@@ -34,11 +35,9 @@ class Job:
     resumed_arguments: dict[str, Any] = field(default_factory=dict)  # empty for a new run
 
 
-def new_job(options: dict[str, Any] | None, decay: Decay | None, arguments: dict[str, Any]) -> Job:
-    if options is None:
-        return Job(None, None, decay)
-    settings = LossSettings(**options)
-    return Job(settings, Record(given={name: str(value) for name, value in arguments.items()}).of(settings), decay)
+def new_job(settings: LossSettings | None, decay: Decay | None, arguments: dict[str, Any]) -> Job:
+    given = {name: str(value) for name, value in arguments.items()}
+    return Job(settings, settings and Record(given=given).of(settings), decay)
 
 
 def resumed_job(path: Path, options: dict[str, Any] | None, decay: Decay | None, arguments: dict[str, Any]) -> Job:
@@ -74,7 +73,7 @@ def resumed_job(path: Path, options: dict[str, Any] | None, decay: Decay | None,
                 f"{path} does not say which loss trained it, and has no {FILE_NAME} of its own. Name the loss with "
                 f"kind= and its settings. For a run of plain Ultralytics, that is kind={stock_kind!r}."
             )
-        record = Record(unrecorded_epochs=done).of(LossSettings(**options))
+        record = Record(unrecorded_epochs=done).of(LossSettings.for_model(stock_kind, options))
     settings = settings_to_resume(record, options, path)
     return Job(
         settings, replace(record.of(settings), resumed=True, resumed_at=[*record.resumed_at, done]), decay, merged
@@ -83,14 +82,16 @@ def resumed_job(path: Path, options: dict[str, Any] | None, decay: Decay | None,
 
 def settings_to_resume(record: Record, options: dict[str, Any], path: Path) -> LossSettings:
     """Returns the run's own settings. `options` may change only the backend and the scope."""
-    try:
-        stored = record.settings()
-    except ValueError as error:  # a user's function that cannot be imported by its name
-        again = {name: options[name] for name in KIND_OPTIONS if name in options}
-        if not again:
-            advice = ". Give the function again, as kind=." if error.__cause__ else ""  # the failed import
-            raise ValueError(f"cannot resume {path}: {error}{advice}") from error
-        stored = LossSettings(**record.loss | again)
+    again = {}
+    for name in (name for name in KIND_OPTIONS if name in record.loss):
+        try:
+            resolve(record.loss[name])
+        except ValueError as error:  # a user's function that cannot be imported by its name
+            if name not in options:
+                advice = f". Give the function again, as {name}=." if error.__cause__ else ""  # the failed import
+                raise ValueError(f"cannot resume {path}: {error}{advice}") from error
+            again[name] = options[name]
+    stored = record.settings(**again)
     if stored.scope == "criterion":  # it skips the check of Ultralytics' source, and 0.2.0 stored it by default
         stored = stored.replace(scope="auto")
     settings = stored.replace(**options)
