@@ -4,8 +4,8 @@ import copy
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,19 @@ from .verify import Trial, compare
 RUNNING_MEAN = "smoothciou_running_mean"
 # A hook that does nothing. A function of ours would need this package to unpickle.
 _EMPTY_HOOK = nullcontext().__exit__
+
+
+@contextmanager
+def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
+    """Gives these names other values for a while. `names` is `os.environ`, or the `vars()` of an object."""
+    earlier = {name: names[name] for name in values if name in names}
+    names.update(values)
+    try:
+        yield
+    finally:
+        names.update(earlier)
+        for name in values.keys() - earlier.keys():
+            names.pop(name, None)
 
 
 class Attachment:
@@ -57,7 +70,7 @@ class Patch(ABC):
         self.model, self.stock = model, stock
         self.attachment = Attachment(self, stock)
         self._mismatches: dict[tuple[Any, ...], str | None] = {}
-        self._scans: dict[str, Scan | None] = {}
+        self._scans: dict[Hashable, Scan | None] = {}
         self._warned: set[str] = set()
 
     @classmethod
@@ -97,7 +110,7 @@ class Patch(ABC):
         self.model.register_state_dict_post_hook(Attachment(self._save))
         self.model.register_load_state_dict_pre_hook(Attachment(self._load))
 
-    def edits(self, part: str, scan: Callable[[], Scan]) -> list[str]:
+    def edits(self, part: Hashable, scan: Callable[[], Scan]) -> list[str]:
         """The edits of one part of the library's loss. It is scanned again, and compared again, after any change."""
         if not ((last := self._scans.get(part)) and last.is_current()):
             if part in self._scans:

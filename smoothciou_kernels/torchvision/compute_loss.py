@@ -1,15 +1,15 @@
 """Stands in for the `compute_loss` method of one FCOS or RetinaNet."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from .._adapters.attach import Attachment, Patch
+from .._adapters.attach import Attachment, Patch, replaced
 from ..core.box_term import BoxTerm
 from ..functional import box_loss
 from . import fcos_matcher
@@ -17,6 +17,7 @@ from .epsilon import losses_with_epsilon
 from .functions import DEFAULT_EPS
 from .heads import Context, fcos_loss, retinanet_box_loss, retinanet_class_loss
 from .sample import trial
+from .source import scan
 
 _IOU_LOSSES = ("giou", "diou", "ciou")
 
@@ -34,22 +35,13 @@ def box_head(model: Any) -> tuple[Any, Callable[..., Any], str]:
     )
 
 
-@contextmanager
-def _replaced(head: Any, compute_loss: Callable[..., Any]) -> Iterator[None]:
-    """Only for one call, since a head may also belong to a model that is not patched."""
-    users_method, head.compute_loss = vars(head).get("compute_loss"), compute_loss
-    try:
-        yield
-    finally:
-        del head.compute_loss
-        if users_method is not None:
-            head.compute_loss = users_method
+def _call_method(owner: Any, name: str, *arguments: Any, **options: Any) -> Any:
+    return getattr(type(owner), name)(owner, *arguments, **options)
 
 
-def _version(head: Any) -> tuple[Any, ...]:
-    """Changes if the user replaces the head's loss, or the focal loss in torchvision's module."""
-    focal_loss = getattr(head.compute_loss, "__globals__", {}).get("sigmoid_focal_loss")
-    return type(head), "compute_loss" in vars(head), focal_loss
+def _as_its_class_has_it(owner: Any, name: str) -> Callable[..., Any]:
+    """The method that our attachment will hide. A later edit of the class still reaches it."""
+    return vars(owner).get(name) or partial(_call_method, owner, name)
 
 
 def own_kind(model: Any) -> str:
@@ -80,6 +72,10 @@ class _SizeRecorder:
 class ComputeLoss(Patch):
     """Attached to the model and not to its head, since people replace the head to change the number of classes."""
 
+    def __init__(self, model: Any, stock: Callable[..., Any]) -> None:
+        super().__init__(model, _as_its_class_has_it(model, "compute_loss"))
+        self.attachment.stock, self.has_users_method = stock, "compute_loss" in vars(model)
+
     def attach(self) -> None:
         super().attach()
         self.model.__prepare_scriptable__ = Attachment(self._scriptable, partial(cast, object, self.model))
@@ -87,7 +83,8 @@ class ComputeLoss(Patch):
     def watch_input(self) -> None:
         stock = getattr(self.model.transform, "batch_images", None)
         if stock is not None and not isinstance(stock, Attachment):
-            self.model.transform.batch_images = Attachment(_SizeRecorder(stock), stock)
+            recorder = _SizeRecorder(_as_its_class_has_it(self.model.transform, "batch_images"))
+            self.model.transform.batch_images = Attachment(recorder, stock)
 
     def verify_loss(self, chosen: str | None) -> bool:
         head, loss, own = box_head(self.model)
@@ -95,7 +92,11 @@ class ComputeLoss(Patch):
         twin._loss_type = own if own in _IOU_LOSSES else "giou"  # a head that trains with L1 also supports GIoU
         rows = partial(box_loss, box_format="xyxy", kind=twin._loss_type, reduction="none", backend="reference")
         ours, stock = partial(loss, Context(twin, rows, "reference")), twin.compute_loss
-        return self.verify(chosen, (*_version(head), own), partial(trial, ours), partial(trial, stock))
+        trials = partial(trial, ours), partial(trial, stock)
+        return self.verify(chosen, (id(head), own), *trials, edits=self._edits_in(head))
+
+    def _edits_in(self, owner: Any) -> list[str]:
+        return self.edits(id(owner), partial(scan, (owner, "compute_loss")))
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         head, loss, own = box_head(self.model)
@@ -103,28 +104,35 @@ class ComputeLoss(Patch):
             self.term = BoxTerm.checked(own_kind(self.model), {})
         if not self.verify_loss(self.chosen):  # the head may have been replaced
             return self.stock(*arguments, **options)
-        match_and_call_heads = partial(fcos_matcher.compute_loss, self.model) if self._has_fcos_matcher else self.stock
-        with ExitStack() as replaced:
-            replaced.enter_context(_replaced(head, partial(loss, Context(head, self._box_losses, self.backend))))
+        context, self.was_called = Context(head, self._box_losses, self.backend), False
+        with ExitStack() as stack:  # only for this call, since a head may also belong to a model that is not patched
+            run = partial(fcos_matcher.compute_loss, self.model) if self._has_fcos_matcher() else self.stock
+            stack.enter_context(replaced(vars(head), compute_loss=partial(loss, context)))
             # RetinaNet has a head for classes. People often give it another loss, which it then keeps.
             if head is not self.model.head and (head := getattr(self.model.head, "classification_head", None)):
-                context = Context(head, self._box_losses, self.backend)
+                context = context._replace(head=head)
                 ours = partial(retinanet_class_loss, context._replace(backend="reference"))
                 trials = (partial(trial, each, takes_anchors=False) for each in (ours, head.compute_loss))
-                if self.mismatch(_version(head), *trials) is None:
-                    replaced.enter_context(_replaced(head, partial(retinanet_class_loss, context)))
-            return match_and_call_heads(*arguments, **options)
+                if not (self._edits_in(head) or self.mismatch((id(head),), *trials)):
+                    stack.enter_context(replaced(vars(head), compute_loss=partial(retinanet_class_loss, context)))
+            losses = run(*arguments, **options)
+        if self.chosen and not self.was_called:
+            raise RuntimeError(f"the model does not call its head's compute_loss, so it cannot use {self.chosen}")
+        return losses
 
-    @cached_property
     def _has_fcos_matcher(self) -> bool:
         """Whether the model matches anchors with torchvision's own FCOS code, and that gives our matches."""
-        if getattr(self.stock, "__globals__", {}).get("__name__") != "torchvision.models.detection.fcos":
-            return False
+        owner = next(cls for cls in type(self.model).__mro__ if "compute_loss" in vars(cls))
+        return owner.__name__ == "FCOS" and not (self.has_users_method or self._edits_in(owner)) and self._matches_agree
+
+    @cached_property
+    def _matches_agree(self) -> bool:
         sample = fcos_matcher.sample_arguments()
-        with _replaced(self.model.head, lambda *arguments: arguments[-1][0]):  # returns the first image's matches
+        with replaced(vars(self.model.head), compute_loss=lambda *given: given[-1][0]):  # the first image's matches
             return torch.equal(fcos_matcher.compute_loss(self.model, *sample), self.stock(*sample))
 
     def _box_losses(self, pred: Tensor, target: Tensor) -> Tensor:
+        self.was_called = True
         if not self.chosen and target.dtype == torch.float64 != pred.dtype:  # torchvision's IoU losses refuse this too
             raise ValueError(f"the targets' boxes are {target.dtype}, but the model's are {pred.dtype}")
         if not self.chosen and _is_collapsed(pred, target):

@@ -40,28 +40,10 @@ def complete_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none
 
 
 def distance_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """The DIoU loss of each pair of boxes, as `torchvision.ops.distance_box_iou_loss`.
-
-    Args:
-        boxes1, boxes2: xyxy boxes of shape (..., 4).
-        reduction: "none", "mean" or "sum".
-        eps: the default runs the fused kernel, which needs no epsilon. Any other value runs in plain PyTorch.
-
-    Returns:
-        The losses, of shape (...), or their mean or sum.
-    """
+    """The DIoU loss of each pair of boxes, as in torchvision. For the arguments, see `complete_box_iou_loss`."""
     return _loss("diou", boxes1, boxes2, reduction, eps)
 
 
 def generalized_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """The GIoU loss of each pair of boxes, as `torchvision.ops.generalized_box_iou_loss`.
-
-    Args:
-        boxes1, boxes2: xyxy boxes of shape (..., 4).
-        reduction: "none", "mean" or "sum".
-        eps: the default runs the fused kernel, which needs no epsilon. Any other value runs in plain PyTorch.
-
-    Returns:
-        The losses, of shape (...), or their mean or sum.
-    """
+    """The GIoU loss of each pair of boxes, as in torchvision. For the arguments, see `complete_box_iou_loss`."""
     return _loss("giou", boxes1, boxes2, reduction, eps)

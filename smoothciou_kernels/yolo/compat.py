@@ -2,7 +2,7 @@
 
 import logging
 import subprocess
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from ultralytics.utils import LOGGER, tal
 from ultralytics.utils.loss import v8DetectionLoss, v8OBBLoss
 from ultralytics.utils.torch_utils import unwrap_model
 
+from .._adapters.attach import replaced
 from ..detection import Assigner, Head
 from ..detection.dense.masks import resized
 
@@ -182,19 +183,6 @@ def resume_from(model: Any, path: str) -> dict[str, Any]:
 def close_loader(loader: Any) -> None:
     if hasattr(loader, "close"):  # in 8.3 the workers stop when the loader is collected
         loader.close()
-
-
-@contextmanager
-def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
-    """Gives these names other values for a while. `names` is `os.environ`, or the `vars()` of an object."""
-    earlier = {name: names[name] for name in values if name in names}
-    names.update(values)
-    try:
-        yield
-    finally:
-        names.update(earlier)
-        for name in values.keys() - earlier.keys():
-            names.pop(name, None)
 
 
 def with_uncompiled_model(trainer: Any) -> AbstractContextManager[None]:

@@ -1,10 +1,15 @@
 # ruff: noqa: E402
+import contextlib
 import copy
+import dataclasses
+import functools
 import math
+import pkgutil
 from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 torchvision = pytest.importorskip("torchvision")
 
@@ -12,7 +17,7 @@ from torchvision.models.detection.fcos import FCOSHead
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from smoothciou_kernels.torchvision import fcos_matcher, patch
+from smoothciou_kernels.torchvision import fcos_matcher, patch, source
 
 from ..adapters.helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
 from .helpers import batch, tiny, uncollapsed
@@ -67,7 +72,12 @@ def test_a_kind_takes_the_place_of_the_box_loss(name, module, kind, given, fille
     def by_hand(pred, target, **_):
         return eager_rows(pred, target, kind, "xyxy", **given, **filled).sum().float()
 
-    monkeypatch.setattr(f"torchvision.models.detection.{module}.generalized_box_iou_loss", by_hand)
+    def stock_by_hand(*arguments):
+        with monkeypatch.context() as edited:
+            edited.setattr(f"torchvision.models.detection.{module}.generalized_box_iou_loss", by_hand)
+            return type(stock).compute_loss(stock, *arguments)
+
+    stock.compute_loss = stock_by_hand
     assert_twins(stock, ours, batch())
 
 
@@ -129,7 +139,7 @@ def test_another_loss_than_ours_is_kept_or_refused():
     head = model.head.regression_head
     head.compute_loss = partial(doubled, head.compute_loss)
     expected = model(*batch())
-    with pytest.raises(RuntimeError, match=r"bbox_regression.*ciou"):
+    with pytest.raises(RuntimeError, match=r"compute_loss is replaced.*ciou"):
         patch(model, "ciou")
     with pytest.warns(UserWarning, match="differs"):
         assert patch(model)(*batch()) == expected
@@ -204,12 +214,63 @@ def test_retinanets_class_loss_is_fused_unless_it_was_changed(monkeypatch):
     assert_twins(stock, ours, batch())
 
 
-@pytest.mark.parametrize("name", ["fcos", "giou"])
-def test_on_a_gpu_the_losses_are_stocks(emulator, name):
+@pytest.mark.parametrize("is_late", [False, True], ids=["before patch", "after patch"])
+@pytest.mark.parametrize(
+    ("name", "place", "is_in_box_loss"),
+    [
+        ("fcos", "models.detection.fcos.FCOSHead.compute_loss", True),
+        ("fcos", "models.detection.fcos.FCOS.compute_loss", False),
+        ("fcos", "models.detection.fcos.sigmoid_focal_loss", True),
+        ("giou", "ops.giou_loss._loss_inter_union", True),
+        ("giou", "models.detection.retinanet.RetinaNetRegressionHead.compute_loss", True),
+        ("giou", "models.detection.retinanet.RetinaNetClassificationHead.compute_loss", False),
+        ("giou", "models.detection.retinanet.RetinaNet.compute_loss", False),
+    ],
+)
+def test_an_edit_that_no_sample_shows_is_used_or_refused(name, place, is_in_box_loss, is_late, monkeypatch):
+    stock, weight = tiny(name), [1]
+    before, plain = stock(*batch()), pkgutil.resolve_name(f"torchvision.{place}")
+
+    @functools.wraps(plain)
+    def edited(*arguments, **options):
+        return tree_map(lambda value: value * weight[0], plain(*arguments, **options))
+
+    own, chosen = copy.deepcopy(stock), copy.deepcopy(stock)
+    if is_late:
+        patch(own)(*batch()), patch(chosen, "siou")(*batch())
+    monkeypatch.setattr(f"torchvision.{place}", edited)
+    with pytest.warns(UserWarning, match="is replaced") if is_in_box_loss else contextlib.nullcontext():
+        (own if is_late else patch(own))(*batch())
+    with pytest.raises(RuntimeError, match=r"is replaced.*siou") if is_in_box_loss else contextlib.nullcontext():
+        (chosen if is_late else patch(chosen, "siou"))(*batch())
+    weight[0] = 2
+    assert stock(*batch()) != before
+    assert_twins(stock, own, batch())
+
+
+def test_a_kind_that_the_model_would_not_call_is_refused():
+    model = patch(tiny("giou"), "siou")
+    model.head.compute_loss = lambda _, outputs, *__: {"bbox_regression": outputs["bbox_regression"].sum()}
+    with pytest.raises(RuntimeError, match=r"does not call.*siou"):
+        model(*batch())
+
+
+def test_the_source_of_this_release_is_known_without_an_installers_record(monkeypatch):
+    monkeypatch.setattr(source, "TORCHVISION", library := dataclasses.replace(source.TORCHVISION))
+    vars(library)["_record"] = ""
+    fcos, head = tiny("fcos"), tiny("giou").head
+    for owner in (fcos, fcos.head, head.regression_head, head.classification_head):
+        assert not source.scan((owner, "compute_loss")).edits
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fcos", "giou"], ids=["fcos", "retinanet"])
+def test_on_a_gpu_the_losses_are_stocks(name):
     stock = (uncollapsed(tiny(name)) if name == "fcos" else tiny(name)).cuda()
     images, targets = batch()
     inputs = [image.cuda() for image in images], [{key: x.cuda() for key, x in each.items()} for each in targets]
-    assert_twins(stock, patch(copy.deepcopy(stock), backend="triton"), inputs)
+    with torch.backends.cudnn.flags(enabled=False):  # it rounds the gradients of convolutions to TF32
+        assert_twins(stock, patch(copy.deepcopy(stock)), inputs)
 
 
 @pytest.mark.parametrize("radius", [1.5, 0.6])
@@ -230,6 +291,6 @@ def test_an_fcos_with_its_own_matching_keeps_it():
             return super().compute_loss([{key: x[:1] for key, x in each.items()} for each in targets], *others)
 
     stock = uncollapsed(tiny("fcos"))
-    assert patch(copy.deepcopy(stock)).compute_loss.ours._has_fcos_matcher
+    assert patch(copy.deepcopy(stock)).compute_loss.ours._has_fcos_matcher()
     stock.__class__ = FirstObjectOnly
     assert_twins(stock, patch(copy.deepcopy(stock)), batch())

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..compat import replaced
+from ..._adapters.attach import replaced
 from ..errors import UnsupportedError
 
 CLASS_PREFIX = "Fused"
