@@ -15,7 +15,7 @@ pytest.importorskip("ultralytics")
 from ultralytics.nn.modules import block
 from ultralytics.utils import LOGGER
 
-from smoothciou_kernels.yolo.criterion.tasks import TaskFusion
+from smoothciou_kernels.yolo.criterion.tasks.segment import TaskFusion
 
 ONE_TO_ONE = {"tal_topk": 7, "tal_topk2": 1}
 CROWDED = scenes.random_labels(3, 5, 3, seed=5)

@@ -20,9 +20,10 @@ from ...core.roles import ASSIGN
 from ..compat import box_kind, dtype_of, is_oriented
 from ..errors import UnsupportedError, edited_box_loss_error, likely_cause, mismatch_error
 from ..options import ASSIGNER_NUMBERS, LossSettings
-from . import edits, source, task_edits, tasks, verify
-from .fused import Fusion
+from . import edits, source, task_edits, verify
 from .live import LiveLoss
+from .step import Fusion
+from .tasks import segment as tasks
 from .terms import BceModule, box_loss_module
 
 # What a criterion raises when we call it, if its internals are not as we know them.

@@ -17,9 +17,9 @@ from ...detection.dense.geometry import grid_of
 from .. import compat
 from ..options import LossSettings
 from .edits import GAINS
-from .fused import Fusion
 from .live import LiveLoss
-from .tasks import TaskFusion, is_pose, is_segment
+from .step import Fusion
+from .tasks.segment import TaskFusion, is_pose, is_segment
 from .terms import box_loss_module
 
 # The true masks have another size than the prototypes, because releases differ in which of the two they resize.

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core import backends
-from ...detection import Assigner, Flow, Head, Keypoints, Labels, Masks, keypoint_losses, mask_loss, semantic_loss
-from ...detection.dense.masks import resized
-from .. import compat
-from .fused import Fusion
+from ....core import backends
+from ....detection import Assigner, Flow, Head, Keypoints, Labels, Masks, keypoint_losses, mask_loss, semantic_loss
+from ....detection.dense.masks import resized
+from ... import compat
+from ..step import Fusion
 
 
 def is_segment(stock: Any) -> bool:
