@@ -181,10 +181,12 @@ class LossSettings:
         options = self.options(named=True)
         return {name: options[name] for name in options if name.startswith((ASSIGN.prefix, MATCH.prefix))}
 
+    def has_only(self, kind: str) -> bool:
+        return self.kind == kind and (self.contrast_below is None or self.otherwise == kind)
+
     def is_stock(self, own_kind: str) -> bool:
         """Whether this is the loss that Ultralytics trains with, for a model whose own box loss is `own_kind`."""
-        is_own = self.kind == own_kind and (self.contrast_below is None or self.otherwise == own_kind)
-        return is_own and self.class_loss == "bce" and not self._ranking_options
+        return self.has_only(own_kind) and self.class_loss == "bce" and not self._ranking_options
 
     def check_for_rt_detr(self) -> None:
         names = ("contrast_below", "assign_with", *ASSIGNER_NUMBERS)

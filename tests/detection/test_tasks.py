@@ -15,7 +15,7 @@ pytest.importorskip("ultralytics")
 from ultralytics.nn.modules import block
 from ultralytics.utils import LOGGER
 
-from smoothciou_kernels.yolo.criterion.tasks.segment import TaskFusion
+from smoothciou_kernels.yolo.criterion.route import Part
 
 ONE_TO_ONE = {"tal_topk": 7, "tal_topk2": 1}
 CROWDED = scenes.random_labels(3, 5, 3, seed=5)
@@ -52,7 +52,7 @@ class Case:
 
     @property
     def fuses_task(self):
-        return self.ours.fused and self.ours.stock._branch.fusion is TaskFusion
+        return self.ours.stock._branch.route().part is Part.EXTRA
 
     def results(self, criterion, labels=CROWDED, training=True):
         if self.is_pose:

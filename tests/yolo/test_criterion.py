@@ -1,6 +1,7 @@
 """make_criterion on real models, and the start-up comparison with stock."""
 
 import copy
+import inspect
 import json
 import pickle
 
@@ -15,13 +16,19 @@ from ..routes import GPU, only_routes
 from .helpers import TINY
 
 pytest.importorskip("ultralytics")
+from ultralytics import YOLO
 from ultralytics.cfg import get_cfg
+from ultralytics.nn import tasks
 from ultralytics.nn.tasks import DetectionModel, PoseModel, SegmentationModel, yaml_model_load
-from ultralytics.utils import loss, tal
+from ultralytics.utils import loss, metrics, ops, tal
 
-from smoothciou_kernels.yolo import make_criterion
-from smoothciou_kernels.yolo.criterion import source
+from smoothciou_kernels._adapters import scanner
+from smoothciou_kernels.yolo import make_criterion, patch
+from smoothciou_kernels.yolo.criterion.source import code_of
 from smoothciou_kernels.yolo.errors import UnsupportedError
+from smoothciou_kernels.yolo.releases import ULTRALYTICS
+
+from ..detection.stock import from_8_4
 
 HAS_YOLO26 = hasattr(loss, "E2ELoss")
 
@@ -208,6 +215,12 @@ def test_making_a_criterion_leaves_the_random_numbers_alone_and_it_can_be_copied
         assert twin.criterion.fused and torch.equal(twin(batch)[0], model(batch)[0])
 
 
+def as_if_released(monkeypatch):
+    """So that only the comparison can tell."""
+    for name in ("_is_original", "_is_known"):
+        monkeypatch.setattr(scanner, name, lambda *_: True)
+
+
 def moved_anchors(original):
     return lambda self, scores, boxes, points, classes, objects, valid: original(
         self, scores, boxes, points + 1, classes, objects, valid
@@ -242,7 +255,7 @@ def small_boxes_dropped(original):
     ],
 )
 def test_a_changed_assigner_fails_the_comparison(method, change, monkeypatch, log):
-    monkeypatch.setattr(source, "replaced_code", lambda _: [])  # as if it had been changed in its file
+    as_if_released(monkeypatch)
     monkeypatch.setattr(tal.TaskAlignedAssigner, method, change(getattr(tal.TaskAlignedAssigner, method)))
     model, batch = network(), batch_of()
     criterion, outputs = make_criterion(model, kind="ciou"), model(batch["img"])
@@ -254,8 +267,8 @@ def test_a_changed_assigner_fails_the_comparison(method, change, monkeypatch, lo
     ("release", "in_its_file", "cause"),
     [
         ("8.4.190", False, r"^ultralytics.utils.loss.bbox_iou is replaced by tests\..*kind=my_function"),
-        ("8.4.190", True, "not the CIoU and DFL.*8.4.190.*modified.*bbox_iou"),
-        ("9.0.0", True, "not the CIoU and DFL.*Either Ultralytics 9.0.0 differs"),
+        ("8.4.190", True, "not the ciou and DFL.*8.4.190.*modified.*bbox_iou"),
+        ("9.0.0", True, "not the ciou and DFL.*Either Ultralytics 9.0.0 differs"),
     ],
 )
 def test_another_box_loss_is_refused_with_the_likely_cause(release, in_its_file, cause, monkeypatch):
@@ -263,10 +276,42 @@ def test_another_box_loss_is_refused_with_the_likely_cause(release, in_its_file,
     monkeypatch.setattr(loss, "bbox_iou", lambda *boxes, **_: iou(*boxes, xywh=False, GIoU=True))
     monkeypatch.setattr("ultralytics.__version__", release)
     if in_its_file:
-        for name in ("replaced_code", "unpublished_box_code"):  # as if it had been released so
-            monkeypatch.setattr(source, name, lambda _: [])
+        as_if_released(monkeypatch)
     with pytest.raises(UnsupportedError, match=cause):
         make_criterion(network())
+
+
+@pytest.mark.parametrize("name", ["DetectionModel", "SegmentationModel", "PoseModel", "OBBModel"])
+def test_all_the_code_that_a_replaced_loss_calls_is_watched(name):
+    size, ending = "yolo26n" if HAS_YOLO26 else "yolo11n", {"S": "-seg", "P": "-pose", "O": "-obb"}.get(name[0], "")
+    stock = network(f"{size}{ending}.yaml", getattr(tasks, name)).init_criterion()
+    listed = [place for code in code_of(getattr(stock, "one2one", stock)) for place in code]
+    called = [place for place in scanner.reached(ULTRALYTICS, listed) if place[0] in (loss, tal, metrics, ops)]
+    assert {place for place in called if inspect.isfunction(getattr(*place))} <= set(listed)
+
+
+def test_new_code_in_a_function_is_used_or_refused(monkeypatch, log):
+    """That is what a notebook's autoreload does."""
+    model, batch = network(), batch_of()
+    criterion, outputs = make_criterion(model, kind="ciou"), model(batch["img"])
+    before = criterion(outputs, batch)[0]
+    monkeypatch.setattr(tal.dist2bbox, "__code__", (lambda distance, points, xywh, dim: distance + 1).__code__)
+    assert_close_to_largest(found := criterion(outputs, batch)[0], model.init_criterion()(outputs, batch)[0])
+    assert not torch.allclose(found, before) and "dist2bbox is replaced" in log.text
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("yolo11n", {"match_with": "nwd"}, "use assign_with"),
+        ("yolo11n-pose", {"assign_with": "nwd", "scope": "box"}, "needs our assigner"),
+        pytest.param("yolo26n-seg", {"assign_with": "nwd"}, "masks or keypoints", marks=from_8_4),
+        pytest.param("yolo26n-pose", {"assign_with": "nwd"}, "masks or keypoints", marks=from_8_4),
+    ],
+)
+def test_patch_itself_refuses_what_the_model_cannot_train_with(name, options, message):
+    with pytest.raises(UnsupportedError, match=message):
+        patch(YOLO(f"{name}.yaml"), **options)
 
 
 def test_a_model_without_gains_is_told_what_to_set():

@@ -50,13 +50,13 @@ def test_mixed_precision_compiles_nothing_for_float32(variants, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in MODELS if name.endswith(("segment", "pose"))])
-def test_each_dtype_is_compared_with_stock_at_its_first_step(name, monkeypatch):
+def test_each_dtype_is_compared_with_stock_at_its_first_step(name, monkeypatch, untried):
     if "26" in name and not HAS_YOLO26:
         pytest.skip("came with Ultralytics 8.4")
     model = MODELS[name]().cuda()
     batch = {key: value.cuda() for key, value in with_all_labels(batch_of()).items()}
-    model.criterion, compared, compare = make_criterion(model), [], verify.small_box_rule
-    monkeypatch.setattr(verify, "small_box_rule", lambda *given: compared.append(given[2:4]) or compare(*given))
+    model.criterion, compared, compare = make_criterion(model), [], verify.fused
+    monkeypatch.setattr(verify, "fused", lambda *given: compared.append(given[3:]) or compare(*given))
     with torch.autocast("cuda", torch.bfloat16):
         model(batch)
     with torch.inference_mode(), torch.autocast("cuda"):  # Ultralytics validates in float16 even so

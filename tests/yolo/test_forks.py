@@ -99,7 +99,7 @@ BOX_EDITS = {
 @pytest.mark.parametrize(("name", "scope"), list(zip(BOX_EDITS, ("auto", "box", "criterion"), strict=True)))
 def test_an_edit_of_the_box_term_is_refused_even_while_it_is_off(fork, name, scope):
     BOX_EDITS[name](fork)
-    with pytest.raises(RuntimeError, match=f"source of {name} in .* has been edited.*kind=my_function"):
+    with pytest.raises(RuntimeError, match=f"{name} (in .* has been edited|is replaced).*kind=my_function"):
         train(fork, scope=scope)
 
 

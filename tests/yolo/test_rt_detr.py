@@ -23,7 +23,6 @@ from ultralytics.nn.tasks import RTDETRDetectionModel
 
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import make_criterion, patch
-from smoothciou_kernels.yolo.criterion import source
 from smoothciou_kernels.yolo.errors import UnsupportedError
 from smoothciou_kernels.yolo.patching import keep_stock
 from smoothciou_kernels.yolo.training.record import read_record
@@ -174,7 +173,9 @@ def test_any_other_edit_is_refused(edit, network):
 
 
 def test_a_fork_needs_a_scope_and_must_agree(network, monkeypatch):
-    monkeypatch.setattr(source, "is_published", lambda file: not file.endswith("ops.py"))
+    monkeypatch.setattr(
+        "smoothciou_kernels._adapters.scanner.Library.is_published", lambda _, file: not file.endswith("ops.py")
+    )
     with pytest.raises(UnsupportedError, match=r"ops\.py.*scope='criterion'"):
         make_criterion(network)
     assert make_criterion(network, scope="criterion").fused

@@ -1,18 +1,24 @@
 """Puts our loss into a model's own criterion."""
 
+import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
-from ultralytics.nn.tasks import OBBModel, RTDETRDetectionModel
+from ultralytics.cfg import get_cfg
+from ultralytics.nn.tasks import RTDETRDetectionModel
 from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import unwrap_model
 
+from ...core.roles import DETR_KIND
 from ...detection import describe_backend
 from ..errors import OTHER_NETWORKS, UnsupportedError
 from ..options import COMMON, EXECUTION_OPTIONS, LossSettings
 from ..training.migrations import with_ranking_names
 from .branches import Branch, BranchView, warn_of_unknown
 from .live import LiveLoss, check_labels
+from .route import Part, decide
+from .tasks import own_kind, task_of
 
 _REFUSED = {
     "ClassificationModel": "classification",
@@ -21,13 +27,6 @@ _REFUSED = {
     "SemanticSegmentationModel": "semantic segmentation",
 }
 _TWO_BRANCHES = ("one2many", "one2one")
-
-
-def own_kind(network: Any) -> str:
-    """The box loss that Ultralytics trains this network with."""
-    if isinstance(network, OBBModel):
-        return "probiou"
-    return "giou" if isinstance(network, RTDETRDetectionModel) else "ciou"
 
 
 def check_model(network: Any, settings: LossSettings | None = None) -> None:
@@ -44,8 +43,17 @@ def check_model(network: Any, settings: LossSettings | None = None) -> None:
 
 def settings_for(network: Any, options: dict[str, Any]) -> LossSettings:
     """The options of `patch` with this network's defaults. It raises for any that the network cannot train with."""
-    check_model(network)
     check_model(network, settings := LossSettings.for_model(own_kind(network), options))
+    if isinstance(network, RTDETRDetectionModel):
+        return settings
+    twin = copy.copy(network)
+    twin.args = get_cfg()
+    # A fork's criterion may need its trainer. It is then checked when training starts.
+    with suppress(AttributeError, KeyError, TypeError):
+        stock = twin.init_criterion()
+        for branch in [getattr(stock, name) for name in _TWO_BRANCHES] if hasattr(stock, "one2many") else [stock]:
+            branch.device = torch.device("cpu")  # the run's is not known yet
+            decide(branch, settings)
     return settings
 
 
@@ -93,12 +101,18 @@ class Criterion:
         return self.live.settings
 
     @property
+    def _own_kind(self) -> str:
+        return task_of(self._branches()[0].stock).own_kind
+
+    @property
     def fused(self) -> bool:
         return all(branch.is_fused() for branch in self._branches())
 
     @property
     def description(self) -> str:
         part = "whole criterion" if self.fused else "box term"
+        if any(branch.route().part is Part.NOTHING for branch in self._branches()):
+            part = "Ultralytics' own criterion, in place of ours"
         backend = describe_backend(self.settings.backend, self._device, self.fused)
         return f"{self.settings}; {part} on {backend}"
 
@@ -163,7 +177,7 @@ class Criterion:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.live.is_setting(name):
-            self._use(self.settings.replace(**{name: value}))
+            self._use(self.settings.replace(self._own_kind, **{name: value}))
         elif name in vars(self) or hasattr(Criterion, name):
             raise AttributeError(f"criterion.{name} cannot be assigned")
         elif self._is_of_a_branch(name):
@@ -179,6 +193,8 @@ class Criterion:
 
 class DetrCriterion(Criterion):
     """The same for RT-DETR, whose criterion takes other arguments and returns a dict."""
+
+    _own_kind = DETR_KIND
 
     def __init__(self, stock: Any, settings: LossSettings, device: torch.device, arguments: Any) -> None:
         vars(self)["_arguments"] = arguments
@@ -238,7 +254,8 @@ def make_criterion(detection_model: Any, **options: Any) -> Criterion:
         >>> losses, logged = criterion(network(torch.rand(2, 3, 64, 64)), batch)
         >>> losses.sum().backward()
     """
-    settings = settings_for(network := unwrap_model(detection_model), options)
+    network = unwrap_model(detection_model)
+    check_model(network, settings := LossSettings.for_model(own_kind(network), options))
     if not hasattr(getattr(network, "args", None), "box"):
         raise ValueError("the model has no loss gains: set `model.args = ultralytics.cfg.get_cfg()` first")
     criterion = criterion_for(network, network.init_criterion(), settings)

@@ -10,6 +10,7 @@ from ultralytics.models.utils import loss as their_loss
 from ultralytics.models.utils import ops as their_ops
 from ultralytics.utils.loss import FocalLoss, VarifocalLoss
 
+from ..._adapters import scanner
 from ..._adapters.verify import compare
 from ...core import backends
 from ...core.roles import MATCH
@@ -21,7 +22,7 @@ from ...kinds import Pair
 from .. import compat
 from ..errors import UnsupportedError, mismatch_error
 from ..options import LossSettings
-from . import edits, source
+from ..releases import ULTRALYTICS
 from .live import LiveLoss
 
 _CLASSES = (their_loss.RTDETRDetectionLoss, their_ops.HungarianMatcher, FocalLoss, VarifocalLoss)
@@ -116,7 +117,7 @@ class DetrBranch:
         self.running_mean = torch.ones((), dtype=torch.float32, device=device)
         self.is_fused()
         files = {inspect.getfile(code) for code in (*_CLASSES, their_loss.bbox_iou)}
-        if live.settings.scope == "auto" and (edited := [file for file in files if not source.is_published(file)]):
+        if live.settings.scope == "auto" and (edited := [file for file in files if not ULTRALYTICS.is_published(file)]):
             raise UnsupportedError(
                 f"{' and '.join(edited)} may have been edited, and ours would replace RT-DETR's loss there. If you "
                 "have not edited that loss or its matcher, set scope='criterion'."
@@ -131,10 +132,10 @@ class DetrBranch:
         stock = self.stock
         parts: list[Any] = [stock, stock.matcher, stock.fl, stock.vfl]
         classes = [cls for part in _CLASSES for cls in part.__mro__ if cls not in nn.Module.__mro__]
-        methods = [vars(cls)[name] for cls in classes for name in edits.methods_of(cls)]
+        methods = [vars(cls)[name] for cls, name in scanner.methods(*classes)]
         functions = [their_loss.bbox_iou, their_ops.bbox_iou, *methods]
-        is_plain = tuple(map(type, parts)) == _CLASSES and all(map(edits.is_plain, parts))
-        if stock.use_uni_match or not (is_plain and all(map(edits.is_stock, functions))):
+        is_plain = tuple(map(type, parts)) == _CLASSES and all(map(scanner.is_plain, parts))
+        if stock.use_uni_match or not (is_plain and all(map(ULTRALYTICS.owns, functions))):
             raise UnsupportedError(
                 "RT-DETR's criterion has been modified, and ours would ignore that. Only numbers may be changed, such "
                 "as loss_gain, matcher.cost_gain and vfl.alpha. Pass your own box loss as kind=my_function."

@@ -3,72 +3,31 @@
 Checkpoints store the descriptions of these edits, and a resume compares them, so their words must not change.
 """
 
-import inspect
-import itertools
-import operator
-import os
 from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
-import torch
-import ultralytics
 from torch import Tensor, nn
-from ultralytics.utils import loss, metrics, tal
+from ultralytics.utils import loss
 
+from ..._adapters.scanner import is_plain, name_of
 from ...detection.dense.types import METRIC_EPS
+from ..releases import ULTRALYTICS
+from .tasks import task_of
+from .tasks.task import Extra
 
-_LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (ultralytics, torch))
-_HELPERS = ("bbox_iou", "bbox2dist", "dist2bbox", "make_anchors", "xywh2xyxy")
-_OBB_HELPERS = ("probiou", "_get_covariance_matrix", "rbox2dist", "dist2rbox", "xywhr2xyxyxyxy")
 GAINS = ("box", "cls", "dfl", "angle", "pose", "kobj", "rle")
 # The fused criterion reads these once, or has their meaning built in.
 FIXED_ATTRIBUTES = ("stride", "proj", "reg_max", "use_dfl", "nc")
+# The settings of the mask and keypoint modules that ours have built in.
+_SETTINGS = {
+    **{"reduction": "mean", "weight": None, "pos_weight": None, "weight_bce": 0.5, "weight_dice": 0.5, "smooth": 1},
+    **dict.fromkeys(("size_average", "use_target_weight", "residual"), True),
+}
 
 
-def name_of(thing: Any) -> str:
-    named = thing if hasattr(thing, "__qualname__") else type(thing)
-    return f"{named.__module__}.{named.__qualname__}"
-
-
-def function_of(method: Any) -> Any:
-    """The plain function inside a property, a classmethod or a staticmethod. Anything else is returned as it is."""
-    return method.fget if isinstance(method, property) else getattr(method, "__func__", method)
-
-
-def is_stock(thing: Any) -> bool:
-    """Whether a function, or an object's class, comes from Ultralytics or torch."""
-    function = function_of(thing)
-    if not hasattr(function, "__code__"):
-        return type(thing).__module__.startswith(("ultralytics.", "torch."))
-    # The user's function may be a wrapper, or be inside one of torch's. functools.wraps cannot disguise the code.
-    inner = getattr(inspect.unwrap(function), "__code__", function.__code__)
-    return all(code.co_filename.startswith(_LIBRARIES) for code in (function.__code__, inner))
-
-
-def methods_of(cls: type) -> list[str]:
-    """The names of its own methods. A classmethod or a partialmethod is not callable, but has `__get__`."""
-    names = (name for name, value in vars(cls).items() if callable(value) or hasattr(value, "__get__"))
-    return [name for name in names if name not in ("__init__", "__dict__", "__weakref__")]
-
-
-def detection_code(stock: Any) -> Iterator[tuple[Any, str, Any]]:
-    """The owner, name and value of each function that the fused criterion replaces."""
-    assigners = [cls for cls in type(stock.assigner).__mro__ if cls.__module__ == tal.__name__]
-    oriented = (loss.v8OBBLoss, loss.RotatedBboxLoss) if isinstance(stock, loss.v8OBBLoss) else ()
-    for cls in (loss.v8DetectionLoss, loss.BboxLoss, loss.DFLoss, *assigners, *oriented):
-        yield from ((cls, name, vars(cls)[name]) for name in methods_of(cls))
-    if is_stock(stock) and "__call__" in vars(type(stock)) and type(stock) not in (loss.v8DetectionLoss, *oriented):
-        yield type(stock), "__call__", vars(type(stock))["__call__"]
-    for module in (loss, tal):
-        yield from ((module, name, vars(module)[name]) for name in _HELPERS if name in vars(module))
-    for module in (loss, tal, metrics) if oriented else ():
-        yield from ((module, name, vars(module)[name]) for name in _OBB_HELPERS if name in vars(module))
-
-
-def is_plain(module: nn.Module) -> bool:
-    """Whether nobody has added a hook to this module, or assigned it a method."""
-    return not any(value if "hook" in name else callable(value) for name, value in vars(module).items())
+def is_stock(module: Any) -> bool:
+    return ULTRALYTICS.owns(module) and is_plain(module)
 
 
 def is_plain_bce(bce: Any) -> bool:
@@ -82,7 +41,7 @@ def is_plain_bce(bce: Any) -> bool:
 
 
 def _assigner_edit(assigner: Any) -> str | None:
-    if not (is_stock(assigner) and is_plain(assigner)):
+    if not is_stock(assigner):
         return "assigner is the user's"
     numbers = all(isinstance(getattr(assigner, name, None), Real) for name in ("alpha", "beta", "topk"))
     if not (numbers and isinstance(assigner.topk, int) and assigner.alpha >= 0 < assigner.beta and assigner.topk > 0):
@@ -110,11 +69,12 @@ def _same(value: Any, earlier: Any) -> bool:
 
 def edits(stock: Any, fixed: dict[str, Any]) -> Iterator[str]:
     """The edits that only Ultralytics' own code can apply. The caller checks `bce` and `bbox_loss`."""
-    if not is_stock(stock):
+    if not ULTRALYTICS.owns(stock):
         yield f"the criterion is {name_of(stock)}"
     if edit := _assigner_edit(stock.assigner):
         yield edit
-    methods = {*vars(loss.v8DetectionLoss), *(vars(loss.v8OBBLoss) if isinstance(stock, loss.v8OBBLoss) else ())}
+    classes = [cls for cls in task_of(stock).classes if isinstance(stock, cls)]
+    methods = {name for cls in (loss.v8DetectionLoss, *classes) for name in vars(cls)}
     for name, value in vars(stock).items():
         if name in methods or not _same(value, fixed.get(name, value)):
             yield f"{name} is the user's"
@@ -126,29 +86,27 @@ def edits(stock: Any, fixed: dict[str, Any]) -> Iterator[str]:
         yield "a gain in hyp is not a number"
 
 
-class Snapshot:
-    """Everything that this file's checks read. Comparing it with the criterion is ten times quicker than they are."""
+def _is_unchanged(module: Any, class_names: list[str]) -> bool:
+    parts = list(module.modules()) if isinstance(module, nn.Module) else []
+    settings = [(getattr(part, name, usual), usual) for part in parts for name, usual in _SETTINGS.items()]
+    return (
+        [type(part).__name__ for part in parts] == class_names
+        and all(map(is_stock, parts))
+        and all(not isinstance(value, Tensor) and value == usual for value, usual in settings)
+    )
 
-    def __init__(self, stock: Any, more_modules: list[nn.Module], more_code: list[tuple[Any, str]]) -> None:
-        modules = stock.bce, stock.bbox_loss, getattr(stock.bbox_loss, "dfl_loss", None), *more_modules
-        self.parts = [part for part in (stock, stock.assigner, *modules) if part is not None]
-        code = [(owner, name) for owner, name, _ in detection_code(stock)] + more_code
-        tables: list[Any] = [vars(owner) for owner in {owner for owner, _ in code if isinstance(owner, type)}]
-        self.helpers = [(vars(owner), name) for owner, name in code if not isinstance(owner, type)]
-        for part in self.parts:  # a module keeps its hooks, buffers and children in tables of its own
-            tables += [vars(part), *(value for value in vars(part).values() if isinstance(value, dict))]
-        self.views = [table.values() for table in tables]  # a view shows later changes
-        self.seen = self._now()
 
-    def _now(self) -> list[Any]:
-        hyp = self.parts[0].hyp
-        gains = [getattr(hyp, name, 0) for name in GAINS]
-        helpers = [names.get(name) for names, name in self.helpers]
-        return [*map(type, self.parts), *map(type, gains), *helpers, *itertools.chain.from_iterable(self.views)]
+def extra_edits(stock: Any, extra: Extra) -> Iterator[str]:
+    """The edits that keep Ultralytics' own mask or keypoint losses in use."""
+    for name, value in vars(stock).items():
+        is_edited_module = name in extra.modules and value is not None and not _is_unchanged(value, extra.modules[name])
+        if is_edited_module or callable(getattr(type(stock), name, None)):
+            yield f"{name} is the user's"
+    yield from extra.edits(stock)
 
-    def is_current(self) -> bool:
-        now = self._now()
-        return len(now) == len(self.seen) and all(map(operator.is_, now, self.seen))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of the criterion takes a snapshot of its own
+def parts_of(stock: Any) -> list[Any]:
+    """All the objects that this file's checks read."""
+    modules = (value for name, value in vars(stock).items() if isinstance(value, nn.Module) and name != "flow_model")
+    parts = stock, stock.hyp, *(part for module in modules for part in module.modules())
+    return [part for part in parts if hasattr(part, "__dict__")]

@@ -1,4 +1,4 @@
-"""Runs an Ultralytics criterion with our fused detection losses. It computes its own mask and keypoint losses."""
+"""One training step on a fused route: reads the head, the labels and the assigner, and calls `detection`."""
 
 import copy
 import functools
@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from ultralytics.utils.loss import v8DetectionLoss
 
 from ...core.box_term import BoxTerm
 from ...detection import Assigner, Assignment, Head, Labels, Terms, loss_and_assignment
 from ...detection.dense.arguments import checked_labels
 from ...detection.dense.geometry import grid_of, label_corners
 from .. import compat
+from . import ultralytics_8_3, ultralytics_8_4
 
-_PROBIOU = BoxTerm.checked("probiou", {})
+release = ultralytics_8_4 if compat.HAS_DETECTION_METHOD else ultralytics_8_3
 
 
 class _Objects:
@@ -65,8 +65,8 @@ class _Objects:
 
 
 @dataclass
-class Fusion:
-    """Is called like the criterion `stock`. One is made for each step."""
+class Step:
+    """Its methods take the outputs that `release.read_outputs` gives."""
 
     stock: Any
     strides: tuple[int, ...]
@@ -75,57 +75,33 @@ class Fusion:
     backend: str
     ranking: BoxTerm | None = None  # that of `assign_with`
 
-    def read(self, outputs: Any, batch: dict[str, Any]) -> tuple[Head, Labels, Assigner]:
-        is_oriented = compat.is_oriented(self.stock)
-        head = (compat.read_oriented_head if is_oriented else compat.read_head)(outputs, self.stock, self.strides)
+    def read(self, outputs: dict[str, Any], batch: dict[str, Any]) -> tuple[Head, Labels, Assigner]:
+        (rows, columns), stride = outputs["feats"][0].shape[2:], self.strides[0]
+        size = rows * stride, columns * stride
+        head = Head(outputs["boxes"], outputs["scores"], size, self.strides, outputs.get("angle"))
         labels = Labels(batch["batch_idx"], batch["cls"], batch["bboxes"])
-        labels = checked_labels(labels, head.box_logits.device, is_oriented)
+        labels = checked_labels(labels, head.box_logits.device, head.angles is not None)
         assigner = compat.read_assigner(self.stock.assigner, self.strides, self.small_box_rule)
-        ranking = self.ranking or (_PROBIOU if is_oriented else None)
-        return head, labels, assigner if ranking is None else assigner._replace(kind=ranking)
+        return head, labels, assigner._replace(kind=self.ranking) if self.ranking else assigner
 
-    def loss_and_assignment(self, head: Head, labels: Labels, assigner: Assigner) -> tuple[Tensor, Assignment]:
-        self.terms.gains = compat.gains(self.stock)
+    def losses(self, head: Head, labels: Labels, assigner: Assigner, *more_gains: float) -> tuple[Tensor, Assignment]:
+        """The box, class and DFL losses, and with angles the angle loss."""
+        self.terms.gains = self.stock.hyp.box, self.stock.hyp.cls, self.stock.hyp.dfl, *more_gains
         self.terms.class_weights = getattr(self.stock, "class_weights", None)
         return loss_and_assignment(head, labels, assigner, self.terms, backend=self.backend)
 
-    def detect(self, outputs: Any, batch: dict[str, Any], **extra: Tensor) -> tuple[Tensor, Iterator[Tensor]]:
-        """Returns the box, class and DFL losses, and the targets for any other losses."""
+    def result(self, head: Head, losses: Tensor) -> tuple[Tensor, Any]:
+        """What the criterion returns: the losses for the batch, and the values to log."""
+        return losses * head.box_logits.shape[0], compat.as_logged(self.stock, losses)
+
+    def _detect(self, outputs: Any, batch: dict[str, Any], **extra: Tensor) -> tuple[Tensor, Iterator[Tensor]]:
         head, labels, assigner = self.read(outputs, batch)
         objects = _Objects(head, labels)
         if extra:
             assigner = assigner._replace(overlap=functools.partial(objects.their_overlap, self.stock.assigner, extra))
-        losses, assignment = self.loss_and_assignment(head, labels, assigner)
+        losses, assignment = self.losses(head, labels, assigner)
         return losses, objects.targets(assignment.label)
 
-    def _oriented(self, outputs: Any, batch: dict[str, Any]) -> Any:
-        head, labels, assigner = self.read(outputs, batch)
-        self.terms.variance_floor = compat.variance_floor(self.stock.bbox_loss)
-        self.terms.dfl_turns = compat.OBB_DFL_TURNS
-        losses = self.loss_and_assignment(head, labels, assigner)[0]
-        losses = losses if len(self.terms.gains) == len(losses) else losses[:-1]  # 8.3 has no angle loss
-        return losses * len(head.box_logits), compat.as_logged(self.stock, losses)
-
-    def __call__(self, outputs: Any, batch: dict[str, Any]) -> Any:
-        if compat.is_oriented(self.stock):
-            return self._oriented(outputs, batch)
-        if not compat.HAS_DETECTION_METHOD:
-            return compat.criterion_of_8_3(self.stock, self.detect, outputs, batch)
-        stock_class: type = type(self.stock)
-        twin: Any = object.__new__(_with_our_detection_part(stock_class))
-        vars(twin).update(vars(self.stock), fusion=self)
-        return twin(outputs, batch)
-
-
-class _DetectionPart(v8DetectionLoss):
-    fusion: Fusion
-
-    def get_assigned_targets_and_loss(self, preds: Any, batch: dict[str, Any], **extra: Tensor) -> tuple[Any, ...]:
-        losses, targets = self.fusion.detect(preds, batch, **extra)
-        return targets, losses, compat.as_logged(self, losses)
-
-
-@functools.cache
-def _with_our_detection_part(stock: type) -> type:
-    """Puts our class between v8DetectionLoss and its subclass, so that the subclass's own methods still come first."""
-    return _DetectionPart if stock is v8DetectionLoss else type(stock.__name__, (stock, _DetectionPart), {})
+    def call_stock(self, outputs: dict[str, Any], batch: dict[str, Any]) -> Any:
+        """Runs Ultralytics' criterion with our detection losses. It computes any other losses on our assignment."""
+        return release.call_with(self._detect, self.stock, outputs, batch)

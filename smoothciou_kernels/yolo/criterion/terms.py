@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from ...detection import Terms
-from ...detection.dense import oriented
 from ...detection.dense.terms.box_rule import box_rule
 from ...detection.dense.terms.class_term import checked_class_loss
 from ...detection.dense.terms.reference import dfl_or_l1
-from ...detection.dense.types import DFL_MARGIN, is_probiou
-from .. import compat
+from ...detection.dense.types import DFL_MARGIN
 from .live import LiveLoss
+from .step import release
 
 
 class _Term(nn.Module):
@@ -68,11 +67,9 @@ class BboxLossModule(_Term):
         class_targets: Tensor,
         divisor: Tensor | int,
         foreground: Tensor,
-        image_size: Tensor | None = None,
-        strides: Tensor | None = None,
+        *size_and_strides: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        if strides is None or image_size is None:
-            image_size, strides = compat.image_size_and_strides(points, self.level_strides)
+        image_size, strides = release.size_and_strides(points, self.level_strides, *size_and_strides)
         image, anchor = rows = foreground.nonzero(as_tuple=True)
         weight, target = class_targets[rows].sum(1), target[rows].float()
         points, strides, image_size = points[anchor], strides[anchor].float(), image_size.float()
@@ -89,38 +86,3 @@ class BboxLossModule(_Term):
         else:
             dfl = torch.zeros_like(weight)
         return box / divisor, (dfl * weight).sum() / divisor
-
-
-class RotatedBboxLossModule(BboxLossModule):
-    """The same for an OBB model. Its `floor` is that of the module which it replaces."""
-
-    _replaced: tuple[Any]
-
-    def __init__(self, live: LiveLoss, stock: Any) -> None:
-        super().__init__(live, stock)
-        vars(self)["_replaced"] = (stock.bbox_loss,)  # in a tuple, so that it does not count as an assigned method
-
-    @property
-    def floor(self) -> float:
-        return self._replaced[0].floor
-
-    @floor.setter
-    def floor(self, value: float) -> None:
-        if not any(map(is_probiou, self.live.box_terms)):
-            raise ValueError(f"bbox_loss.floor belongs to kind='probiou', and the loss is {self.live.settings}")
-        self._replaced[0].floor = value
-
-    def _terms(self) -> Terms:
-        terms = super()._terms()
-        terms.variance_floor = compat.variance_floor(self)
-        return terms
-
-    def _in_pixels(self, boxes: Tensor, strides: Tensor) -> Tensor:
-        return oriented.scaled(boxes, strides)
-
-    def _reach(self, points: Tensor, target: Tensor) -> Tensor:
-        return oriented.reach_to_sides(points.float(), target, compat.OBB_DFL_TURNS)
-
-
-def box_loss_module(live: LiveLoss, stock: Any) -> BboxLossModule:
-    return (RotatedBboxLossModule if compat.is_oriented(stock) else BboxLossModule)(live, stock)
