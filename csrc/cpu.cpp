@@ -34,7 +34,7 @@ const std::vector<InstructionSet>& instruction_sets() {
 #ifdef SMOOTHCIOU_HAS_PORTABLE
     found.push_back(portable);
 #endif
-    found.push_back({"scalar", sum_rows<float>, scale_rows});
+    found.push_back({"scalar", sum_rows<float>, scale_rows, [](const Call&) -> ScoreRows* { return nullptr; }});
     return found;
   }();
   return sets;
@@ -52,16 +52,14 @@ static void prefer_huge_pages([[maybe_unused]] const Operand& grad, [[maybe_unus
 #endif
 }
 
-// Calls `use` with each chunk's first row and its end.
+// Each thread calls `use` with the first row and the end of its share, which is whole chunks.
 template <class Use>
 static void share_chunks(int64_t rows, int max_threads, Use use) {
   const int64_t chunks = (rows + kChunkRows - 1) / kChunkRows;
   const int64_t threads = std::max<int64_t>(1, std::min<int64_t>(max_threads, chunks / kChunksPerThread));
   // Each thread takes one stretch, so that no two fault in the same page of a fresh output.
   const auto work = [&](int64_t thread) {
-    for (int64_t chunk = chunks * thread / threads; chunk < chunks * (thread + 1) / threads; ++chunk) {
-      use(chunk * kChunkRows, std::min(rows, (chunk + 1) * kChunkRows));
-    }
+    use(chunks * thread / threads * kChunkRows, std::min(rows, chunks * (thread + 1) / threads * kChunkRows));
   };
   std::vector<std::thread> helpers;
   helpers.reserve(threads - 1);
@@ -80,13 +78,39 @@ static Totals sum_chunks(const Call& call, SumRows* sum, int max_threads) {
   prefer_huge_pages(call.grad_pred, call.rows * call.numbers());
   prefer_huge_pages(call.grad_target, call.rows * call.numbers());
   std::vector<Totals> partials((call.rows + kChunkRows - 1) / kChunkRows);
-  share_chunks(call.rows, max_threads, [&](int64_t begin, int64_t end) { partials[begin / kChunkRows] = sum(call, begin, end); });
+  share_chunks(call.rows, max_threads, [&](int64_t begin, int64_t end) {
+    for (; begin < end; begin += kChunkRows) partials[begin / kChunkRows] = sum(call, begin, std::min(end, begin + kChunkRows));
+  });
   Totals totals{0, 0};
   for (const Totals& partial : partials) totals = {totals.loss + partial.loss, totals.count + partial.count};
   return totals;
 }
 
+// Oriented boxes in float64 take long, one at a time, and most pairs of a matrix are too far apart to overlap.
+static void score_near_pairs(const Call& call, int64_t begin, int64_t end) {
+  for (int64_t row = begin; row < end; ++row) {
+    double a[kOriented], b[kOriented];
+    read_box(call.pred, call.nesting.offset(call.pred, row), a);
+    read_box(call.target, call.nesting.offset(call.target, row), b);
+    const double reach = 0.5 * (a[2] * a[2] + a[3] * a[3] + b[2] * b[2] + b[3] * b[3]);  // at least (sum of the radii) ** 2
+    const double distance = (a[0] - b[0]) * (a[0] - b[0]) + (a[1] - b[1]) * (a[1] - b[1]);
+    if (distance > reach && std::isfinite(distance + a[4] + b[4])) static_cast<double*>(call.loss.data)[row] = 0;
+    else sum_rows<double>(call, row, row + 1);
+  }
+}
+
+static ScoreRows* scorer(const Call& call, const InstructionSet& instruction_set) {
+  if (!call.scores() || !call.kind.is_one_formula()) return nullptr;
+  if (call.numbers() == kUpright) return instruction_set.scorer(call);
+  bool is_iou = false;
+  with_formula(call.kind.steps[0].formula, [&](auto formula) { is_iou = std::is_same_v<decltype(formula), kinds::iou>; });
+  return is_iou && call.in_float64() ? score_near_pairs : nullptr;
+}
+
 void run_on_cpu(const Call& call, const InstructionSet& instruction_set, int max_threads) {
+  if (ScoreRows* score = scorer(call, instruction_set)) {
+    return share_chunks(call.rows, max_threads, [&](int64_t begin, int64_t end) { score(call, begin, end); });
+  }
   SumRows* sum = call.in_float64() ? sum_rows<double> : instruction_set.sum_rows;
   const Totals totals = call.rows <= kChunkRows ? sum(call, 0, call.rows) : sum_chunks(call, sum, max_threads);
   if (!reduces(call)) return;

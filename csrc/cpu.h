@@ -18,11 +18,13 @@ struct Scaling {
 
 using SumRows = Totals(const Call& call, int64_t begin, int64_t end);
 using ScaleRows = void(const Scaling& scaling, int64_t begin, int64_t end);
+using ScoreRows = void(const Call& call, int64_t begin, int64_t end);
 
 struct InstructionSet {
   const char* name;
   SumRows* sum_rows;
   ScaleRows* scale_rows;
+  ScoreRows* (*scorer)(const Call& call);  // for one formula's scores of upright boxes; null if it has no loop of its own
 };
 
 extern const InstructionSet portable, avx2, avx512;

@@ -1,5 +1,6 @@
 // The float32 CPU kernel, compiled once for each instruction set with SMOOTHCIOU_LANES and SMOOTHCIOU_SET defined.
 #include "cpu.h"
+#include "scores.h"
 #include "tile.h"
 #include "twin.h"
 
@@ -178,6 +179,6 @@ void scale_rows(const Scaling& scaling, int64_t begin, int64_t end) {
 
 }  // namespace
 
-const InstructionSet SMOOTHCIOU_SET{SMOOTHCIOU_TEXT(SMOOTHCIOU_SET), sum_rows, scale_rows};
+const InstructionSet SMOOTHCIOU_SET{SMOOTHCIOU_TEXT(SMOOTHCIOU_SET), sum_rows, scale_rows, scorer};
 
 }  // namespace smoothciou

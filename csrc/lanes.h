@@ -96,12 +96,12 @@ template <class V>
 SMOOTHCIOU_INLINE V from_double(const WideLanes& a) { return Lanes(__builtin_convertvector(a.v, Floats)); }
 
 // Two terms at a time, which halves the chain of dependent operations.
-template <int degree, class Coefficient>
-SMOOTHCIOU_INLINE Lanes series(Lanes x, Coefficient coefficient) {
+template <int degree, class V, class Coefficient>
+SMOOTHCIOU_INLINE V series(V x, Coefficient coefficient) {
   static_assert(degree % 2 == 1);
-  auto two_terms = [&](int power) { return Lanes(coefficient(power + 1)) * x + Lanes(coefficient(power)); };
-  Lanes sum = two_terms(degree - 1);
-#pragma GCC unroll 4
+  auto two_terms = [&](int power) { return V(coefficient(power + 1)) * x + V(coefficient(power)); };
+  V sum = two_terms(degree - 1);
+#pragma GCC unroll 10
   for (int power = degree - 3; power >= 0; power -= 2) sum = sum * (x * x) + two_terms(power);
   return sum;
 }
@@ -132,14 +132,17 @@ SMOOTHCIOU_INLINE Lanes log(Lanes x) {
 }
 
 // Turning by a multiple of 45 degrees leaves a tangent under 0.42 for the series.
-SMOOTHCIOU_INLINE Lanes atan(Lanes y) {
-  Lanes rise = fabs(y), one(1);
-  Mask steep = rise > Lanes(2.414213562373095), tilted = rise > Lanes(0.414213562373095);
-  Lanes t = where(steep, -one, where(tilted, rise - one, rise)) / where(steep, rise, where(tilted, rise + one, one));
-  Lanes turn = where(steep, Lanes(kPi / 2), where(tilted, Lanes(kPi / 4), Lanes(0)));
-  Lanes angle = turn + t * series<7>(t * t, [](int power) { return (power % 2 ? -1.0 : 1.0) / (2 * power + 1); });
-  return where(y < Lanes(0), -angle, angle);
+template <int degree, class V>
+SMOOTHCIOU_INLINE V atan_by_series(V y) {
+  V rise = fabs(y), one(1);
+  auto steep = rise > V(2.414213562373095), tilted = rise > V(0.414213562373095);
+  V t = where(steep, -one, where(tilted, rise - one, rise)) / where(steep, rise, where(tilted, rise + one, one));
+  V turn = where(steep, V(kPi / 2), where(tilted, V(kPi / 4), V(0)));
+  V angle = turn + t * series<degree>(t * t, [](int power) { return (power % 2 ? -1.0 : 1.0) / (2 * power + 1); });
+  return where(y < V(0), -angle, angle);
 }
+
+SMOOTHCIOU_INLINE Lanes atan(Lanes y) { return atan_by_series<7>(y); }
 
 // Lane i of the result is lane Pattern::source(i) of a and b laid end to end.
 template <class Pattern, int... lane>

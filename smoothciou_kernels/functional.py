@@ -72,8 +72,7 @@ def box_loss_and_grad(
     choices = kind, box_format, reduction, backend
     value, grad = loss(choices, pred, target, weight, mask, avg_factor, settings, True)
     if grad.shape != pred.shape or grad.dtype != pred.dtype:  # pred was broadcast, or holds integers
-        grad = grad.sum_to_size(pred.shape)
-        grad = grad.to(pred.dtype) if pred.is_floating_point() else grad
+        grad = grad.sum_to_size(pred.shape).to(pred.dtype if pred.is_floating_point() else value.dtype)
     return value, grad
 
 

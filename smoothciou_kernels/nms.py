@@ -1,19 +1,25 @@
-"""Soft-NMS (Bodla et al., ICCV 2017), batched: one Triton kernel on a GPU, and otherwise plain PyTorch."""
+"""Soft-NMS (Bodla et al., ICCV 2017), batched: one Triton kernel on a GPU, C++ on a CPU, or else plain PyTorch."""
 
+import importlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._choices import check_choice
 from .core import backends
-from .core.backends import gpu, verify
-from .core.backends.interface import FailedError, UnusableError
+from .core.arguments import made_exact
+from .core.backends import verify
+from .core.backends.interface import FailedError, UnusableError, compute_dtype
+from .core.backends.layout import address_of, readable
 
 METHODS = ("gaussian", "linear")
 _STEPS_BETWEEN_SYNCS = 16
 _FIRST_CANDIDATES = 2048
+Run = Callable[..., tuple[Tensor, Tensor]]  # takes the arguments of `suppress`
 
 
 class Decay(NamedTuple):
@@ -25,8 +31,7 @@ class Decay(NamedTuple):
 
     @classmethod
     def checked(cls, method: str, sigma: float | None, iou_threshold: float | None) -> "Decay":
-        if method not in METHODS:
-            raise ValueError(f"method must be 'gaussian' or 'linear', not {method!r}")
+        check_choice("method", method, METHODS)
         if sigma is not None and not sigma > 0:
             raise ValueError(f"sigma must be above 0, not {sigma}")
         if iou_threshold is not None and not 0 <= iou_threshold <= 1:
@@ -92,49 +97,61 @@ def soft_nms(
 def suppress(
     boxes: Tensor, scores: Tensor, classes: Tensor | None, decay: Decay, score_threshold: float, max_detections: int
 ) -> tuple[Tensor, Tensor]:
-    boxes = boxes.to(torch.promote_types(boxes.dtype, torch.float32))  # areas overflow in float16
-    if max_detections and _suits_kernel(boxes, scores, classes) and _has_kernel(boxes, classes, decay.method):
-        from .core.backends.triton import soft_nms as _nms_kernel
-
-        return _nms_kernel.run(boxes, scores, classes, decay, score_threshold, max_detections)
-    return _in_pytorch(boxes, scores.to(boxes.dtype), classes, decay, score_threshold, max_detections)
+    dtype, boxes = compute_dtype(boxes, boxes), made_exact(boxes, can_read=False)
+    boxes = boxes.to(compute_dtype(boxes, boxes))  # areas overflow in float16
+    run: Run = _in_pytorch
+    if max_detections and _suits_kernel(boxes, scores, classes) and (boxes.is_cuda or score_threshold >= 0):
+        run = _verified_run(boxes.device, boxes.dtype, None if classes is None else classes.dtype, decay.method)
+    kept, kept_scores = run(boxes, scores.to(boxes.dtype), classes, decay, score_threshold, max_detections)
+    return kept, kept_scores.to(dtype)
 
 
 def _suits_kernel(boxes: Tensor, scores: Tensor, classes: Tensor | None) -> bool:
     """A tracer would not see the kernel, and tensors on several devices get PyTorch's error."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or gpu.index_of(boxes.device) is None:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not (boxes.is_cuda or boxes.is_cpu):
         return False
     parts = (part for part in (boxes, scores, classes) if part is not None)
     return scores.numel() > 0 and all(type(part) is Tensor and part.device == boxes.device for part in parts)
 
 
-def _has_kernel(boxes: Tensor, classes: Tensor | None, method: str) -> bool:
+def _verified_run(device: torch.device, *variant: Any) -> Run:
     try:
-        kernel = backends.choose("triton", boxes.device)
+        kernel: Any = backends.choose("native" if device.type == "cpu" else "triton", device)
     except UnusableError as error:
         verify.warn_once(f"runs Soft-NMS in plain PyTorch, which is slower: {error}")
-        return False
-    variant = boxes.dtype, None if classes is None else classes.dtype, method
-    return verify.verified(kernel, ("Soft-NMS", *variant), lambda: _verify(kernel.device, *variant))
+        return _in_pytorch
+    name = f"{backends.__name__}.triton.soft_nms"
+    run: Run = importlib.import_module(name).run if kernel.is_on_gpu else partial(_in_cpp, kernel.module)
+    return (
+        run if verify.verified(kernel, ("Soft-NMS", *variant), lambda: _compare(run, device, *variant)) else _in_pytorch
+    )
 
 
-def _verify(device: torch.device, dtype: torch.dtype, class_dtype: torch.dtype | None, method: str) -> None:
-    from .core.backends.triton import soft_nms as _nms_kernel
-
+def _compare(run: Run, device: torch.device, dtype: torch.dtype, class_dtype: torch.dtype | None, method: str) -> None:
     settings = Decay(method, 0.4, 0.1), 0.05, 8
-    for seed in range(2):
-        _, boxes, scores, odd = (
-            part.unflatten(0, (2, -1)) for part in verify.sample(2 * _nms_kernel.BLOCK + 6, "xyxy", seed)
-        )
-        boxes, scores = boxes.to(dtype), scores.to(dtype)
+    for seed, count in enumerate((9, 9, 1030, 1030)):  # on a GPU, more than one block's are sorted first
+        _, boxes, scores, odd = (part.unflatten(0, (2, -1)) for part in verify.sample(2 * count, "xyxy", seed))
         boxes[..., 2:] += 60  # so that most overlap
-        classes = None if class_dtype is None else odd.to(class_dtype)
-        on_device = None if classes is None else classes.to(device)
-        found = _nms_kernel.run(boxes.to(device), scores.to(device), on_device, *settings)
-        kept, kept_scores = _greedy(boxes, scores, classes, *settings)
+        given = boxes.to(dtype), scores.to(dtype), None if class_dtype is None else odd.to(class_dtype)
+        found = run(*(part if part is None else part.to(device) for part in given), *settings)
+        kept, kept_scores = _greedy(*given, *settings)
         if not torch.equal(found[0].cpu(), kept):
             raise FailedError("it keeps other boxes than the reference")
         verify.require_close("a score", found[1], kept_scores)
+
+
+def _in_cpp(
+    module: Any, boxes: Tensor, scores: Tensor, classes: Tensor | None, decay: Decay, threshold: float, most: int
+) -> tuple[Tensor, Tensor]:
+    """For a threshold of at least 0: a score below that could rise."""
+    *images, count = scores.shape
+    shape = *images, min(count, most)
+    results = boxes.new_full(shape, -1, dtype=torch.long), boxes.new_zeros(shape)
+    tensors = readable(boxes), readable(scores), None if classes is None else readable(classes.double()), *results
+    addresses = [0 if tensor is None else address_of(tensor) for tensor in tensors]
+    choices = boxes.dtype is torch.float64, decay.method == "gaussian"
+    module.soft_nms(*addresses, math.prod(images), count, shape[-1], *choices, *decay[1:], threshold)
+    return results
 
 
 def _in_pytorch(

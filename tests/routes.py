@@ -52,7 +52,7 @@ def only_routes(*names):
 def activated(name, stack):
     if name == "native-gpu" and is_on_the_rig():
         # Small, so that tests with few rows reach the second launch and the loop.
-        small = gpu.Tuning(block_rows=64, warps=2, single_block_rows=128, max_blocks=3)
+        small = gpu.Tuning(block_rows=64, warps=2, single_block_rows=128, single_block_heavy_rows=64, max_blocks=3)
         stack.enter_context(mock.patch.object(native.CudaKernel, "tuning", small))
     if name in GPU:
         return Route(name, name.removesuffix("-gpu"), "cuda")

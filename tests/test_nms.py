@@ -1,8 +1,12 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
 
 from smoothciou_kernels import nms, soft_nms
+
+from .routes import only_routes
 
 
 def crowd(images, boxes):
@@ -41,10 +45,9 @@ def test_classes_do_not_suppress_each_other_and_half_boxes_do_not_overflow():
 def test_trying_the_best_candidates_first_changes_nothing(score_threshold, max_detections, monkeypatch):
     boxes, scores = crowd(3, 600)
     scores, classes = scores.round(decimals=2), torch.randint(0, 2, scores.shape)
-    options = {"sigma": 0.05, "score_threshold": score_threshold, "max_detections": max_detections}
-    expected = soft_nms(boxes, scores, classes, **options)
+    given = boxes, scores, classes, nms.Decay("gaussian", 0.05, 0.0), score_threshold, max_detections
     monkeypatch.setattr(nms, "_FIRST_CANDIDATES", 1)
-    torch.testing.assert_close(soft_nms(boxes, scores, classes, **options), expected)
+    torch.testing.assert_close(nms._in_pytorch(*given), nms._greedy(*given))
 
 
 @pytest.mark.parametrize("spoiled", [float("nan"), float("inf")])
@@ -66,3 +69,18 @@ def test_a_box_that_is_not_finite_is_dropped(spoiled):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         soft_nms(*crowd(1, 3), **options)
+
+
+@pytest.mark.parametrize("method", nms.METHODS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@only_routes("scalar")
+def test_the_extension_keeps_what_pytorch_keeps(route, method, dtype):
+    boxes, scores = (part.to(dtype) for part in crowd(3, 200))
+    scores, classes = scores.round(decimals=1), torch.randint(0, 3, scores.shape)
+    scores[1, 5:], scores[0, :3], boxes[0, 1, 2], boxes[0, 2] = 0, torch.tensor([torch.nan, 2, 2]), torch.inf, 0
+    rows = torch.cat((boxes, scores[..., None]), 2)
+    expected = nms._in_pytorch(boxes, scores, classes, nms.Decay.checked(method, None, None), 0.1, 150)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # of a fall back
+        found = soft_nms(rows[..., :4], rows[..., 4], classes, method=method, score_threshold=0.1, max_detections=150)
+    torch.testing.assert_close(found, expected)

@@ -1,5 +1,6 @@
-"""Soft-NMS on a GPU, beside the PyTorch code on a CPU."""
+"""Soft-NMS on a GPU, beside the same call on a CPU."""
 
+import itertools
 import math
 
 import pytest
@@ -48,6 +49,30 @@ def test_ties_padding_and_spoiled_rows_give_the_same_boxes(method, dtype):
     boxes[0, 0, 1], boxes[0, 1, 2], boxes[0, 2] = math.nan, math.inf, boxes[0, 2].flip(0)
     kept = assert_as_on_a_cpu(boxes.to(dtype), scores.to(dtype), classes, method=method, max_detections=12)
     assert kept[0][0] == 2 and kept[1][5:] == [-1] * 7 and kept[2] == [-1] * 12
+
+
+@methods
+@pytest.mark.parametrize("shift", [0, -0.9])
+def test_candidates_that_wait_outside_get_their_turn(monkeypatch, method, shift):
+    """Small blocks, and scores with ties, NaN and negative values, which a decay raises."""
+    monkeypatch.setattr(_nms_kernel, "BLOCK", 32)
+    monkeypatch.setattr(_nms_kernel, "WARPS", 1)
+    boxes, scores = crowd(2, 150)
+    scores, classes = scores.round(decimals=1) + shift, torch.randint(0, 2, scores.shape)
+    scores[1, :40], boxes[1, 40:45, 1] = math.nan, math.inf
+    kept = assert_as_on_a_cpu(boxes, scores, classes, method=method, score_threshold=shift + 0.05, max_detections=90)
+    assert min(map(len, map(set, kept))) > 40
+
+
+def test_poor_candidates_cost_nothing(emulator):
+    from .rigs.cuda import meter
+
+    boxes, scores = (part.cuda() for part in crowd(1, 20_000))
+    soft_nms(boxes[:, :9], scores[:, :9])
+    with meter() as launches:
+        for count in (1100, 20_000):
+            soft_nms(boxes[:, :count], scores[:, :count], max_detections=5)
+    assert launches[1].instructions < 1.1 * launches[0].instructions
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -103,16 +128,18 @@ def test_a_wrong_variant_alone_is_left_with_a_warning(untried, monkeypatch):
     assert [variant[-1] for variant, failure in failures.items() if failure] == ["gaussian"] and len(failures) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_it_compiles_without_spills(emulator, target):
     from bench.machine_code import spilled_bytes
 
     from .rigs import cuda as rig
 
-    boxes, scores = (part.cuda() for part in crowd(1, 3))
+    boxes, scores = (part.cuda() for part in crowd(1, 1100))
 
     def work():
-        for dtype in (torch.float32, torch.float64):
-            _nms_kernel.run(boxes.to(dtype), scores, scores.long(), nms.Decay("gaussian", 0.5, 0.0), 0.0, 3)
+        for dtype, count in itertools.product((torch.float32, torch.float64), (3, 1100)):
+            given = boxes[:, :count].to(dtype), scores[:, :count].to(dtype), scores[:, :count].long()
+            _nms_kernel.run(*given, nms.Decay("gaussian", 0.5, 0.0), 0.0, 3)
 
-    assert [spilled_bytes(kernel) for kernel in rig.compile_for(target, work)] == [0, 0]
+    assert [spilled_bytes(kernel) for kernel in rig.compile_for(target, work)] == [0] * 4

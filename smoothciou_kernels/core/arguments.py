@@ -36,6 +36,14 @@ def _check_device(name: str, value: Tensor, pred: Tensor) -> None:
         raise ValueError(f"{name} is on {value.device} and pred on {pred.device}: move them to one device")
 
 
+def made_exact(boxes: Any, can_read: bool) -> Any:
+    """Integers as floats. float32 would round those beyond 2 ** 24, but Apple's GPUs have nothing wider."""
+    if not (isinstance(boxes, Tensor) and boxes.dtype in INTEGERS and _is_dense(boxes)):
+        return boxes
+    is_small = boxes.element_size() < 4 or (can_read and boxes.is_cpu and boxes.clamp(-(2**24), 2**24).equal(boxes))
+    return boxes.float() if is_small or boxes.is_mps else boxes.double()
+
+
 def _boxes(pred: Tensor, target: Tensor, box_format: str) -> tuple[Tensor, Tensor]:
     numbers = GEOMETRIES[box_format].numbers
     for name, boxes in (("pred", pred), ("target", target)):
@@ -43,8 +51,6 @@ def _boxes(pred: Tensor, target: Tensor, box_format: str) -> tuple[Tensor, Tenso
         if boxes.dim() == 0 or boxes.shape[-1] != numbers:
             raise ValueError(f"{name} must have shape (..., {numbers}), not {tuple(boxes.shape)}, in {box_format!r}")
     _check_device("target", target, pred)
-    dtype = compute_dtype(pred, target)
-    pred, target = (boxes if boxes.is_floating_point() else boxes.to(dtype) for boxes in (pred, target))
     if pred.shape == target.shape:
         return pred, target
     lengths = list(zip_longest(pred.shape[::-1], target.shape[::-1], fillvalue=1))[::-1]
@@ -52,7 +58,7 @@ def _boxes(pred: Tensor, target: Tensor, box_format: str) -> tuple[Tensor, Tenso
         raise ValueError(
             f"pred {tuple(pred.shape)} and target {tuple(target.shape)} must have equal or broadcastable shapes"
         )
-    shape = tuple([b if a == 1 else a for a, b in lengths])
+    shape, dtype = tuple([b if a == 1 else a for a, b in lengths]), compute_dtype(pred, target)
     # Converted first, so that a broadcast gradient is summed before it is rounded.
     pred, target = (boxes if boxes.shape == shape else boxes.to(dtype).expand(shape) for boxes in (pred, target))
     return pred, target

@@ -14,11 +14,11 @@ from torch.compiler import is_dynamo_compiling
 
 from ..kinds.registry import resolve
 from . import backends, ops
-from .arguments import normalize, read_scalars
+from .arguments import made_exact, normalize, read_scalars
 from .backends import reference
-from .backends.interface import GRADIENTS, LOSS, LOSS_AND_GRAD, LOSS_AND_WIDE_GRAD, Inputs, Launch
+from .backends.interface import GRADIENTS, LOSS, LOSS_AND_GRAD, LOSS_AND_WIDE_GRAD, Inputs, Launch, compute_dtype
 from .compat import is_batched, is_observed, is_transformed, quick_apply
-from .options import Options
+from .options import OVERLAP, Options
 from .plan import Plan, can_be_planned, key_of, plans
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -45,6 +45,11 @@ def loss(
         except (LookupError, AttributeError, TypeError, RuntimeError):
             pass  # a new key, or a bad argument, which is named below
     if inputs is None:
+        floats = [made_exact(boxes, is_eager and type(boxes) is Tensor) for boxes in (pred, target)]
+        if floats[0] is not pred or floats[1] is not target:
+            found = loss(choices, floats[0], floats[1], weight, mask, avg_factor, settings, with_grad)
+            dtype = compute_dtype(pred, target)
+            return (found[0].to(dtype), found[1]) if with_grad else found.to(dtype)
         formula, numbers = resolve(choices[0]).bind(settings)
         options = Options(formula, *choices[1:]).checked()
         normalized = normalize(options, pred, target, weight, mask, numbers, avg_factor)
@@ -54,7 +59,7 @@ def loss(
         inputs = read_scalars(options, normalized, launch.kernel)
         if not with_grad and (launch.kernel is reference.KERNEL or normalized.learns_more_than_boxes()):
             return reference.loss(options, normalized)
-        if key and can_be_planned(launch, pred, target, weight, avg_factor, *numbers):
+        if key and can_be_planned(launch, weight, avg_factor, *numbers):
             plans[key] = Plan(launch, settings)
         pred, target = inputs.pred, inputs.target
     if with_grad:
@@ -68,7 +73,7 @@ def _op_serves(options: Options, pred: Tensor) -> bool:
     """A graph could not hold a user's function, so a tracer records that function's own operations."""
     if options.backend == "reference" or (options.backend == "auto" and not (pred.is_cuda or pred.is_cpu)):
         return False
-    if options.formula.kind.built_in and not is_transformed():
+    if options.formula.kind.built_in and options.reduction != OVERLAP and not is_transformed():
         return True
     if options.backend != "auto" and not is_dynamo_compiling():
         backends.choose(options.backend, pred.device)  # a named backend that cannot run still raises

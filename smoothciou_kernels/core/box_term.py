@@ -8,13 +8,8 @@ from torch import Tensor
 
 from ..kinds.pair import IMAGE_DIAGONAL, RUNNING_MEAN, Scalar
 from ..kinds.registry import Kind, resolve
-from . import backends
-from .arguments import normalize, read_scalars
-from .autograd import PLAIN, loss
-from .backends import reference
-from .backends.interface import LOSS
-from .compat import is_observed, is_transformed
-from .options import OVERLAP, Options
+from .autograd import loss
+from .options import OVERLAP
 
 MOMENTUM = 0.01  # of Wise-IoU's running mean
 LEAST_MEAN = 1e-12  # a run of perfect boxes must not take it to 0
@@ -116,15 +111,8 @@ class BoxTerm:
     def overlap(self, boxes1: Tensor, boxes2: Tensor, box_format: str, backend: str) -> Tensor:
         """The score of each pair of the broadcast boxes, without a gradient. See `box_overlap`."""
         self.kind.check_ranks()
-        formula, numbers = self.kind.bind(self.settings)
-        Options(formula, box_format, "none", backend).checked()
-        options = Options(formula, box_format, OVERLAP, backend)
         with torch.no_grad():
-            inputs = normalize(options, boxes1, boxes2, None, None, numbers, None)
-            if is_observed() or is_transformed() or any(type(part) not in PLAIN for part in inputs.tensors()):
-                return reference.loss(options, inputs)
-            launch = backends.prepare(options, inputs.settings, inputs.pred.device)
-            return launch.run(read_scalars(options, inputs, launch.kernel), None, LOSS)[0]
+            return self(boxes1, boxes2, box_format, OVERLAP, backend)
 
     def __str__(self) -> str:
         listed = ", ".join(f"{name}={value}" for name, value in self.settings.items())

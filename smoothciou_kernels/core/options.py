@@ -23,7 +23,7 @@ GEOMETRIES = dict.fromkeys(UPRIGHT_FORMATS, Geometry(4)) | {
 }
 BOX_FORMATS = tuple(GEOMETRIES)
 REDUCTIONS = ("none", "sum", "mean")
-OVERLAP = "overlap"  # in place of a reduction, for `box_overlap`: each pair's score, and no gradient
+OVERLAP = "(scores)"  # in place of a reduction, for `box_overlap` alone: each pair's score, and no gradient
 BACKENDS = ("auto", "triton", "native", "reference")
 
 
@@ -41,6 +41,7 @@ class Options(NamedTuple):
                 "degrees anticlockwise (torchvision, detectron2)"
             )
         check_choice("box_format", self.box_format, BOX_FORMATS)
-        check_choice("reduction", self.reduction, REDUCTIONS)
+        if self.reduction != OVERLAP:
+            check_choice("reduction", self.reduction, REDUCTIONS)
         check_choice("backend", self.backend, BACKENDS)
         return self

@@ -6,13 +6,15 @@ needs its shapes and values checked.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from ..kinds.definition import Kind
 from ..kinds.pair import AT_LEAST_0, Range, Scalar
-from .arguments import FACTORS, FLOATS
+from .arguments import FACTORS
 from .backends.interface import Launch
+from .options import OVERLAP
 
 plans: dict[tuple[Any, ...], "Plan"] = {}
 
@@ -39,16 +41,11 @@ def key_of(
     )  # fmt: skip
 
 
-def can_be_planned(launch: Launch, pred: Tensor, target: Tensor, *others: Any) -> bool:
+def can_be_planned(launch: Launch, *others: Any) -> bool:
     """Not a user's kind, which may have changed by its next call, nor tensors that must be converted or learned."""
     tensors = [value for value in others if isinstance(value, Tensor)]
-    return (
-        launch.options.formula.kind.built_in
-        and launch.kernel.is_verified
-        and pred.dtype in FLOATS
-        and target.dtype in FLOATS
-        and all(tensor.dtype in FACTORS and not tensor.requires_grad for tensor in tensors)
-    )
+    is_fixed = all(tensor.dtype in FACTORS and not tensor.requires_grad for tensor in tensors)
+    return launch.options.formula.kind.built_in and launch.kernel.is_verified and is_fixed
 
 
 class Plan:
@@ -57,6 +54,7 @@ class Plan:
     def __init__(self, launch: Launch, given: dict[str, Any]) -> None:
         kind: Kind = launch.options.formula.kind
         self.launch, self.kernel, self.numbers_in_box = launch, launch.kernel, launch.numbers_in_box
+        self.scores = launch.options.reduction == OVERLAP
         self.defaults = tuple(kind.defaults[name] for name in kind.numbers)
         places = {name: place for place, name in enumerate(kind.numbers)}
         sources = kind.spelled_out({name: name for name in given})
@@ -86,7 +84,11 @@ class Plan:
     ) -> tuple[Any, ...] | None:
         """The fields of `Inputs`, or None if a shape or a value does not fit."""
         shape, numbers_in_box = pred.shape, self.numbers_in_box
-        if shape != target.shape or shape[-1] != numbers_in_box:
+        if self.scores and shape[-1] == target.shape[-1]:
+            pred, target = torch.broadcast_tensors(pred, target)
+        elif shape != target.shape:
+            return None
+        if shape[-1] != numbers_in_box:
             return None
         if weight is not None and (*weight.shape, numbers_in_box) != shape and weight.shape != (*shape[:-1], 1):
             return None

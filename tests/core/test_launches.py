@@ -32,6 +32,17 @@ def test_launches_and_syncs(emulator, backend, rows, forward):
             assert count(backward)[:2] == (1, 0)
 
 
+@pytest.mark.parametrize(("numbers", "dtype"), [(4, torch.float64), (5, torch.float32)])
+@pytest.mark.parametrize("backend", ["triton", "native"])
+def test_heavy_rows_are_not_left_to_one_block(emulator, backend, numbers, dtype):
+    call = partial(box_loss, box_format="cxcywh" if numbers == 4 else "cxcywh_rad", backend=backend)
+    pred, target = rand(2, 513, numbers, dtype=dtype)
+    for _ in range(2):  # which prepares the replay
+        call(pred[:9].requires_grad_(), target[:9]).backward()
+    for rows, launches in ((512, 1), (513, 2)):
+        assert count(partial(call, pred[:rows].requires_grad_(), target[:rows])).launches == launches
+
+
 def test_the_running_mean_needs_no_sync(emulator):
     module, (pred, target) = BoxLoss("wiou_v3", box_format="xyxy").cuda(), rand(2, 9, 4)
     assert count(partial(module, pred, target, mask=pred[:, 0] > 0.5)).syncs == 0

@@ -97,7 +97,7 @@ class Launch:
     def __init__(self, kernel: Kernel, options: Options) -> None:
         self.kernel, self.options = kernel, options
         self.reduces, self.averages = options.reduction in ("sum", "mean"), options.reduction == "mean"
-        self.numbers_in_box = GEOMETRIES[options.box_format].numbers
+        self.numbers_in_box, _, self.is_oriented = GEOMETRIES[options.box_format]
 
     def run(self, inputs: Sequence[Any], upstream: Tensor | None, wanted: Wanted) -> Outputs:
         """Computes what is wanted of these `Inputs`, outside autograd. Gradients are multiplied by `upstream`."""

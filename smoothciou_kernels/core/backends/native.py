@@ -28,6 +28,7 @@ DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.boo
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _ROWS_FOR_ONE_THREAD = 16384  # up to here, not worth asking torch how many there are
 _MOST_STEPS = 16  # and as many settings, as in csrc/steps.h
+Driver = tuple[tuple[int, ...], Tensor | None]  # its own arguments, and memory that they name
 _PACKAGE = Path(__file__).parents[2]
 _REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder (with -e if it was so)"
 
@@ -100,7 +101,9 @@ class NativeLaunch(Launch):
             divisor = _scalar(divisor, alive)
         if kernel.is_on_gpu:
             settings = tuple([value if type(value) is float else _scalar(value, alive) for value in settings])
-        driver, _partials = kernel.driver(pred, rows, self.reduces and wanted.loss)
+        driver, _partials = kernel.driver(
+            pred, rows, self.reduces and wanted.loss, self.is_oriented or dtype is float64
+        )
         kernel.module.run(
             options=self.codes,
             steps=self.steps,
@@ -133,7 +136,7 @@ class NativeLaunch(Launch):
             upstream=upstream.tolist(),
             grad_pred=(grad.data_ptr(), _CODES[dtype]),
             rows=rows,
-            driver=kernel.driver(kept, rows, False)[0],
+            driver=kernel.driver(kept, rows, False, False)[0],
         )
         return grad
 
@@ -151,8 +154,7 @@ class NativeKernel(Kernel):
             raise UnusableError(f"the extension holds only our own kinds, and {options.formula.kind.name} needs Triton")
         return NativeLaunch(self, options)
 
-    def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
-        """The driver's own arguments, and memory that they name."""
+    def driver(self, boxes: Tensor, rows: int, reduces: bool, is_heavy: bool) -> Driver:
         raise NotImplementedError
 
 
@@ -162,7 +164,7 @@ class CpuKernel(NativeKernel):
         self.instruction_set = instruction_set
         self.detail = f"C++, {module.instruction_sets()[instruction_set]}"
 
-    def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
+    def driver(self, boxes: Tensor, rows: int, reduces: bool, is_heavy: bool) -> Driver:
         return (self.instruction_set, torch.get_num_threads() if rows > _ROWS_FOR_ONE_THREAD else 1), None
 
 
@@ -175,8 +177,8 @@ class CudaKernel(NativeKernel):
         super().__init__(module, device)
         self.index = index
 
-    def driver(self, boxes: Tensor, rows: int, reduces: bool) -> tuple[tuple[int, ...], Tensor | None]:
-        blocks = self.tuning.blocks(rows, reduces)
+    def driver(self, boxes: Tensor, rows: int, reduces: bool, is_heavy: bool) -> Driver:
+        blocks = self.tuning.blocks(rows, reduces, is_heavy)
         partials = boxes.new_empty((blocks, 2), dtype=torch.float64) if reduces and blocks > 1 else None
         address = 0 if partials is None else partials.data_ptr()
         return (self.index, compat.current_stream(self.index), blocks, 32 * self.tuning.warps, address), partials

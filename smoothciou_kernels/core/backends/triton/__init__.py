@@ -45,7 +45,7 @@ class TritonLaunch(Launch):
 
     def _constants(self, layout: Layout) -> tuple[Any, ...]:
         nested, block = layout.inner > 0, self.kernel.tuning.block_rows
-        if GEOMETRIES[self.options.box_format].is_oriented:
+        if self.is_oriented:
             block //= 2  # a thread has the registers for one such pair at a time
         packed = (strides == self.packed.pred and not nested for strides in (layout.pred, layout.target))
         return (
@@ -82,13 +82,13 @@ class TritonLaunch(Launch):
 
         loss = count = totals = counts = grad_pred = grad_target = None
         reduces = wants_loss and self.reduces
-        blocks = tuning.blocks(rows, reduces)
+        dtype = float64 if pred.dtype is float64 or target.dtype is float64 else float32
+        blocks = tuning.blocks(rows, reduces, self.is_oriented or dtype is float64)
         if wants_pred:
             grad_pred = empty_gradient(pred, rows, numbers, pred.dtype, kernel.empty)
         if wants_target:
             grad_target = empty_gradient(target, rows, numbers, target.dtype, kernel.empty)
         if wants_loss:
-            dtype = float64 if pred.dtype is float64 or target.dtype is float64 else float32
             loss = kernel.empty((), (), dtype) if reduces else pred.new_empty(pred.shape[:-1], dtype=dtype)
             totals = kernel.empty((blocks,), (1,), dtype) if reduces and blocks > 1 else loss
             if divisor is None:

@@ -7,7 +7,7 @@ reuses the arguments of its forward.
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, float64
 
 from ... import compat
 from ..interface import GRADIENTS, LOSS, Replayed, Wanted, compute_dtype
@@ -38,6 +38,8 @@ class Replay:
         if wanted == LOSS and dtypes != self.dtypes:
             self.forward, self.backward = direct, None
             self.dtypes, self.loss_dtype = dtypes, compute_dtype(pred, target)
+            is_heavy = self.numbers_in_box > 4 or self.loss_dtype is float64
+            self.most_rows = self.tuning.single_block_heavy_rows if is_heavy else self.tuning.single_block_rows
         elif wanted == _PRED_GRADIENT and dtypes == self.dtypes:
             self.backward = direct
 
@@ -47,9 +49,7 @@ class Replay:
         forward, backward, index, empty, shape = self.forward, self.backward, self.index, self.empty, pred.shape
         numbers = self.numbers_in_box
         rows = pred.numel() // numbers
-        if not (
-            forward and backward and 0 < rows <= self.tuning.single_block_rows and compat.current_device() == index
-        ):
+        if not (forward and backward and 0 < rows <= self.most_rows and compat.current_device() == index):
             return None
         dtype = pred.dtype
         if dtype is not self.dtypes[0] or target.dtype is not self.dtypes[1]:

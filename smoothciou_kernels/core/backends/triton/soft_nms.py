@@ -1,4 +1,7 @@
-"""Soft-NMS as one Triton kernel, with one program for each image. It follows `_greedy` in nms.py step by step."""
+"""Soft-NMS as one Triton kernel, with one program for each image. It gives the results of `_greedy` in nms.py.
+
+Many candidates come sorted by score. A score only falls, so a block waits until it could hold the best.
+"""
 
 import struct
 
@@ -35,6 +38,7 @@ def corners(boxes: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tuple:
 def soft_nms_kernel(
     boxes: tl.tensor,
     scores: tl.tensor,
+    order: tl.tensor,
     classes: tl.tensor,
     kept: tl.tensor,
     kept_scores: tl.tensor,
@@ -46,62 +50,65 @@ def soft_nms_kernel(
     GAUSSIAN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Overwrites `scores`, in which a box that is out of the running has minus infinity."""
+    """If the `scores` are sorted, `order` has their boxes. A box that is out of the running gets minus infinity."""
     REAL: tl.constexpr = scores.dtype.element_ty
     sigma, iou_threshold = number(sigma_bits, REAL), number(iou_threshold_bits, REAL)
-    score_threshold, image, lanes = (
-        number(score_threshold_bits, REAL),
-        tl.program_id(0).to(tl.int64),
-        tl.arange(0, BLOCK),
-    )
+    score_threshold = number(score_threshold_bits, REAL)
+    image, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     boxes, scores = boxes + 4 * image * count, scores + image * count
     kept, kept_scores = kept + image * most, kept_scores + image * most
-
-    # Drop what is unusable, pad the results, and find where the image's padding begins.
-    first, ends = 0, tl.zeros_like(lanes)
-    while first < count:
-        place = first + lanes
-        usable = tl.load(scores + place, place < count, -INFINITY) > score_threshold
-        box = corners(boxes, place, usable)
-        for side in tl.static_range(4):
-            usable &= tl.abs(box[side]) < INFINITY
-        tl.store(scores + place, -INFINITY, (place < count) & ~usable)
-        tl.store(kept + place, -1, place < most)
-        tl.store(kept_scores + place, 0.0, place < most)
-        ends = tl.where(usable, place + 1, ends)
+    first = 0
+    while first < most:
+        tl.store(kept + first + lanes, -1, first + lanes < most)
+        tl.store(kept_scores + first + lanes, 0.0, first + lanes < most)
         first += BLOCK
 
-    # Each step lowers the scores by the box that the step before has kept, and finds the best in the same pass.
-    step, last, end = 0, -1, tl.max(ends)
+    # A pass lowers the scores from `first` to `end` by the kept boxes from `applied` on, and finds the best of them.
+    step, applied, leader, first, end = 0, 0, -1, 0, BLOCK  # the leader is kept[applied]
+    best_scores, best_boxes = tl.full((BLOCK,), -INFINITY, REAL), lanes
     while step < most:
-        tl.debug_barrier()  # a thread may read a score that another has written
-        x1, y1, x2, y2 = corners(boxes, last, last >= 0)  # at first an empty box, which meets no other
-        if classes is not None:
-            category = tl.load(classes + image * count + tl.maximum(last, 0))
-        first, best_scores, best_places = 0, tl.full((BLOCK,), -INFINITY, REAL), lanes
+        tl.debug_barrier()  # a thread may read what another has written
+        waiting = -INFINITY if order is None else tl.load(scores + end, end < count, -INFINITY)
         while first < end:
-            place = first + lanes
-            score = tl.load(scores + place, place < end, -INFINITY)
-            rival = score > score_threshold
+            place, turn, rival = first + lanes, applied, leader
+            x1, y1, x2, y2 = corners(boxes, rival, rival >= 0)
+            before = tl.load(scores + place, place < count, -INFINITY)
+            box = place if order is None else tl.load(order + image * count + place, place < count, 0).to(tl.int32)
+            score, usable = before, before > score_threshold
+            left, top, right, bottom = corners(boxes, box, usable)
             if classes is not None:
-                rival &= tl.load(classes + image * count + place, place < end) == category
-            left, top, right, bottom = corners(boxes, place, rival)
-            width = tl.maximum(tl.minimum(right, x2) - tl.maximum(left, x1), 0.0)
-            shared = width * tl.maximum(tl.minimum(bottom, y2) - tl.maximum(top, y1), 0.0)
-            iou = divide(shared, (right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - shared)
-            lowered = rival & (shared > 0) & (iou > iou_threshold)
-            score = tl.where(lowered, score * (tl.exp(divide(-iou * iou, sigma)) if GAUSSIAN else 1 - iou), score)
-            score = tl.where((score > score_threshold) & (place != last), score, -INFINITY)
-            tl.store(scores + place, score, lowered | (place == last))
-            best_places = tl.where(score > best_scores, place, best_places)
-            best_scores = tl.maximum(score, best_scores)
+                category = tl.load(classes + image * count + box, usable)
+            if applied == 0:
+                usable &= (left * 0 + top * 0) + (right * 0 + bottom * 0) == 0  # all are finite
+                score = tl.where(usable, score, -INFINITY)
+            while turn < step:
+                width = tl.maximum(tl.minimum(right, x2) - tl.maximum(left, x1), 0.0)
+                shared = width * tl.maximum(tl.minimum(bottom, y2) - tl.maximum(top, y1), 0.0)
+                iou = divide(shared, (right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - shared)
+                lowered = (shared > 0) & (iou > iou_threshold)
+                if classes is not None:
+                    lowered &= category == tl.load(classes + image * count + rival)
+                score = tl.where(lowered, score * (tl.exp(divide(-iou * iou, sigma)) if GAUSSIAN else 1 - iou), score)
+                score = tl.where((score > score_threshold) & (box != rival), score, -INFINITY)
+                turn += 1
+                if order is not None:  # else a pass has one turn. Under a branch, LLVM would split the warp.
+                    rival = tl.load(kept + turn, turn < step, -1).to(tl.int32)
+                    x1, y1, x2, y2 = corners(boxes, rival, rival >= 0)
+            tl.store(scores + place, score, score != before)
+            is_better = (score > best_scores) | ((score == best_scores) & (box < best_boxes))  # of equals the earlier
+            best_scores, best_boxes = tl.where(is_better, score, best_scores), tl.where(is_better, box, best_boxes)
             first += BLOCK
         best = tl.max(best_scores)
-        last = tl.min(tl.where(best_scores == best, best_places, count))  # of equal scores the earlier wins
-        found = best > score_threshold
-        tl.store(kept + step, last, found)
-        tl.store(kept_scores + step, best, found)
-        step = tl.where(found, step + 1, most)
+        is_sure = (waiting <= score_threshold) | ((best > waiting) & (best > 0))  # a score below 0 can rise to 0
+        if True if order is None else is_sure:  # Triton 3.3 has no `or` for constants
+            leader = tl.min(tl.where(best_scores == best, best_boxes, count))
+            found = best > score_threshold
+            tl.store(kept + step, leader, found)
+            tl.store(kept_scores + step, best, found)
+            applied, first, best_scores = step, 0, tl.full((BLOCK,), -INFINITY, REAL)
+            step = tl.where(found, step + 1, most)
+        else:
+            applied, leader, end = 0, tl.load(kept).to(tl.int32), end + BLOCK
 
 
 def run(
@@ -112,16 +119,18 @@ def run(
     score_threshold: float,
     max_detections: int,
 ) -> tuple[Tensor, Tensor]:
-    """For tensors on one GPU that are not empty, with boxes in float32 or float64."""
+    """For tensors on one GPU that are not empty, with boxes and scores both in float32 or float64."""
     *images, count = scores.shape
     method, *numbers = *decay, score_threshold
     # As bits, since Triton would round a float to float32, and a float64 score may equal its threshold.
     sigma, iou_threshold, threshold = struct.unpack("3q", struct.pack("3d", *numbers))
     most = min(count, max_detections)
     kept, kept_scores = boxes.new_empty(*images, most, dtype=torch.long), boxes.new_empty(*images, most)
+    ranked, order = scores.sort(descending=True) if count > BLOCK else (scores.clone(), None)
     arguments = {
         "boxes": readable(boxes),
-        "scores": boxes.new_empty(scores.shape).copy_(scores),
+        "scores": readable(ranked),
+        "order": readable(order),
         "classes": readable(classes),
         "kept": kept,
         "kept_scores": kept_scores,
