@@ -7,12 +7,14 @@ import sys
 import warnings
 from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.torch_version import TorchVersion
 
 from smoothciou_kernels import backends, box_loss
 from smoothciou_kernels.core import backends as kernels
@@ -80,7 +82,7 @@ def test_without_a_usable_triton_a_gpu_takes_the_extension(untried, monkeypatch,
         warnings.simplefilter("error")
         assert_right(loss, CUDA)
     assert kernels.choose("auto", CUDA).detail == "CUDA"
-    with pytest.raises(UnusableError, match=f"Triton cannot be imported.*{cause}.*triton-windows"):
+    with pytest.raises(UnusableError, match=f"Triton cannot be imported.*{cause}.*GPU builds for Linux"):
         loss(*pairs(1, device=CUDA), backend="triton")
 
 
@@ -242,3 +244,59 @@ def test_an_error_of_tritons_shared_cache_ends_no_call(emulator, monkeypatch, tm
     options = {"kind": "0.25*piou+0.75*iou", "weight": weight}
     assert_close(loss(*boxes, backend="triton", **options), loss(*boxes, backend="reference", **options))
     assert raised and os.environ["TRITON_CACHE_DIR"] == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("version", "advice"),
+    [
+        ("2.6.0+cu124", "torch 2.7 or later"),
+        ("2.7.1+cu128", 'pip install -U "triton-windows==3.3.*"'),
+        ("2.11.0", 'pip install -U "triton-windows==3.6.*"'),
+        ("2.14.1", 'pip install -U "triton-windows==3.8.*"'),
+        ("2.99.0", "pip install -U triton-windows`"),
+    ],
+)
+def test_windows_is_told_the_command_for_its_torch(untried, monkeypatch, version, advice):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(kernels, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    assert advice in backends()["triton"].reasons["cpu"]
+
+
+def test_triton_is_not_tried_on_a_gpu_that_it_does_not_support(emulator, untried, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
+    before = emulator.launches
+    with pytest.raises(UnusableError, match=r"compute capability 7\.0"):
+        kernels.choose("triton", CUDA)
+    assert emulator.launches == before and kernels.choose("auto", CUDA).name == "native"
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+@pytest.mark.parametrize("own", ["none", "tf32"])
+def test_a_check_leaves_tf32_to_the_user(request, own):
+    products = torch.backends.cuda.matmul
+    for holder, precision in ((products, own), (torch.backends, "tf32")):
+        request.addfinalizer(partial(setattr, holder, "fp32_precision", holder.fp32_precision))
+        holder.fp32_precision = precision
+    with kernels.verify.exact_matrix_products():
+        assert products.fp32_precision == "ieee" and not products.allow_tf32
+    assert products.fp32_precision == "tf32"
+    torch.backends.fp32_precision = "ieee"
+    assert products.fp32_precision == ("ieee" if own == "none" else own)
+    assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "meant"),
+    [
+        ({"box_format": "xyxi"}, "xyxy"),
+        ({"backend": "trition"}, "triton"),
+        ({"reduction": "Mean"}, "mean"),
+        ({"lamda_dist": 2}, "lambda_dist"),
+        ({"diagonal": "enclose"}, "enclosing"),
+        ({"weights": 1}, "weight"),
+    ],
+)
+def test_a_misspelling_gets_a_suggestion(mistake, meant):
+    with pytest.raises(ValueError, match=f"Did you mean '{meant}'"):
+        loss(*pairs(1), **mistake)

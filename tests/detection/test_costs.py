@@ -49,14 +49,14 @@ def test_without_triton_the_default_loss_costs_no_more_than_stock(emulator, back
 
 def test_the_log_says_how_to_get_the_fast_criterion(emulator, untried, monkeypatch):
     def missing(_):
-        raise UnusableError(f"Triton cannot be imported; {backends.TRITON_ADVICE}")
+        raise UnusableError(f"Triton cannot be imported; {backends.triton_advice()}")
 
     monkeypatch.setattr(backends, "_load_triton", missing)
     monkeypatch.setattr(backends.native, "load", missing)
     with pytest.warns(RuntimeWarning, match="slow PyTorch reference"):
         criterion = ours_for(loss.v8DetectionLoss(stand_in_model(untrained_head(1, 3, SQUARE))))
     assert criterion.fused and "The fast criterion needs Triton" in criterion.description
-    assert "triton-windows" in criterion.description
+    assert backends.triton_advice() in criterion.description
 
 
 @from_8_4

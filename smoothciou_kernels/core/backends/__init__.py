@@ -16,21 +16,30 @@ from .interface import FailedError, Kernel, Launch, UnusableError
 from .verify import warn_once
 
 OLDEST_TRITON = (3, 3)  # the first whose kernels take tuples
-TRITON_ADVICE = (
-    "run `pip install triton-windows`, in the release that matches torch"
-    if sys.platform == "win32"
-    else "it comes with torch's GPU builds for Linux, from torch 2.7; on Windows, install triton-windows"
-)
+OLDEST_CAPABILITY = (7, 0)  # for older NVIDIA GPUs Triton writes instructions that they lack, and prints them all
+# triton-windows declares no dependency on torch, so pip cannot match the two.
+_TRITON_FOR_TORCH = {"2.7": 3, "2.8": 4, "2.9": 5, "2.10": 6, "2.11": 6, "2.12": 7, "2.13": 7, "2.14": 8}
 _loaded: dict[tuple[str, torch.device], Kernel | UnusableError] = {}
 
 
+def triton_advice() -> str:
+    """How to get the Triton that suits the installed torch."""
+    if torch.__version__ < "2.7":
+        return "it needs torch 2.7 or later"
+    minor = _TRITON_FOR_TORCH.get(".".join(torch.__version__.split(".")[:2]))
+    command = f'pip install -U "triton-windows==3.{minor}.*"' if minor else "pip install -U triton-windows"
+    return f"run `{command}`" if sys.platform == "win32" else "it comes with torch's GPU builds for Linux"
+
+
 def _load_triton(device: torch.device) -> Kernel:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < OLDEST_CAPABILITY:
+        raise UnusableError("Triton does not support this GPU: it needs compute capability 7.0 or later")
     try:
         version = importlib.import_module("triton").__version__
         if compat.triton_version() < OLDEST_TRITON:
             raise ImportError(f"{version} is older than {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]}")
     except Exception as error:
-        raise UnusableError(f"Triton cannot be imported ({error}); {TRITON_ADVICE}") from error
+        raise UnusableError(f"Triton cannot be imported ({error}); {triton_advice()}") from error
     try:
         module = importlib.import_module(".triton", __name__)
     except Exception as error:

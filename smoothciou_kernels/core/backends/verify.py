@@ -31,12 +31,14 @@ def warn_once(message: str) -> None:
 def exact_matrix_products() -> Iterator[None]:
     """A user may allow TF32 or bfloat16 in them, whose rounding a comparison would take for a mismatch."""
     with contextlib.ExitStack() as restore:
-        # From torch 2.9 there are two settings, and reading the older one raises while they disagree.
-        for library in (torch.backends.cuda, torch.backends.mkldnn):
-            products: Any = getattr(library, "matmul", None)
-            if hasattr(products, "fp32_precision"):
-                restore.callback(setattr, products, "fp32_precision", products.fp32_precision)
-                products.fp32_precision = "ieee"
+        # From torch 2.9 a setting of "none" reads as its parent's, so parents go first. The older one, below, cannot be
+        # read while it disagrees with these.
+        products = [getattr(library, "matmul", None) for library in (torch.backends.cuda, torch.backends.mkldnn)]
+        holder: Any
+        for holder in (torch.backends, torch.backends.cudnn, *products):
+            if hasattr(holder, "fp32_precision"):
+                restore.callback(setattr, holder, "fp32_precision", holder.fp32_precision)
+                holder.fp32_precision = "ieee" if holder in products else "none"
         restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
         yield
