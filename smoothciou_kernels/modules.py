@@ -18,6 +18,11 @@ from .kinds.registry import resolve
 LARGEST_FRACTION = 2  # boxes with a larger number are not fractions of the image
 
 
+def _unnumbered(name: str) -> str:
+    stem, _, number = name.rpartition("_")
+    return stem if number.isdecimal() else name
+
+
 def _keep(module: nn.Module, settings: dict[str, Any]) -> None:
     """An `nn.Parameter` is learned, and another tensor is a buffer."""
     for name, value in settings.items():
@@ -149,7 +154,8 @@ class BoxLoss(nn.Module):
                 raise ValueError(f"kind {found.name} has other settings than this BoxLoss holds: make a new one")
             self._check(found)
         names = [name]
-        if name in BUILT_IN_SETTINGS and name not in vars(self).get("setting_names", names):
+        held = vars(self).get("setting_names", names)
+        if name not in held and _unnumbered(name) in (*BUILT_IN_SETTINGS, *map(_unnumbered, held)):
             found = resolve(self.kind)
             found.checked({name: value}, found.filled)  # which refuses it, unless it stands for several settings
             names = list(found.shared[name])

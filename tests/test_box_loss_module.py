@@ -71,3 +71,27 @@ def test_the_running_mean_moves_before_each_training_step_and_at_no_other_time(r
     restored.load_state_dict(module.half().state_dict())
     for twin in (restored, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert twin.running_mean.item() == pytest.approx(means[1], rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("inner_ciou+inner_siou", "ratio_3"),
+        ("0.5*ciou+0.5*inner_siou", "ratio_2"),
+        ("inner_ciou", "ratio_1"),
+        (lambda pair, gain=1.0: gain * (1 - pair.iou), "gain_1"),
+    ],
+)
+def test_a_numbered_setting_that_the_kind_lacks_is_refused(kind, name):
+    with pytest.raises(ValueError, match=f"no setting {name}"):
+        setattr(BoxLoss(kind, box_format="xyxy"), name, 0.3)
+
+
+def gained(pair, gain=1.0):
+    return gain * (1 - pair.iou)
+
+
+def test_a_name_that_two_functions_share_sets_both():
+    module = BoxLoss(f"({__name__}:gained)+({__name__}:gained)", box_format="xyxy")
+    module.gain = 3.0
+    assert module.gain_1 == module.gain_2 == 3
