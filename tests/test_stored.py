@@ -1,11 +1,14 @@
-"""What users stored with releases 0.1.0 and 0.2.0 still opens."""
+"""What users stored with each release still opens."""
 
 import io
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
+
+from smoothciou_kernels import BoxLoss, kinds
 
 from .helpers import assert_matches, differentiate, oracle, pairs, shortest_side
 
@@ -37,6 +40,44 @@ def test_pickled_modules_and_the_op_of_the_second_release():
     ):
         expected = oracle(pred, target, reduction="sum", **options)
         assert_matches(differentiate(loss, pred, target), expected, shortest_side(pred, target))
+
+
+def gained(pair, gain=1.0):
+    return gain * (1 - pair.iou)
+
+
+THIRD = [  # what release 0.3.0 pickled, as arguments of BoxLoss
+    {"kind": "0.7*inner_ciou+0.3*wise_inner_siou", "box_format": "xyxy", "ratio_2": 0.9, "running_mean": 0.25},
+    {"kind": "inner_smooth_ciou", "box_format": "cxcywh_rad", "diagonal": "enclosing"},
+    {"kind": "probiou", "box_format": "cxcywhr"},
+    {"kind": kinds.with_inner("siou"), "box_format": "xywh", "ratio": 0.8},
+    {"kind": kinds.with_focal(gained), "box_format": "cxcywh", "gain": 2.0},
+]
+
+
+def test_pickled_modules_of_the_third_release():
+    """That release wrote the file, with the boxes and each module's result on them."""
+    boxes, stored = torch.load(Path(__file__).with_name("data") / "modules-0.3.0.pt", weights_only=False)
+    for (module, result), options in zip(stored, THIRD, strict=True):
+        given = boxes if module.box_format.startswith(("cxcywh_rad", "cxcywhr")) else boxes[..., :4]
+        for each in (module, pickle.loads(pickle.dumps(module)), BoxLoss(**options).eval()):
+            assert_close(each(*given), result)
+
+
+class AsRecordedByTheThird(torch.nn.Module):
+    def forward(self, pred, target):
+        settings = torch.tensor([0.8, 2.0, 0.3], dtype=torch.float64)
+        rest = None, None, settings, None, "0.5*inner_smooth_ciou+0.5*probiou|enclosing", "cxcywh_rad", "sum", "auto"
+        return torch.ops.smoothciou.box_loss.v2(pred, target, *rest)[0]
+
+
+def test_an_exported_graph_with_a_composed_kind_and_oriented_boxes():
+    file, boxes = io.BytesIO(), tuple(torch.rand(2, 6, 5) + 1)
+    torch.export.save(torch.export.export(AsRecordedByTheThird(), boxes), file)
+    file.seek(0)
+    options = {"kind": "0.5*inner_smooth_ciou+0.5*probiou", "box_format": "cxcywh_rad", "ratio": 0.8, **SETTINGS}
+    expected = oracle(*boxes, reduction="sum", **options)
+    assert_close(differentiate(torch.export.load(file).module(), *boxes), expected, check_dtype=False)
 
 
 class AsRecorded(torch.nn.Module):

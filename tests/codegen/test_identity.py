@@ -122,10 +122,17 @@ def test_new_fields_of_the_pair_and_torch_s_gradient_at_a_bound_do_not_count(mon
     assert list(map(identities, functions)) == before
 
 
+# What the changelog tells users to write for two functions that are no longer public.
+SPELLED_OUT = {
+    "inner": lambda pair, ratio=0.7: pair.iou - kinds.formulas.inner_iou(pair, ratio),
+    "focaler": lambda pair, low=0.0, high=0.95: pair.iou - kinds.formulas.focaler_iou(pair, low, high),
+}
+
+
 @pytest.mark.parametrize("name", STORED)
 def test_stored_identities_stay_valid(name):
     """If this fails, the runs of users whose function calls this kind no longer resume."""
-    function = getattr(kinds, name, None) or defined(name)
+    function = SPELLED_OUT.get(name) or getattr(kinds, name, None) or defined(name)
     assert STORED[name] in identities(function)
 
 
