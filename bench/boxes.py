@@ -2,14 +2,21 @@
 
 import csv
 import math
+import re
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+_SUMMARY = re.compile(r"\s*((grand |sub-?)?totals?|sum|mean|average)\W*", re.IGNORECASE)
+
+
+def _is_sum(box: list[float], sums: list[float]) -> bool:
+    return all(math.isclose(value, total, rel_tol=1e-3) for value, total in zip(box, sums, strict=True))
+
 
 def read_columns(path: Path, names: tuple[str, ...]) -> Tensor:
-    """The named columns of a comma-separated file with a header, as float64 rows."""
+    """The named columns of a comma-separated file with a header, as float64 rows. The last four are x, y, w and h."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.DictReader(file, skipinitialspace=True)
         reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
@@ -17,7 +24,8 @@ def read_columns(path: Path, names: tuple[str, ...]) -> Tensor:
             raise ValueError(
                 f"{path} must be comma-separated, with a first line that names the columns {','.join(names)}"
             )
-        rows = []
+        rows: list[list[float]] = []
+        sums = [0.0] * 4
         for row in reader:
             if not any(str(cell or "").strip() for cell in row.values()):
                 continue
@@ -29,7 +37,11 @@ def read_columns(path: Path, names: tuple[str, ...]) -> Tensor:
                 raise ValueError(f"{path}, line {reader.line_num}: {','.join(names)} must be plain numbers, not {row}")
             if min(float(row["w"]), float(row["h"])) <= 0:
                 raise ValueError(f"{path}, line {reader.line_num}: w and h must be above 0")
+            is_summary = any(_SUMMARY.fullmatch(cell or "") for cell in row.values())
+            if is_summary or (len(rows) > 1 and _is_sum(values[-4:], sums)):
+                raise ValueError(f"{path}, line {reader.line_num}: this is a row of totals, and no box: delete it")
             rows.append(values)
+            sums = [total + value for total, value in zip(sums, values[-4:], strict=True)]
     if not rows:
         raise ValueError(f"{path} holds no boxes")
     return torch.tensor(rows, dtype=torch.float64)

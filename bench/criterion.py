@@ -99,8 +99,6 @@ def training_step(model: Any, criterion: Any, batch: dict[str, torch.Tensor]) ->
 
 
 def timed(title: str, works: dict[str, Any], device: torch.device, seconds: float) -> list[dict[str, Any]]:
-    for work in works.values():
-        work()
     timings, rows = measure.take_turns(works, device, seconds), []
     print(f"\n{title:<44}{'median ms':>11}{'quartiles':>22}{'speed-up':>10}{'allocated MB':>14}{'peak MB':>9}")
     for name, timing in timings.items():

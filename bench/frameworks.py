@@ -2,12 +2,10 @@
 
 import argparse
 import copy
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -15,7 +13,6 @@ import torch
 from torch import Tensor
 
 from smoothciou_kernels.detection import Labels
-from smoothciou_kernels.diagnostics import timing
 
 from . import measure, scenes
 from .counting import count, is_on_the_rig
@@ -111,10 +108,7 @@ def training_step(subject: Subject, model: Any, device: torch.device) -> measure
 
 
 def compared(title: str, works: dict[str, Any], device: torch.device, seconds: float) -> None:
-    # On one CPU thread, the process's own time leaves out what other programs take.
-    clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
-    with mock.patch.object(timing, "time", SimpleNamespace(perf_counter=clock)):
-        timings = measure.take_turns(works, device, seconds)
+    timings = measure.take_turns(works, device, seconds)
     print(f"\n{title:<32}{'median ms':>11}{'quartiles':>24}{'speed-up':>10}")
     for name, (median, low, high) in timings.items():
         quartiles, speedup = f"{low / 1e3:,.1f} - {high / 1e3:,.1f}", timings["stock"].median_us / median

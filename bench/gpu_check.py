@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 from xml.etree import ElementTree
 
 import torch
@@ -41,6 +41,7 @@ STAGES = {
     "sweep": "block sizes and warps",
     "full": "the loss's whole benchmark, with every kind and torch.compile",
 }
+MODELS: dict[str, Any] = {}
 _NEED_ULTRALYTICS = ("train", "criterion", "step", "tasks", "task-steps", "obb")
 _TASK_TESTS = ("tests/detection/test_masks.py", "tests/detection/test_keypoints.py")
 # A test may be skipped for these reasons, which say nothing against the product.

@@ -1,4 +1,4 @@
-"""Times every kind beside Smooth CIoU, composed kinds beside their parts, and `box_overlap` beside torchvision.
+"""Times every kind beside Smooth CIoU, and composed kinds beside their parts.
 
 Contenders take turns, so that a drift of the machine does not blur their ratios.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from smoothciou_kernels import box_loss, box_overlap
+from smoothciou_kernels import box_loss
 from smoothciou_kernels.core.box_term import BoxTerm
 from smoothciou_kernels.kinds import KINDS
 
@@ -22,14 +22,6 @@ COMPOSED = {
     "focal_eiou": ("eiou",),
     "wise_inner_mpdiou": ("mpdiou",),
 }
-TORCHVISION = {"iou": "box_iou", "giou": "generalized_box_iou", "diou": "distance_box_iou", "ciou": "complete_box_iou"}
-OVERLAP_SIZES = ((900, 100), (8400, 100))
-
-
-def timed(works: dict[str, Any], device: torch.device, seconds: float) -> dict[str, float]:
-    for work in works.values():
-        work()
-    return {name: timing.median_us for name, timing in measure.take_turns(works, device, seconds).items()}
 
 
 def losses(pred: torch.Tensor, target: torch.Tensor, seconds: float) -> list[dict[str, Any]]:
@@ -41,30 +33,13 @@ def losses(pred: torch.Tensor, target: torch.Tensor, seconds: float) -> list[dic
     works = {
         kind: partial(step, kind, {n: term.settings[n] for n in term.kind.filled}) for kind, term in filled.items()
     }
-    times, rows = timed(works, pred.device, seconds), []
+    times, rows = measure.medians(works, pred.device, seconds), []
     print(f"\n{f'{len(pred):,} boxes':<28}{'median us':>12}{'over smooth_ciou':>18}{'over its parts':>16}")
     for kind, time in times.items():
         ratios = {"over_smooth_ciou": time / times["smooth_ciou"]}
         ratios["over_parts"] = time / sum(times[part] for part in COMPOSED.get(kind, (kind,)))
         print(f"  {kind:<26}{time:>12,.1f}" + "".join(f"{ratio:>16.2f}x" for ratio in ratios.values()))
         rows.append({"kind": kind, "rows": len(pred), "median_us": time, **ratios})
-    return rows
-
-
-def overlaps(first: torch.Tensor, second: torch.Tensor, seconds: float) -> list[dict[str, Any]]:
-    from torchvision import ops
-
-    rows, size = [], f"{len(first):,} x {len(second)}"
-    print(f"\n{f'box_overlap, {size}':<28}{'median us':>12}{'speed-up over torchvision':>28}")
-    for kind, name in TORCHVISION.items():
-        ours, theirs = partial(box_overlap, box_format="xyxy", kind=kind), getattr(ops, name)
-        torch.testing.assert_close(ours(first, second), theirs(first, second), rtol=0, atol=1e-5)
-        works = {"ours": partial(ours, first, second), "theirs": partial(theirs, first, second)}
-        times = timed(works, first.device, seconds)
-        rows.append(
-            {"kind": kind, "overlap": size, "median_us": times["ours"], "speedup": times["theirs"] / times["ours"]}
-        )
-        print(f"  {kind:<26}{times['ours']:>12,.1f}{rows[-1]['speedup']:>27.2f}x")
     return rows
 
 
@@ -78,9 +53,6 @@ def main(argv: list[str] | None = None) -> None:
     for rows in args.rows:
         pred, target, *_ = contenders.batches(contenders.Case(rows), pool, device)[0]
         results += losses(pred, target, args.seconds)
-    corners = boxes.as_format(pool, "xyxy").to(device)
-    for first, second in OVERLAP_SIZES:
-        results += overlaps(corners[torch.arange(first) % len(corners)], corners[-second:], args.seconds)
     print(f"\nWrote {measure.save(args.out, device, 'kinds', results)}")
 
 

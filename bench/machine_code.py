@@ -48,9 +48,10 @@ def spilled_bytes(kernel: Any) -> int:
     return of_triton(kernel, disassemble=False).spilled_bytes
 
 
-def extension_stack_bytes(file: str, target: str) -> list[int]:
-    """Of each of the CUDA extension's kernels for a target such as "sm_90". Spilled registers go there."""
-    return [int(size) for size in re.findall(r"STACK:(\d+)", _cuobjdump("-res-usage", "-arch", target, file))]
+def extension_stack_bytes(file: str, target: str) -> dict[str, int]:
+    """Of each of the CUDA extension's kernels, by mangled name, for a target such as "sm_90". Spills go there."""
+    found = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", _cuobjdump("-res-usage", "-arch", target, file))
+    return {name: int(size) for name, size in found}
 
 
 def of_triton(kernel: Any, disassemble: bool = True) -> MachineCode:

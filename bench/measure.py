@@ -1,21 +1,25 @@
-"""What the benchmarks share: arguments, memory, and a record of where they ran."""
+"""What the benchmarks share: arguments, timing, memory, and a record of where they ran."""
 
 import argparse
 import json
 import platform
 import re
+import statistics
 import subprocess
+import sys
+import time
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from smoothciou_kernels.diagnostics import timing
 from smoothciou_kernels.diagnostics.memory import Memory, memory_used
 from smoothciou_kernels.diagnostics.timing import Work as Work
 from smoothciou_kernels.diagnostics.timing import device_name as device_name
 from smoothciou_kernels.diagnostics.timing import seconds as seconds
-from smoothciou_kernels.diagnostics.timing import take_turns as take_turns
 
 ROOT = Path(__file__).parents[1]
 
@@ -40,6 +44,31 @@ def memory(work: Work, device: torch.device) -> Memory:
     with memory_used(device) as used:
         work()
     return used
+
+
+class Timing(NamedTuple):
+    """Microseconds a call: the median of the turns, and their quartiles."""
+
+    median_us: float
+    low_us: float
+    high_us: float
+
+
+def turns(works: Mapping[str, Work], device: torch.device, budget: float, fewest: int = 5) -> dict[str, list[float]]:
+    """On one CPU thread it reads the process's own time, which other programs do not add to. Windows' is too coarse."""
+    is_alone = device.type == "cpu" and torch.get_num_threads() == 1 and sys.platform != "win32"
+    return timing.take_turns(works, device, budget, fewest, time.process_time if is_alone else time.perf_counter)
+
+
+def take_turns(works: Mapping[str, Work], device: torch.device, budget: float) -> dict[str, Timing]:
+    quartiles = {
+        name: statistics.quantiles(times, method="inclusive") for name, times in turns(works, device, budget).items()
+    }
+    return {name: Timing(1e6 * median, 1e6 * low, 1e6 * high) for name, (low, median, high) in quartiles.items()}
+
+
+def medians(works: Mapping[str, Work], device: torch.device, budget: float) -> dict[str, float]:
+    return {name: found.median_us for name, found in take_turns(works, device, budget).items()}
 
 
 def commit() -> str | None:

@@ -12,7 +12,6 @@ from torch import Tensor
 from smoothciou_kernels import box_loss
 
 from . import boxes, contenders, eager, measure
-from .kinds import timed
 
 MOST_EAGER_ROWS = 100_000
 
@@ -71,7 +70,7 @@ def compare(rows: int, kind: str, device: torch.device, seconds: float) -> dict[
     if rows <= MOST_EAGER_ROWS:
         torch.testing.assert_close(oriented(*turned), _eager_mean(kind, *turned), rtol=1e-4, atol=0)
         works["eager"] = partial(_step, partial(_eager_mean, kind), *turned)
-    return {"kind": kind, "rows": rows, **timed(works, device, seconds)}
+    return {"kind": kind, "rows": rows, **measure.medians(works, device, seconds)}
 
 
 def main(argv: list[str] | None = None) -> None:

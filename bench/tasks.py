@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import statistics
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,23 +42,9 @@ def write_polygons(folder: Path, boxes: Path | None, objects: int) -> Path:
     return data
 
 
-def seconds(work: measure.Work, device: torch.device) -> float:
-    """With one thread on a CPU, the process's own time, which other programs do not add to."""
-    if device.type != "cpu" or torch.get_num_threads() > 1:
-        return measure.seconds(work, device)
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
 def compared(works: dict[str, measure.Work], device: torch.device, rounds: int, budget: float) -> dict[str, float]:
     """The contenders take turns, and a speed-up is the median of the rounds'."""
-    for work in works.values():
-        work()
-    times: dict[str, list[float]] = {name: [] for name in works}
-    while len(times["stock"]) < rounds or sum(times["stock"]) < budget:
-        for name, work in works.items():
-            times[name].append(seconds(work, device))
+    times = measure.turns(works, device, budget, rounds)
     ratios = {name: np.divide(times["stock"], found) for name, found in times.items()}
     return {
         **{f"{name} ms": 1e3 * statistics.median(times[name]) for name in ("stock", "ours")},

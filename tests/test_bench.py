@@ -36,6 +36,8 @@ def test_a_wrong_contender_is_not_timed(case, monkeypatch):
         ("x,y,w,h\n1,2,,4\n", "line 2"),
         ("x,y,w,h\n1,2,0,4\n", "above 0"),
         ("x,y,w,h\n", "no boxes"),
+        ("x,y,w,h\n1,2,3,4\n5,6,7,8.5\n\n6,8,10,12.5\n", "line 5.*totals"),
+        ("id,x,y,w,h\n1,1,2,3,4\nTotal:,1,2,3,4\n", "line 3.*totals"),
     ],
 )
 def test_a_bad_box_file_is_named(tmp_path, text, message):

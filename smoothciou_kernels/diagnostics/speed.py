@@ -1,5 +1,6 @@
 """Times Smooth CIoU's forward and backward passes: fused, and written in eager PyTorch."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial
 
@@ -41,8 +42,6 @@ def against_eager(backend: str, device: torch.device) -> str:
     for rows in SIZES:
         pred, target = (boxes.to(device) for boxes in sample(rows, "cxcywh")[:2])
         works = {name: partial(_step, loss_of, pred.requires_grad_(), target) for name, loss_of in losses.items()}
-        for work in works.values():
-            work()
-        theirs, ours = (timing.median_us for timing in take_turns(works, device, 0.3).values())
+        theirs, ours = (1e6 * statistics.median(times) for times in take_turns(works, device, 0.3).values())
         findings.append(f"{theirs / ours:.1f}x eager at {rows:,} boxes ({ours:,.0f} us)")
     return ", ".join(findings)
