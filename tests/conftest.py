@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import sys
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -20,11 +21,12 @@ from bench.counting import is_on_the_rig  # noqa: E402
 from smoothciou_kernels.core import backends, plan  # noqa: E402
 
 from .routes import ROUTES, activated, as_parameters  # noqa: E402
-from .sampling import sample  # noqa: E402
+from .sampling import quick_sample, sample  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, metavar="N", help="run only GPU tests, with N cases of each function")
+    parser.addoption("--quick-sample", action="store_true", help="run a few GPU tests: each backend, kind and adapter")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
@@ -36,10 +38,18 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("needs a CUDA GPU, or `-p tests.rigs.cuda`"))
         if item.get_closest_marker("real_gpu") and is_on_the_rig():
             item.add_marker(pytest.mark.skip("needs a real GPU"))
-    if cases := config.getoption("sample"):
-        chosen = sample(items, cases)
+    if (cases := config.getoption("sample")) or config.getoption("quick_sample"):
+        chosen = sample(items, cases) if cases else quick_sample(items)
         config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
         items[:] = chosen
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())
+    )
+    if reasons:
+        terminalreporter.line("Skipped: " + "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common()))
 
 
 def pytest_collection_finish():

@@ -25,7 +25,6 @@ FORMULAS = {
 }
 FORMULAS["smooth_ciou_enclosing"] |= {"lambda_dist": 2.0, "eps_shape": 0.3}
 TARGETS = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942")  # what the Triton kernels are compiled for
-SANITIZED_FORMULAS = 4  # the first few are all that the sanitized build has
 every_formula = pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
 
 

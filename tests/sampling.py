@@ -1,12 +1,26 @@
-"""Picks the GPU tests that every CI run has time for on the rig."""
+"""Picks the GPU tests that there is time for on the rig."""
 
 import random
+import re
 from collections import defaultdict
+
+from bench.gpu_check import MODELS
 
 from .helpers import FORMULAS
 
 # The tests of the kernels themselves take one of these fixtures. They have room for every kind on both backends.
 KERNEL_FIXTURES, KERNEL_CASES = {"route", "emulator"}, 2 * len(FORMULAS)
+EVERY_KIND = r"test_values_and_gradients_match_float64\[\w+-gpu-xyxy-"
+QUICK = (
+    "tests/core/test_launches.py::test_launches_and_syncs",
+    "tests/kinds/test_values.py::test_reductions_with_the_gradient_of_pred_alone",
+    "tests/test_nms_kernel.py::test_a_value_on_its_threshold_is_not_above_it",
+    "tests/test_overlap.py::test_it_equals_torchvision",
+)
+
+
+def _function(item):
+    return item.nodeid.partition("[")[0]
 
 
 def sample(items, cases):
@@ -14,9 +28,17 @@ def sample(items, cases):
     by_function = defaultdict(list)
     for item in items:
         if item.get_closest_marker("gpu"):
-            by_function[item.nodeid.partition("[")[0]].append(item)
+            by_function[_function(item)].append(item)
     chosen = set()
     for name, group in by_function.items():
         most = max(cases, KERNEL_CASES) if KERNEL_FIXTURES.intersection(group[0].fixturenames) else cases
         chosen.update(random.Random(name).sample(group, min(most, len(group))))
     return [item for item in items if item in chosen]
+
+
+def quick_sample(items):
+    """Every kind once on each GPU backend, and one case each of a few other functions and of every kind of model."""
+    kinds = [item for item in items if item.get_closest_marker("gpu") and re.search(EVERY_KIND, item.nodeid)]
+    wanted = {*QUICK, *(test for model in MODELS.values() for test in model.tests)}
+    others = [item for item in items if item.get_closest_marker("gpu") and wanted & {item.nodeid, _function(item)}]
+    return [*kinds, *{_function(item) if _function(item) in wanted else item: item for item in others}.values()]

@@ -15,11 +15,21 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    # Not a test dependency: once installed, it adds unseeded augmentations to every training run.
-    can_augment = importlib.util.find_spec("albumentations")
-    code = "\n".join(block for block in examples(page) if can_augment or "albumentations" not in block)
+# albumentations is no test dependency: once installed, it adds unseeded augmentations to every training run. So a page
+# that uses it runs once without those examples, and once whole, which CI does in a process of its own.
+CASES = [pytest.param(page, False, id=page.name) for page in PAGES if examples(page)]
+CASES += [
+    pytest.param(page, True, id=f"{page.name}-albumentations")
+    for page in PAGES
+    if "albumentations" in str(examples(page))
+]
+
+
+@pytest.mark.parametrize(("page", "augments"), CASES)
+def test_the_examples_run(page, augments, tmp_path, monkeypatch):
+    if augments and not importlib.util.find_spec("albumentations"):
+        pytest.skip(f"an example in {page.name} needs albumentations")
+    code = "\n".join(block for block in examples(page) if augments or "albumentations" not in block)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     if "ultralytics" in code:

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from .helpers import run_python
-from .rigs.builds import ROOT
+from .rigs.builds import ROOT, copy_with_few_formulas
 
 pytestmark = pytest.mark.slow
 OFFLINE = ("--quiet", "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir")
@@ -25,8 +25,9 @@ USE = """if True:
 @pytest.fixture
 def source(tmp_path):
     folder = tmp_path / "source"
-    for name in ("smoothciou_kernels", "csrc"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__", "_build*"))
+    built = shutil.ignore_patterns("*.so", "__pycache__", "_build*")
+    shutil.copytree(ROOT / "smoothciou_kernels", folder / "smoothciou_kernels", ignore=built)
+    copy_with_few_formulas(folder / "csrc")  # the install that the other tests use has them all
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder

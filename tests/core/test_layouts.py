@@ -14,7 +14,6 @@ from smoothciou_kernels.core.options import REDUCTIONS, UPRIGHT_FORMATS
 
 from ..helpers import (
     FORMULAS,
-    SANITIZED_FORMULAS,
     VALUE_TOLERANCE,
     assert_matches,
     assert_within,
@@ -23,9 +22,10 @@ from ..helpers import (
     pairs,
     shortest_side,
 )
+from ..rigs.builds import FEW_FORMULAS
 from ..routes import INSTRUCTION_SETS, only_routes
 
-BUILT = list(FORMULAS.values())[: SANITIZED_FORMULAS if "SMOOTHCIOU_TEST_BUILD" in os.environ else None]
+BUILT = list(FORMULAS.values())[: FEW_FORMULAS if "SMOOTHCIOU_TEST_BUILD" in os.environ else None]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float32, torch.float64]
 
 

@@ -80,5 +80,7 @@ def test_the_extension_spills_nothing_on_sm_90():
     module = pytest.importorskip("smoothciou_kernels._cuda", reason="built without nvcc")
     if "90" not in os.environ.get("SMOOTHCIOU_CUDA_ARCHS", "90").split():
         pytest.skip("built for other GPUs")
-    # The last two are composed kinds in float64, which need more registers than a thread can have.
-    assert sorted(machine_code.extension_stack_bytes(module.__file__, "sm_90"))[:-2] == [0] * 12
+    stacks = machine_code.extension_stack_bytes(module.__file__, "sm_90")
+    # box_loss_kernel<double, both, true, ...>: a composed kind in float64 needs more registers than a thread can have.
+    excused = [name for name in stacks if re.search(r"box_loss_kernelId\w+GradientsE2ELb1E", name)]
+    assert len(excused) == 2 and [size for name, size in stacks.items() if name not in excused] == [0] * 12

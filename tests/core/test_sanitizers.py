@@ -1,6 +1,5 @@
 """The CPU kernel under ASan, UBSan and TSan. The emulator checks the GPU kernels' accesses at every launch."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from ..helpers import SANITIZED_FORMULAS, run_python
+from ..helpers import run_python
 from ..rigs import builds
 
 pytestmark = [
@@ -24,12 +23,7 @@ def runtime(name):
 
 def test_random_layouts_stay_in_bounds(tmp_path):
     """Memory is handled alike for every formula, and compiling all of them so would take minutes."""
-    source = shutil.copytree(builds.ROOT / "csrc", tmp_path / "csrc")
-    lines = (source / "kinds.h").read_text().splitlines(keepends=True)
-    kept = [
-        line for line in lines if not (case := re.match(r" +case (\d+):", line)) or int(case[1]) < SANITIZED_FORMULAS
-    ]
-    (source / "kinds.h").write_text("".join(kept))
+    source = builds.copy_with_few_formulas(tmp_path / "csrc")
     lanes, *instructions = WIDEST.get(torch.backends.cpu.get_cpu_capability(), (4,))
     flags = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", *instructions)
     defines = (f"-DSMOOTHCIOU_LANES={lanes}", "-DSMOOTHCIOU_SET=portable", "-DSMOOTHCIOU_HAS_PORTABLE")
@@ -41,13 +35,17 @@ def test_random_layouts_stay_in_bounds(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    output = run_python("-m", "pytest", "-q", "-s", "tests/core/test_layouts.py", "-k", "portable or scalar", env=env)
+    files = "tests/core/test_layouts.py", "tests/test_overlap.py", "tests/test_nms.py"
+    selection = "(portable or scalar) and (test_layouts or test_nms or shape_of_matrix and giou)"
+    output = run_python("-m", "pytest", "-q", "-s", *files, "-k", selection, env=env)
     assert " passed" in output and "skipped" not in output
 
 
-def test_no_data_races():
-    command = (*builds.CXX, "-fsanitize=thread", "-g1", "tests/rigs/races.cpp", "csrc/cpu.cpp")
-    program = builds.compiled("races", command, (*builds.SOURCES, builds.RIGS / "races.cpp"))
+def test_no_data_races(tmp_path):
+    source, program = builds.copy_with_few_formulas(tmp_path / "csrc"), tmp_path / "races"
+    shutil.copy(builds.RIGS / "races.cpp", source)
+    command = (*builds.CXX, "-fsanitize=thread", "-g1", source / "races.cpp", source / "cpu.cpp", "-o", program)
+    subprocess.run(command, check=True)
     # TSan cannot cope with the address randomisation of some kernels.
     result = subprocess.run(["setarch", "-R", program], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "agree\n"), result.stderr

@@ -137,7 +137,8 @@ def test_ties_and_degenerate_boxes_match_the_reference(route, formula, box_forma
     """On a small grid nearly every pair has a tie, a touching edge, or a collapsed or inverted side."""
     pred, target = torch.randint(-1, 4, (2, 500, 4)).float()
     options = {"box_format": box_format, "reduction": "none", **formula}
-    if "triton" not in route.name or box_format == "xyxy" or formula["kind"] == "smooth_ciou":  # each is a compile
+    is_affordable = "triton" not in route.name or box_format == "xyxy" or formula["kind"] == "smooth_ciou"  # a compile
+    if is_affordable and route.name != "reference":  # which in float64 is the oracle itself
         found = differentiate(partial(route.loss, **options), route.tensor(pred, DOUBLE), route.tensor(target, DOUBLE))
         for part, expected in zip(found, oracle(pred, target, **options), strict=True):
             torch.testing.assert_close(part, expected, rtol=1e-9, atol=1e-9)

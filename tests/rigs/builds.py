@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import importlib.util
+import re
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -15,6 +17,15 @@ RIGS = Path(__file__).parent
 CXX = ("g++", "-std=c++20", "-pthread", "-Wno-psabi", "-Icsrc")
 EXTENSION = (*CXX, "-shared", "-fPIC", f"-I{sysconfig.get_paths()['include']}")
 SOURCES = tuple(sorted((ROOT / "csrc").iterdir()))
+FEW_FORMULAS = 4
+
+
+def copy_with_few_formulas(folder: Path) -> Path:
+    """A copy of csrc/ that holds only the first `FEW_FORMULAS`, and so compiles several times as fast."""
+    header = shutil.copytree(ROOT / "csrc", folder) / "kinds.h"
+    cases = re.compile(r" +case (\d+):.*\n")
+    header.write_text(cases.sub(lambda case: case[0] if int(case[1]) < FEW_FORMULAS else "", header.read_text()))
+    return folder
 
 
 def compiled(name: str, command: tuple[str, ...], sources: tuple[Path, ...] = SOURCES) -> Path:
