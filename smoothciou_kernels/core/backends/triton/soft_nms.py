@@ -126,7 +126,8 @@ def run(
     sigma, iou_threshold, threshold = struct.unpack("3q", struct.pack("3d", *numbers))
     most = min(count, max_detections)
     kept, kept_scores = boxes.new_empty(*images, most, dtype=torch.long), boxes.new_empty(*images, most)
-    ranked, order = scores.sort(descending=True) if count > BLOCK else (scores.clone(), None)
+    block = BLOCK * 4 // boxes.element_size()  # or float64 would spill registers
+    ranked, order = scores.sort(descending=True) if count > block else (scores.clone(), None)
     arguments = {
         "boxes": readable(boxes),
         "scores": readable(ranked),
@@ -140,7 +141,7 @@ def run(
         "iou_threshold_bits": iou_threshold,
         "score_threshold_bits": threshold,
         "GAUSSIAN": method == "gaussian",
-        "BLOCK": BLOCK,
+        "BLOCK": block,
     }
     soft_nms_kernel(boxes.device.index or 0, scores.numel() // count, WARPS, arguments)
     return kept, kept_scores
