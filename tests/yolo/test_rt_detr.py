@@ -240,7 +240,7 @@ def test_compare_takes_giou_as_the_baseline(arguments, tmp_path):
     assert not list(tmp_path.rglob("*.pt"))
     main(["compare", f"model={DETR}", *given])
     report = json.loads((tmp_path / "report.json").read_text())
-    assert list(report["slices"][0]["losses"]) == list(report["soft_nms"]) == ["giou", "smooth_ciou"]
+    assert list(report["slices"][0]["losses"]) == list(report["soft_nms"]) == ["giou", "smooth_ciou,diagonal=enclosing"]
 
 
 @pytest.mark.skipif(ultralytics.__version__.startswith("8.3"), reason="compare needs 8.4")

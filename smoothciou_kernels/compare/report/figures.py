@@ -12,7 +12,7 @@ from ...yolo.options import LossSettings
 from ..boxes import is_oriented, to_centres
 from ..scoring.detections import Detections
 from ..study.data import Sample
-from ..study.recipe import DEFAULTS
+from ..study.recipe import training_size
 from ..study.runs import Run
 
 AP_PREFIX = "metrics/mAP"
@@ -75,7 +75,7 @@ def histograms(
     run: Run, seeds: list[Detections], samples: list[Sample], contrasts: list[float]
 ) -> dict[str, dict[str, Any]]:
     """Histograms over all seeds: the error in ln(w/h), and the loss's absolute gradient times the object's size."""
-    size = int(np.max(run.arguments.get("imgsz", DEFAULTS["imgsz"])))
+    size = training_size(run.arguments)
     scales = size / np.array([max(sample.shape) for sample in samples])
     pred, target, image = (torch.cat(parts) for parts in zip(*(_hits(found, scales) for found in seeds), strict=True))
     loss = run.arm.loss or LossSettings(own_kind(run.saved()["model"]))

@@ -2,24 +2,26 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ... import kinds
 from ...core import backends
+from ...core.backends.interface import UnusableError
+from ...core.roles import KIND_OPTIONS
 from ...yolo.arguments import check_training, take_loss_options
 from ...yolo.options import EXECUTION_OPTIONS, LossSettings
-from .descriptions import Description, expand
+from .descriptions import MOST_ARMS, Description, expand
 from .digests import digest
 from .recipe import WEIGHTS
 
 STOCK = "stock"
 # These decide what is scored, so they must be the same for all arms.
 _SAME_FOR_ALL = ("data", "split", "task", "classes", "single_cls")
-_KIND_OPTIONS = ("kind", "otherwise", "assign_with")
 _LONGEST_FOLDER_NAME = 150  # in bytes; Windows allows 260 characters for a whole path
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)
 
@@ -29,6 +31,7 @@ class Arm:
     given_name: str | None
     loss: LossSettings | None  # None is Ultralytics' own criterion
     training: dict[str, Any]
+    options: dict[str, Any]  # of the loss, as they were given
 
     @property
     def name(self) -> str:
@@ -89,23 +92,32 @@ def _arm(training: dict[str, Any], name: str | None, shared: dict[str, Any], mod
     stock = str(training.get("kind")).lower() == STOCK
     if stock:
         del training["kind"]
-    training |= {role: _own_kind(training[role], modules) for role in _KIND_OPTIONS if role in training}
+    training |= {role: _own_kind(training[role], modules) for role in KIND_OPTIONS if role in training}
     options = take_loss_options(training)
     if stock and options:
         raise ValueError(f"stock is Ultralytics' own loss, and has no setting {', '.join(options)}")
     check_training(training)
     loss = None if stock else LossSettings(**shared | options)
-    return Arm(name, loss, training)
+    return Arm(name, loss, training, shared | options)
+
+
+@contextmanager
+def blaming(loss: object) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, UnusableError) as error:
+        raise ValueError(f"loss={loss}: {error}") from error
 
 
 def _named_settings(description: Description, key: object) -> Iterator[tuple[dict[str, Any], str | None]]:
     """Yields each arm's settings and name. In a sweep that has a name, the swept values are added to it."""
-    for fixed, swept in expand(description):
-        if "name" in fixed and key is not None:
-            raise ValueError(f"it is already named {key}: leave out name=")
-        name = fixed.pop("name", key)
-        parts = (_name_part(setting, getattr(value, "__name__", value), "to") for setting, value in swept.items())
-        yield fixed | swept, None if name in (None, "") else ",".join([str(name), *parts])
+    with blaming(description):
+        for fixed, swept in expand(description):
+            if "name" in fixed and key is not None:
+                raise ValueError(f"it is already named {key}: leave out name=")
+            name = fixed.pop("name", key)
+            parts = (_name_part(setting, getattr(value, "__name__", value), "to") for setting, value in swept.items())
+            yield fixed | swept, None if name in (None, "") else ",".join([str(name), *parts])
 
 
 def make_arms(
@@ -114,13 +126,14 @@ def make_arms(
     """Makes an arm of each loss or swept value. A mapping's keys are the names. All get the `shared` options."""
     if isinstance(losses, str) or callable(losses):
         losses = [losses]
-    named = losses.items() if isinstance(losses, Mapping) else [(None, description) for description in losses]
+    named = losses.items() if isinstance(losses, Mapping) else ((None, description) for description in losses)
+    planned = ((description, *each) for key, description in named for each in _named_settings(description, key))
+    if len(first := list(islice(planned, MOST_ARMS + 1))) > MOST_ARMS:
+        raise ValueError(f"a study may have at most {MOST_ARMS} arms: sweep fewer values, or split the study")
     arms = []
-    for key, description in named:
-        try:
-            arms += [_arm(settings, name, shared, modules) for settings, name in _named_settings(description, key)]
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"loss={description}: {error}") from error
+    for description, settings, name in first:
+        with blaming(description):
+            arms.append(_arm(settings, name, shared, modules))
     return arms
 
 
@@ -129,10 +142,8 @@ def check_arms(arms: list[Arm]) -> None:
     if len(arms) < 2:
         raise ValueError(f"a study needs two or more different losses, not {[arm.name for arm in arms]}")
     for a, b in combinations(arms, 2):
-        if (a.loss, a.training) == (b.loss, b.training):
-            raise ValueError(f"{a.name} and {b.name} are the same: a study needs two or more different losses")
         if folder_name(a.name).casefold() == folder_name(b.name).casefold():
-            raise ValueError(f"{a.name} and {b.name} would share a folder: rename one, as in loss=ciou,name=first")
+            raise ValueError(f"{a.name} and {b.name} would share a folder: leave one out, or add name= to it")
     for arm in arms:
         if shared := [name for name in _SAME_FOR_ALL if name in arm.training]:
             raise ValueError(f"{arm.name} cannot have its own {shared[0]}=: all arms are scored on the same labels")

@@ -1,5 +1,6 @@
 """Reads and checks a data set's images and labels, in the same way as Ultralytics' training reads them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,9 +17,12 @@ from ultralytics.utils.metrics import OKS_SIGMA
 from ultralytics.utils.ops import xyxyxyxy2xywhr
 from ultralytics.utils.patches import imread
 
+from ...yolo.training.contrast import contrast_of
 from ..boxes import from_centres
 from .digests import digest, file_digest, file_version
+from .recipe import training_size
 
+OUTPUTS = {"segment": ("box", "mask"), "pose": ("box", "keypoint")}  # what is scored, if not only boxes
 _SAMPLED_IMAGES = 200
 _FEW_GREY_LEVELS = 32
 
@@ -37,6 +41,7 @@ class Split:
     samples: list[Sample]
     names: dict[int, str]
     channels: int
+    size: int | None = None  # of the long side, in training
     unreadable: tuple[str, ...] = ()  # the images that Ultralytics leaves out
     mirrored_keypoints: tuple[int, ...] = ()
     keypoint_sigmas: tuple[float, ...] = ()  # how exactly each keypoint must be placed
@@ -45,9 +50,14 @@ class Split:
         return _read_pixels(file, self.channels)
 
     def contrast(self, file: str) -> float:
-        """RMS contrast: the standard deviation of the grey level, on a scale from 0 to 1."""
-        weights = (0.114, 0.587, 0.299) if self.channels == 3 else None
-        return float(np.average(self.pixels(file), axis=2, weights=weights).std() / 255)
+        """As training measures it for `contrast_below`, which is after it has resized the image."""
+        pixels = self.pixels(file)
+        scale = self.size / max(pixels.shape[:2]) if self.size else 1
+        return contrast_of(np.atleast_3d(cv2.resize(pixels, [math.ceil(side * scale) for side in pixels.shape[1::-1]])))
+
+    def with_keypoints(self) -> np.ndarray:
+        """For each object of a pose model, whether it has a labelled keypoint."""
+        return np.array([(points[:, 2] > 0).any() for sample in self.samples for points in sample.points])
 
     @property
     def files(self) -> list[str]:
@@ -164,4 +174,4 @@ def load_split(arguments: dict[str, Any], split: str, *, needs_objects: bool = T
     names = {0: "item"} if arguments.get("single_cls") else data["names"]
     unreadable = sorted(set(dataset.get_img_files(data[split])) - set(dataset.im_files))
     keypoints = (tuple(data.get("flip_idx") or ()), _keypoint_sigmas(data)) if arguments.get("task") == "pose" else ()
-    return Split(samples, names, data["channels"], tuple(unreadable), *keypoints)
+    return Split(samples, names, data["channels"], training_size(arguments), tuple(unreadable), *keypoints)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import pairwise, product
+from itertools import islice, pairwise, product
 from typing import Any
 
 from ...yolo.arguments import read_pair
 
 SWEEP = "sweep_"
+MOST_ARMS = 100
 
 # "ciou,box=10", a user's own kind, or {"kind": "ciou", "box": 10}.
 Description = str | Callable[..., Any] | Mapping[str, Any]
@@ -34,7 +35,7 @@ def _parsed(text: str) -> dict[str, Any]:
 def _sweep_values(name: str, values: Any) -> list[Any]:
     if isinstance(values, str):
         return [read_pair(f"{name}={text}")[1] for text in values.split("/")]
-    values = list(values) if isinstance(values, Iterable) else [values]
+    values = list(islice(values, MOST_ARMS + 1)) if isinstance(values, Iterable) else [values]
     if not values:
         raise ValueError(f"{name} has no values")
     return values

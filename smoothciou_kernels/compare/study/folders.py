@@ -8,6 +8,7 @@ from ..._files import read_versioned
 from ...yolo.training.record import FILE_NAME, FILE_VERSION
 from .arms import Arm, folder_name
 from .meter import read_run_record
+from .migrations import is_unrecorded_run_of, with_arrays
 from .recipe import changes
 
 
@@ -15,9 +16,9 @@ def _is_run_of(run: Path, arm: Arm, recipe: dict[str, Any]) -> bool:
     """Decides from the small files alone. The run is verified in full later."""
     with suppress(OSError, ValueError):
         record = read_run_record(run)
-        if not record:  # release 0.1 wrote none, and always generated the names
-            return run.parent.name == folder_name(arm.generated_name) and (run / "weights" / "last.pt").exists()
-        if changes(record | {"seed": None}, recipe):
+        if not record:
+            return is_unrecorded_run_of(run, arm)
+        if changes(with_arrays(record, recipe) | {"seed": None}, recipe):
             return False
         if arm.loss is None or run.parent.name in map(folder_name, (arm.name, arm.generated_name)):
             return True

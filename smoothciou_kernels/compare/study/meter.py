@@ -26,7 +26,7 @@ _SITTING: dict[str, Any] = {
 
 
 def read_run_record(folder: Path) -> dict[str, Any]:
-    """Empty for a run that release 0.1 trained, or that was copied into the study by hand."""
+    """Empty if the run has none, as when it was copied into the study by hand."""
     path = folder / "run.json"
     if not path.exists():
         return {}

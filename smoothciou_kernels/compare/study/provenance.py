@@ -1,17 +1,15 @@
 """Verifies that the run in a folder was trained as the study asks, so that a report never scores another run."""
 
-import os
-from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from ...yolo.training.record import is_finished, read_record
+from . import migrations
 from .arms import STOCK
 from .data import Split
 from .digests import file_digest
 from .meter import read_run_record, write_run_record
-from .recipe import DEFAULTS, FILE_CHANGES, WEIGHTS, changed_arguments, changes, normalized
+from .recipe import DEFAULTS, WEIGHTS, changed_arguments, changes, normalized, training_size
 from .runs import Run
 
 _LARGEST_STRIDE = 64
@@ -25,14 +23,13 @@ def verified_record(run: Run, saved: dict[str, Any], training: Split) -> dict[st
     if not saved:
         return {}
     stored, weights, loss = read_run_record(run.folder), file_digest(run.checkpoint), run.arm.loss
-    identity = loss.identity() if loss else []
-    found = changes(stored, run.recipe) if stored else []
-    found += _newer_files(run, saved, stored, training)
+    record = migrations.run_record(stored, run)
+    found = [*changes(record, run.recipe), *migrations.newer_files(run, saved, stored, training)]
     if "weights" not in stored:
         found += _changes_in_checkpoint(run, saved, stored)
     elif stored["weights"] != weights:
         found.append("a last.pt that was replaced after training")
-    elif identity and not found:
+    elif "identity" in record and not found:
         found += _changed_loss(run, saved)
     found += _renamed_classes(run, saved, training)[:1]
     if loss and "identity" in stored and not loss.has_identity(stored["identity"]):
@@ -42,9 +39,6 @@ def verified_record(run: Run, saved: dict[str, Any], training: Split) -> dict[st
             f"{run.folder} does not fit this study: it holds a run with {', '.join(dict.fromkeys(found))}. Undo your "
             "change, delete that folder to train the run again, or start a new study with another project=."
         )
-    record = {"arrays": run.recipe["arrays"]} | (stored or {**run.recipe, "sittings": [], "adopted": True})
-    if identity:  # release 0.2 stored only sampled values of a user's function; this notices any later edit
-        record.setdefault("identity", identity)
     if is_finished(saved):
         record["weights"] = weights
     if record != stored:
@@ -103,7 +97,7 @@ def _is_adjusted(name: str, had: dict[str, Any], wanted: dict[str, Any]) -> bool
     if name == "batch":
         return wanted[name] < 1 or value in [max(wanted[name] // 2**halvings, 1) for halvings in (1, 2, 3)]
     if name == "imgsz":
-        size = max(wanted[name]) if isinstance(wanted[name], list | tuple) else wanted[name]
+        size = training_size(wanted)
         return isinstance(value, int) and (value == size or (size % 32 != 0 and 0 < value - size < _LARGEST_STRIDE))
     if name == "epochs":
         return bool(wanted.get("time"))
@@ -111,20 +105,4 @@ def _is_adjusted(name: str, had: dict[str, Any], wanted: dict[str, Any]) -> bool
         return wanted["optimizer"] == "auto" and had["warmup_bias_lr"] == 0  # "auto" sets it to 0
     if name == "rect":
         return wanted[name] and "," in str(wanted["device"])
-    return name == "cache"  # release 0.1 let it change within a study, and the report points that out
-
-
-def _newer_files(run: Run, saved: dict[str, Any], record: dict[str, Any], training: Split) -> Iterator[str]:
-    """Compares dates where an older release recorded no hash. If the images are all newer, they were only copied."""
-
-    def is_newer(file: str | None) -> bool:
-        return bool(file and os.path.exists(file) and os.path.getmtime(file) > written)
-
-    written = datetime.fromisoformat(saved["date"]).timestamp()
-    if not record and not all(newer := [is_newer(file) for file in training.files if os.path.exists(file)]):
-        if any(newer):
-            yield "training images or labels that have changed since"
-        if is_newer(run.arguments["model"]):
-            yield "an older model file"
-    if "arrays" not in record and any(is_newer(each.array) and not is_newer(each.file) for each in training.samples):
-        yield FILE_CHANGES["arrays"]
+    return name == "cache"  # the record has the cache that was really used

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
+from ..._choices import check_choice
 from ...yolo.arguments import check_training
 
 MAY_CHANGE = ("device", "workers", "plots", "verbose")  # within a study; the report names the runs that differ
@@ -20,6 +22,12 @@ FILE_CHANGES = {
     "arrays": "other .npy files beside the training images",
 }
 _SET_FOR_EACH_RUN = ("seed", "project", "name", "resume", "exist_ok", "save_dir", "mode", "cfg")
+_BY_TASK = {
+    "segment": ("overlap_mask", "mask_ratio"),
+    "pose": ("pose", "kobj", "rle"),
+    "obb": ("angle",),
+    "classify": ("dropout", "auto_augment", "erasing"),
+}
 
 
 def checked_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -33,8 +41,7 @@ def checked_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     for name, value in arguments.items():
         if name in _SET_FOR_EACH_RUN or (name == "save" and not value):
             raise ValueError(f"compare does not take {name}={value}: it starts, names and saves each run itself")
-    if arguments.get("split", "val") not in ("train", "val", "test"):
-        raise ValueError(f"split must be val, test or train, not {arguments['split']!r}")
+    check_choice("split", arguments.get("split", "val"), ("val", "test", "train"))
     check_training(arguments)
     files = {name: os.path.abspath(arguments[name]) for name in ("model", "data") if Path(arguments[name]).exists()}
     return arguments | files
@@ -45,6 +52,24 @@ def refuse_unequal_training(arguments: dict[str, Any]) -> None:
         raise ValueError("time= would give a faster arm more epochs: use epochs=")
     if arguments.get("batch", 1) < 1:
         raise ValueError(f"batch={arguments['batch']} could give each run a different batch size: give a number")
+
+
+def training_size(arguments: Mapping[str, Any]) -> int:
+    return int(np.max(arguments.get("imgsz", DEFAULTS["imgsz"])))
+
+
+def without_effect(arguments: Mapping[str, Any], is_detr: bool) -> dict[str, str]:
+    """The arguments that Ultralytics is known to accept and then not to train by, each with the reason."""
+    idle = {
+        name: f"it is for {task} models" for task in _BY_TASK if task != arguments["task"] for name in _BY_TASK[task]
+    }
+    if str(arguments.get("optimizer", "auto")).lower() == "auto":
+        idle |= dict.fromkeys(("lr0", "warmup_bias_lr"), "optimizer=auto chooses its own. Add optimizer=SGD or AdamW")
+    if is_detr:
+        idle |= dict.fromkeys(("box", "cls", "dfl"), "the gains of RT-DETR's loss are fixed")
+    if not arguments.get("distill_model"):
+        idle["dis"] = "it needs distill_model="
+    return {name: f"{name}={arguments[name]} has no effect: {idle[name]}." for name in arguments if name in idle}
 
 
 def normalized(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,7 +91,6 @@ def changed_arguments(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> l
 
 def changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     """Compares two recipes of a study or of a run. Returns a phrase for each difference, which describes `stored`."""
-    stored = {"arrays": wanted["arrays"], **stored}  # release 0.2 did not record the .npy files
     different = (name for name in ("loss", "seed", *FILE_CHANGES) if stored.get(name) != wanted.get(name))
     phrases = [FILE_CHANGES.get(name, f"{name}={stored.get(name)}") for name in different]
     return changed_arguments(stored["training"], wanted["training"]) + phrases
