@@ -38,8 +38,9 @@ Trains each loss with the same seeds, and writes <project>/report.md. Run it aga
                        loss=my_module:my_iou              your own kind
                        loss=nwd,name=ours                 with a name for the report; renaming does not retrain
                        loss=nwd,sweep_constant=8/12/20    one arm for each value
-  seeds=3            runs for each arm
+  seeds=3            runs for each arm; a study may have up to 100 arms and 1,000 seeds
   project=study      the folder
+  metric=box         the AP that gets the verdict, the slices and the curves: box, mask or keypoint
   split=val          the images that are scored: val or test
   import=my_modules  modules with your own layers and kinds, joined by commas
   backend=, scope=   as in `smoothciou train`, for every loss

@@ -1,4 +1,8 @@
-"""Trains one model under several losses with the same seeds, and reports the differences. See docs/compare.md."""
+"""Trains one model under several losses with the same seeds, and reports the differences. See docs/compare.md.
+
+`study` plans and trains the runs, `scoring` measures each one, and `report` writes the result. Each step keeps its work
+in the study's folder, so the same call resumes, extends or only reports.
+"""
 
 import importlib.util
 

@@ -1,9 +1,11 @@
 """Draws the report's plots."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from matplotlib import colormaps, font_manager, rc_context, rcParams
 from matplotlib.figure import Figure
@@ -17,11 +19,13 @@ from ..scoring.detections import Detections
 from ..scoring.statistics import HIGHER, LOWER
 from ..study.data import Split
 from .figures import AP_PREFIX, COORDINATES
-from .tables import counted
+from .tables import counted, title
 
 _CLASS_COLOURS = colormaps["Set1"]([0, 2, 4, 5, 7, 3, 6, 1])
 _MOST_SCORES = 40
-_LOGGED_OUTPUTS = {"(B)": "boxes", "(M)": "masks", "(P)": "keypoints"}
+_EDGE = [withStroke(linewidth=1.8, foreground="black")]
+_SHOWN_SIDE = 800  # pixels, as in a panel of the PDF
+_LOGGED_OUTPUTS = {"(B)": "box", "(M)": "mask", "(P)": "keypoint"}
 
 
 def text_settings(texts: Iterable[str]) -> Any:
@@ -52,9 +56,10 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def _style(arm: int, name: str) -> dict[str, Any]:
-    """The baseline is black. The label starts with a space, since a legend drops one that starts with "_"."""
-    dashes = ("-", "--", ":")[max(arm - 1, 0) // 10 % 3]  # there are only ten colours
-    return {"color": f"C{arm - 1}" if arm else "black", "linestyle": dashes, "lw": 1.2, "label": f" {name}"}
+    """The baseline is wide and grey, and the others differ in their dashes, so curves that coincide all show."""
+    line = {"color": f"C{arm - 1}", "linestyle": ("-", "--", ":")[(arm - 1) % 3], "lw": 1.3, "zorder": 2}
+    label = f" {name}"  # a legend drops a label that starts with "_"
+    return (line if arm else {"color": "0.65", "lw": 4.5, "zorder": 1.5}) | {"label": label}
 
 
 def _basis(report: dict[str, Any]) -> str:
@@ -73,7 +78,8 @@ def _differences(report: dict[str, Any]) -> Figure:
     axes.plot([], [], "o-", lw=2, label=f"mean, with a 95% interval corrected for {counted(len(arms), 'comparison')}")
     axes.axvline(0, color="black", lw=0.8, zorder=0)
     axes.set_yticks(range(len(arms)), arms)
-    axes.set(ylim=(len(arms) - 0.4, -0.6), xlabel=f"difference in AP from {report['baseline']}", title=_basis(report))
+    axes.set(ylim=(len(arms) - 0.4, -0.6), xlabel=f"difference in {title(report, 'AP')} from {report['baseline']}")
+    axes.set_title(_basis(report))
     axes.grid(axis="x", alpha=0.3)
     return figure
 
@@ -84,16 +90,22 @@ def _precision(report: dict[str, Any]) -> Figure:
     for axes, threshold in zip(panels.flat, thresholds, strict=True):
         for arm, (name, curves) in enumerate(report["precision"].items()):
             axes.plot(curves[threshold], **_style(arm, name))
-        axes.set(title=threshold, xlabel="recall, %", xlim=(0, 100), ylim=(0, 102))
+        axes.set(
+            title=threshold.replace("IoU", "OKS" if report["metric"] == "keypoint" else "IoU"),
+            xlabel="recall, %",
+            xlim=(0, 100),
+            ylim=(0, 102),
+        )
         axes.grid(alpha=0.3)
     panels[0, 0].set_ylabel("precision, %")
-    figure.suptitle(f"Mean over classes and {_basis(report)}")
+    figure.suptitle(f"Precision of the {report['metric']} predictions: mean over classes and {_basis(report)}")
     return figure
 
 
 def ap_by_epoch(report: dict[str, Any]) -> Figure:
     """A panel for each AP in Ultralytics' log. Each arm is the mean of its seeds, in a band from worst to best."""
     metrics = [name for name in report["curves"][report["baseline"]][0] if name.startswith(AP_PREFIX)]
+    metrics.sort(key=lambda name: _LOGGED_OUTPUTS[name[-3:]] != report["metric"])
     figure, panels = _grid(max(len(metrics) // 2, 1), 2, width=4.8, height=3.6)
     for axes, metric in zip(panels.flat, metrics, strict=False):
         for arm, (name, runs) in enumerate(report["curves"].items()):
@@ -101,10 +113,9 @@ def ap_by_epoch(report: dict[str, Any]) -> Figure:
             epochs = [int(epoch) for epoch in curves[0] if all(epoch in curve for curve in curves)]
             values = np.array([[curve[str(epoch)] for epoch in epochs] for curve in curves])
             style = _style(arm, name if report["arms"][name]["validated"] else f"{name} (last epoch only)")
-            axes.plot(epochs, values.mean(0), marker="o" if len(epochs) == 1 else None, **style)
+            axes.plot(epochs, values.mean(0), marker="o" if len(epochs) == 1 else None, ms=3 * style["lw"], **style)
             axes.fill_between(epochs, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0)
-        title = "AP" if "50-95" in metric else "AP50"
-        axes.set(xlabel="epoch", ylabel=f"{title} of the {_LOGGED_OUTPUTS[metric[-3:]]}, %")
+        axes.set(xlabel="epoch", ylabel=f"{_LOGGED_OUTPUTS[metric[-3:]]} {'AP' if '50-95' in metric else 'AP50'}, %")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
     figure.suptitle(f"Validation during training: mean and range of {counted(report['seeds'], 'seed')}")
@@ -120,7 +131,9 @@ def _loss_curves(report: dict[str, Any]) -> Figure:
     for axes, term in zip(panels.flat, terms, strict=False):
         for arm, (name, runs) in enumerate(report["curves"].items()):
             for curve in (run.get(term, {}) for run in runs):
-                axes.plot(list(map(int, curve)), list(curve.values()), marker=".", ms=2, **_style(arm, name))
+                axes.plot(
+                    list(map(int, curve)), list(curve.values()), marker=".", ms=3 if arm else 9, **_style(arm, name)
+                )
         axes.set(title=term, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     for axes in panels.flat[len(terms) :]:
@@ -152,11 +165,33 @@ def _outline(axes: Any, box: np.ndarray, **style: Any) -> np.ndarray:
     return corners[corners[:, 1].argmin()]
 
 
-def _draw_image(axes: Any, split: Split, image: int, found: Detections) -> None:
+def _reduced(split: Split, image: int) -> np.ndarray:
+    pixels = split.pixels(split.samples[image].file)
+    shown = (pixels[..., ::-1] if split.channels == 3 else pixels.mean(2)).clip(0, 255).astype(np.uint8)
+    scale = min(_SHOWN_SIDE / max(shown.shape[:2]), 1)
+    return cv2.resize(shown, [math.ceil(side * scale) for side in shown.shape[1::-1]], interpolation=cv2.INTER_AREA)
+
+
+def _draw_shape(axes: Any, split: Split, category: int, points: np.ndarray, is_label: bool) -> None:
+    """Draws a mask's outline, or the keypoints that are labelled or confident. Each keypoint has its own colour."""
+    if split.keypoint_sigmas:
+        shown = (points[:, 2:] >= 0.5).all(1)
+        colours = colormaps["hsv"](np.linspace(0, 1, len(points), endpoint=False))[shown]
+        style = (
+            {"s": 55, "fc": "none", "ec": colours} if is_label else {"s": 20, "fc": colours, "ec": "white", "lw": 0.6}
+        )
+        axes.scatter(
+            *points[shown, :2].T, **style, zorder=3, label=f"{'labelled' if is_label else 'predicted'} keypoint"
+        )
+    elif is_label:
+        axes.fill(*points.T, fill=False, ec="white", lw=1, zorder=3, path_effects=_EDGE, label="labelled mask")
+    elif len(points):
+        colour = _CLASS_COLOURS[category % len(_CLASS_COLOURS)]
+        axes.fill(*points.T, fc=(*colour[:3], 0.4), ec=colour, lw=1, label=f"predicted mask: {split.names[category]}")
+
+
+def _draw_boxes(axes: Any, split: Split, image: int, found: Detections) -> None:
     sample, rows = split.samples[image], np.flatnonzero(found.image == image)
-    pixels = split.pixels(sample.file)
-    shown = pixels[..., ::-1].clip(0, 255).astype(np.uint8) if split.channels == 3 else pixels.mean(2)
-    axes.imshow(shown, cmap="gray", vmin=0, vmax=255, extent=(0, pixels.shape[1], pixels.shape[0], 0))
     axes.set(xticks=[], yticks=[], xlabel=f"{counted(len(rows), 'detection')}, {counted(len(sample.boxes), 'object')}")
     for box, category in zip(sample.boxes, sample.classes, strict=True):
         colour = _CLASS_COLOURS[category % len(_CLASS_COLOURS)]
@@ -167,24 +202,29 @@ def _draw_image(axes: Any, split: Split, image: int, found: Detections) -> None:
         if rank < _MOST_SCORES:
             score = f"{found.scores[row]:.2f}".removeprefix("0")
             text = f"{name} {score}" if len(split.names) > len(_CLASS_COLOURS) else score
-            edge = [withStroke(linewidth=1.5, foreground="black")]
-            axes.text(*corner, text, color="white", size=7, va="bottom", clip_on=True, path_effects=edge)
+            axes.text(*corner, text, color="white", size=7, va="bottom", clip_on=True, path_effects=_EDGE)
 
 
-def images_with_boxes(split: Split, images: list[int], models: dict[str, Detections]) -> Figure:
-    """A row for each arm, and a column for each image."""
+def images_with_boxes(split: Split, images: list[int], models: dict[str, Detections], shapes: Any = ()) -> Figure:
+    """A row for each arm, and a column for each image. `shapes` has each arm's result of `Evaluator.shapes`."""
     shape = max(height / width for height, width in (split.samples[image].shape for image in images))
     figure, panels = _grid(len(models), len(images), width=4, height=3.9 * min(shape, 2) + 0.3)
-    for row, (name, found) in zip(panels, models.items(), strict=True):
-        row[0].set_ylabel(name, fontsize=10)
-        for axes, image in zip(row, images, strict=True):
-            _draw_image(axes, split, image, found)
-    for axes, image in zip(panels[0], images, strict=True):
-        axes.set_title(Path(split.samples[image].file).name, fontsize=9)
+    for column, image in enumerate(images):
+        sample, pixels = split.samples[image], _reduced(split, image)
+        panels[0, column].set_title(Path(sample.file).name, fontsize=9)
+        for axes, (name, found) in zip(panels[:, column], models.items(), strict=True):
+            axes.imshow(pixels, cmap="gray", vmin=0, vmax=255, extent=(0, *sample.shape[::-1], 0))
+            axes.set(ylabel="" if column else name, autoscale_on=False)
+            _draw_boxes(axes, split, image, found)
+            if shapes:
+                for category, points in zip(sample.classes, sample.points, strict=True):
+                    _draw_shape(axes, split, category, points, is_label=True)
+                for category, points in shapes[name][column]:
+                    _draw_shape(axes, split, category, points, is_label=False)
     return figure
 
 
-def write_plots(report: dict[str, Any], split: Split, hard: list[int], models: dict[str, Any], folder: Path) -> None:
+def write_plots(report: dict[str, Any], split: Split, hard: list[int], models: Any, shapes: Any, folder: Path) -> None:
     """Writes every plot. The `hard` images are drawn with the detections of one model for each arm."""
     gradients = {f"gradient {name}": f"|dL/d{name}| times the object's size" for name in COORDINATES}
     with rc_context(text_settings([*models, *split.names.values(), *report["hard_images"]])):
@@ -194,4 +234,4 @@ def write_plots(report: dict[str, Any], split: Split, hard: list[int], models: d
         save(_loss_curves(report), folder / "loss_curves")
         save(_histograms(report, {"shape error": "error in ln(w/h)"}), folder / "shape_error")
         save(_histograms(report, gradients), folder / "gradients")
-        save(images_with_boxes(split, hard, models), folder / "hard_images")
+        save(images_with_boxes(split, hard, models, shapes), folder / "hard_images")

@@ -8,8 +8,9 @@ from typing import Any
 from ..scoring.metrics import METRICS
 
 _OF_THE_RUN = ("resumed", "epochs", "batch", "seconds", "cpu_seconds", "peak_bytes")
-_COCO_RESULTS = ("AP", "AP50", "AP75")  # these already have columns
-_TITLES = {"precision": "precision at best F1", "recall": "recall at best F1"}
+_TITLES = {name: f"{name} at best F1" for name in ("precision", "recall")} | {
+    name: f"box {name}" for name in METRICS[:3]
+}
 # What a spreadsheet may take for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.I)
 
@@ -22,7 +23,7 @@ def _row(report: dict[str, Any], arm: str, seed: int, part: dict[str, Any]) -> d
     overall, figures = part["by"] == "all", part["losses"][arm]
     softened = overall and report["soft_nms"].get(arm)
     soft = {metric: softened[metric]["by_seed"][seed] if softened else None for metric in METRICS}
-    results = {name: figure for name, figure in report["results"][arm].items() if name not in _COCO_RESULTS}
+    results = {_TITLES.get(name, name): figure for name, figure in report["results"][arm].items()}
     return {
         "arm": as_text(arm),
         "seed": seed,
@@ -32,7 +33,8 @@ def _row(report: dict[str, Any], arm: str, seed: int, part: dict[str, Any]) -> d
         **{metric: figures[metric]["by_seed"][seed] for metric in METRICS},
         **{f"Soft-NMS {metric}": value for metric, value in soft.items()},
         **{name: report["arms"][arm]["runs"][seed][name] for name in _OF_THE_RUN},
-        **{_TITLES.get(name, name): results[name]["by_seed"][seed] if overall else None for name in results},
+        **{name: results[name]["by_seed"][seed] if overall else None for name in results},
+        "metric": report["metric"],
     }
 
 

@@ -12,10 +12,10 @@ from . import tables
 from .tables import TITLES, counted
 
 _SLICINGS = {
-    "size": "These are COCO's sizes, in the image's own pixels: small is under 32², and large is 96² or more.",
+    "size": "These are COCO's sizes of a box, in the image's own pixels: small is under 32², and large is 96² or more.",
     "class": "",
     "aspect ratio": "The aspect ratio is a box's long side divided by its short side.",
-    "contrast": "The images are split into thirds by the standard deviation of their grey level (0 to 1).",
+    "contrast": "The images are split into thirds by the standard deviation of the mean of their channels (0 to 1).",
 }
 _CONDITIONS = {
     "workers": "numbers of loader workers, which changes the augmentation",
@@ -30,7 +30,10 @@ _PLOTS = {
     "loss_curves": ("Loss curves", "Each line is one run. Box losses differ in scale, so compare only their shapes."),
     "shape_error": ("Shape error", "The error in aspect ratio of the confident detections that overlap an object."),
     "gradients": ("Box gradients", "The gradient of each arm's own loss at those detections, for x, y, w and h."),
-    "hard_images": ("Hard images", "The images with the most errors: their labels, and the first seed's detections."),
+    "hard_images": (
+        "Hard images",
+        "The images with the most box errors: labels, and the first seed's detections.",
+    ),
 }
 
 
@@ -39,8 +42,10 @@ def literal(text: object) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", re.sub(r"[\r\n]+", " ", str(text)))
 
 
-def _table(table: tables.Table) -> str:
-    header, *rows = ([f"**{cell}**" if cell in (HIGHER, LOWER) else literal(cell) for cell in row] for row in table)
+def _table(table: tables.Table, ends_in_verdicts: bool = False) -> str:
+    header, *rows = ([literal(cell) for cell in row] for row in table)
+    if ends_in_verdicts:
+        rows = [[*cells, f"**{verdict}**" if verdict in (HIGHER, LOWER) else verdict] for *cells, verdict in rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -83,12 +88,12 @@ def _ap_by_epoch(report: dict[str, Any]) -> Iterable[str]:
         yield "![AP by epoch](ap_by_epoch.png)"
 
 
-def _masks_or_keypoints(report: dict[str, Any]) -> Iterable[str]:
-    if table := tables.mask_or_keypoint_differences(report):
-        yield "### Masks or keypoints"
+def _other_output(report: dict[str, Any]) -> Iterable[str]:
+    if table := tables.other_output(report):
+        yield f"### Differences in {table[0][-1]}"
         yield (
             f"Each arm's difference from {literal(report['baseline'])}, with a 95% interval that is not corrected for "
-            "the number of comparisons. The verdict above and all the figures below are for the boxes."
+            "the number of comparisons."
         )
         yield _table(table)
 
@@ -131,10 +136,11 @@ def markdown(report: dict[str, Any]) -> str:
         "# Box losses compared",
         literal(report["answer"]),
         "![Each arm's difference in AP, with its interval](differences.png)",
-        _table(tables.verdicts(report)),
-        f"An arm is one loss with its settings. AP is in percent, measured on {report['slices'][0]['objects']:,} "
-        f"objects in {report['images']:,} images of the {report['split']} split, and sd is its standard deviation over "
-        f"the seeds. The difference is the arm's AP minus that of {baseline} with the same seed. Its 95% confidence "
+        _table(tables.verdicts(report), ends_in_verdicts=True),
+        f"An arm is one loss with its settings. AP is in percent, for the {report['metric']} predictions of "
+        f"{report['slices'][0]['objects']:,} objects in {report['images']:,} images of the {report['split']} split, "
+        "and sd is its standard deviation over the seeds. "
+        f"The difference is the arm's AP minus that of {baseline} with the same seed. Its 95% confidence "
         f"interval, in brackets, is corrected for {counted(others, 'comparison')}. It covers the variation between "
         "seeds, but not the choice of images.",
         _notes(report),
@@ -145,7 +151,7 @@ def markdown(report: dict[str, Any]) -> str:
         "## Exploratory",
         "The figures below get no verdict, because among so many some will stand out by chance. If one of them looks "
         "promising, test it in a new study.",
-        *_masks_or_keypoints(report),
+        *_other_output(report),
         "### Other measures",
         f"Each value is the mean ± sd over {seeds}. A confident detection has a score of {CONFIDENT} or more. The "
         f"offset rate is the share of those whose IoU with every object of their class is under {OFFSET_IOU}, so lower "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from ultralytics import RTDETR, YOLO
+from ultralytics.utils import TQDM
 
 from ...nms import soft_nms
 from ...yolo import use_soft_nms
@@ -72,13 +73,13 @@ def _detector(checkpoint: Path) -> Any:
     return model
 
 
-def predictions(model: Any, run: Run, split: Split, options: dict[str, Any]) -> Iterator[Any]:
-    """Yields Ultralytics' result for each image of the split."""
+def predictions(model: Any, run: Run, split: Split, options: dict[str, Any], title: str) -> Iterator[Any]:
+    """Yields Ultralytics' result for each image of the split, and shows the progress under `title`."""
     device = run.arguments.get("device")
     if "," in str(device):  # several GPUs trained it, and one is enough here
         device = str(device).strip("[(").split(",")[0]
     # One image at a time: on a busy machine, NMS's time limit would drop the rest of a batch.
-    for sample in split.samples:
+    for sample in TQDM(split.samples, desc=title):
         yield from model.predict(split.pixels(sample.file), verbose=False, device=device, **options)
 
 
@@ -94,7 +95,7 @@ def detect(run: Run, split: Split, options: dict[str, Any], soft: bool) -> Detec
     if soft and not afterwards:
         use_soft_nms(model)
     options = {name: options[name] for name in options if not (soft and name == "iou")}  # only NMS has that
-    results = predictions(model, run, split, options)
+    results = predictions(model, run, split, options, "Soft-NMS" if soft else "boxes")
     if model.task == "obb":
         return matched(split.samples, [from_centres(result.obb.data.cpu().double().numpy()) for result in results])
     found = [result.boxes.data.cpu() for result in results]

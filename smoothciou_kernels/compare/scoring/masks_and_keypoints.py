@@ -1,60 +1,69 @@
-"""COCO's AP of a segment model's masks, or of a pose model's keypoints."""
+"""How well each predicted mask, or set of keypoints, fits each object of an image. Both measures are COCO's."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
-from faster_coco_eval.core.mask import encode
-from ultralytics.utils.ops import scale_masks
+from faster_coco_eval.core import mask as rle
 
-from ..study.data import Sample, Split
-from .metrics import CURVES, area, precision_and_recall, silent
+from ..boxes import sides
+from ..study.data import Sample
+from .metrics import area
 
 _OBJECT_SHARE = 0.53  # of a box's area. Ultralytics scales a keypoint's error by this, as YOLO labels have no areas.
 
 
-def _encoded(mask: Any, shape: tuple[int, int]) -> dict[str, Any]:
-    """Scales one mask from the network's input to the image. All masks of a large image could take gigabytes."""
-    scaled = scale_masks(mask[None, None].float(), shape)[0, 0] > 0.5
-    return encode(np.asfortranarray(scaled.cpu().numpy(), np.uint8))
+def _sampled_at(small: int, large: int) -> np.ndarray:
+    """Where bilinear scaling reads each new pixel, rounded as in torch."""
+    places = np.float32(small / large) * (np.arange(large) + 0.5) - 0.5
+    return places.astype(np.float32).clip(0, small - 1).astype(float)
 
 
-def _labelled(sample: Sample, task: str) -> Iterable[dict[str, Any]]:
-    for box, size, category, points in zip(
-        sample.boxes, area(sample.boxes), sample.classes, sample.points, strict=True
-    ):
-        row = {"category_id": int(category), "bbox": [*box[:2], *(box[2:] - box[:2])], "area": _OBJECT_SHARE * size}
-        if task == "segment":
-            yield row | {"segmentation": [points.ravel().tolist()]}
-        else:
-            yield row | {"keypoints": points.ravel().tolist(), "num_keypoints": int((points[:, 2] > 0).sum())}
+def encoded(masks: np.ndarray, shape: tuple[int, int]) -> list[dict[str, Any]]:
+    """Run-length encodes masks of the network's padded input, as they would be after bilinear scaling to the image.
 
-
-def _predicted(sample: Sample, result: Any, task: str) -> Iterable[dict[str, Any]]:
-    for index, (*_, score, category) in enumerate(result.boxes.data.tolist()):
-        row = {"category_id": int(category), "score": score, "area": 1.0}
-        if task == "segment":
-            yield row | {"segmentation": _encoded(result.masks.data[index], sample.shape)}
-        else:
-            yield row | {"keypoints": [value for x, y in result.keypoints.xy[index].tolist() for value in (x, y, 1)]}
-
-
-def _coco(split: Split, by_image: Iterable[Iterable[dict[str, Any]]]) -> Any:
-    rows = (row | {"image_id": image, "iscrowd": 0} for image, each in enumerate(by_image) for row in each)
-    annotations = [row | {"id": at} for at, row in enumerate(rows, 1)]
-    images = [{"id": at, "height": each.shape[0], "width": each.shape[1]} for at, each in enumerate(split.samples)]
-    return COCO({"images": images, "categories": [{"id": at} for at in split.names], "annotations": annotations})
-
-
-def task_ap(split: Split, results: Iterable[Any], task: str) -> dict[str, float | None]:
-    """AP50, AP75 and AP in percent. `results` holds what Ultralytics predicts for each image of the split."""
-    truth = _coco(split, (_labelled(sample, task) for sample in split.samples))
-    found = _coco(split, (_predicted(*pair, task) for pair in zip(split.samples, results, strict=True)))
-    title, iou_type = ("mask", "segm") if task == "segment" else ("keypoint", "keypoints")
-    evaluator = COCOeval_faster(
-        truth, found, iou_type, print_function=silent, kpt_oks_sigmas=list(split.keypoint_sigmas)
+    The scaled mask is never made. A run ends where one of its columns crosses 0.5, and that happens only in the cells
+    of 2 x 2 pixels on the small mask's edge. A cell has one of 16 patterns.
+    """
+    gain = min(np.divide(masks.shape[1:], shape))
+    height, width = (max(round(side * gain), 1) for side in shape)
+    top, left = (masks.shape[1] - height) // 2, (masks.shape[2] - width) // 2
+    rows, columns = _sampled_at(height, shape[0]), _sampled_at(width, shape[1])
+    starts, pattern = np.searchsorted(columns, np.arange(width + 1)), np.arange(16)[:, None]
+    above, below = (
+        (bits & 1) * (1 - columns % 1) + (bits >> 1 & 1) * (columns % 1) for bits in (pattern, pattern >> 2)
     )
-    precision, _ = precision_and_recall(evaluator)
-    parts = zip(("AP50", "AP75", "AP"), (*(precision[at] for at in CURVES.values()), precision), strict=True)
-    return {f"{title} {name}": float(part.mean()) if part.size else None for name, part in parts}
+    crosses = (above > 0.5) != (below > 0.5)
+    depth = (0.5 - above) / np.where(crosses, below - above, np.nan) + 1e-9 * (below > 0.5)  # exactly 0.5 is outside
+    found = []
+    for mask in masks[:, top : top + height, left : left + width]:
+        padded = np.pad(mask, ((1, 1), (0, 1)))
+        pairs = padded[:, :-1] + 2 * padded[:, 1:]
+        y, x = np.divmod(np.flatnonzero(pairs[:-1] != pairs[1:]), width)
+        counts = starts[x + 1] - starts[x]  # of the image's columns in each cell
+        column = np.arange(counts.sum()) + (starts[x + 1] - counts.cumsum()).repeat(counts)
+        crossing = (y - 1).repeat(counts) + depth[(pairs[y, x] + 4 * pairs[y + 1, x]).repeat(counts), column]
+        places = (column * shape[0] + np.searchsorted(rows, crossing))[np.isfinite(crossing)]
+        ends, repeats = np.unique(places, return_counts=True)
+        runs = np.diff(ends[repeats % 2 == 1], prepend=0, append=shape[0] * shape[1])
+        found.append(rle.frPyObjects({"counts": runs.tolist(), "size": list(shape)}, *shape))
+    return found
+
+
+def _keypoint_similarity(found: np.ndarray, sample: Sample, sigmas: tuple[float, ...]) -> np.ndarray:
+    """An object with no labelled keypoint is fitted by any point within one side's length of its box."""
+    points, boxes, found = np.array(sample.points), sample.boxes[:, None], found[:, None]
+    labelled, reach = points[..., 2] > 0, sides(sample.boxes)[:, None]
+    blank = ~labelled.any(1, keepdims=True)
+    target = np.where(blank[..., None], found.clip(boxes[..., :2] - reach, boxes[..., 2:] + reach), points[..., :2])
+    scale = 8 * np.square(sigmas) * _OBJECT_SHARE * area(sample.boxes)[:, None] + np.spacing(1)
+    return np.exp(-np.square(found - target).sum(3) / scale).mean(2, where=labelled | blank)
+
+
+def overlaps(sample: Sample, result: Any, sigmas: tuple[float, ...]) -> np.ndarray:
+    """The masks' IoU or the keypoints' OKS, with a row for each detection in Ultralytics' `result`."""
+    if not (len(result) and len(sample.boxes)):
+        return np.zeros((len(result), len(sample.boxes)))
+    if result.masks is None:
+        return _keypoint_similarity(result.keypoints.xy.cpu().numpy(), sample, sigmas)
+    objects = rle.frPyObjects([points.ravel().tolist() for points in sample.points], *sample.shape)
+    return rle.iou(encoded(result.masks.data.cpu().numpy(), sample.shape), objects, [0] * len(objects))

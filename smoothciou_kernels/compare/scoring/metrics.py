@@ -1,7 +1,7 @@
 """Computes one run's AP, recall and offset rate: overall, and by class, size, aspect ratio and contrast."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,8 +20,9 @@ CURVES = {"IoU 0.5": 0, "IoU 0.75": 5}  # COCO's thresholds run from 0.5 in step
 Measure = Callable[[np.ndarray], np.ndarray]
 
 
-def silent(*_: object) -> None:
-    """Takes the place of faster-coco-eval's progress messages."""
+def result_name(output: str, metric: str) -> str:
+    """Its key among a run's results, such as "mask AP50". For boxes it is only "AP50"."""
+    return f"{output} {metric}".removeprefix("box ")
 
 
 def _sides(boxes: np.ndarray) -> np.ndarray:
@@ -65,50 +66,66 @@ def _all_slices(names: dict[int, str], contrasts: list[float]) -> list[Slice]:
     return slices
 
 
-class _OrientedEvaluator(COCOeval_faster):
-    def computeIoU(self, image: int, category: int) -> Any:
-        """A row for each detection, from the highest score down, and a column for each object."""
-        found, objects = (
-            [row for row in coco.imgToAnns[image] if row["category_id"] == category]
-            for coco in (self.cocoDt, self.cocoGt)
-        )
-        found.sort(key=lambda row: -row["score"])
-        return iou(*(np.array([row["box"] for row in rows]) for rows in (found, objects))) if found and objects else []
+class _GivenOverlaps(COCOeval_faster):
+    """In the mode "keypoints" it matches by `given`. That is the one mode that can ignore an ordinary object."""
+
+    given: dict[tuple[int, int], np.ndarray]
+
+    def computeOks(self, image: int, category: int) -> Any:
+        return self.given.get((image, category), [])
 
 
 class Scorer:
-    def __init__(self, samples: list[Sample], names: dict[int, str], contrasts: list[float]) -> None:
-        self.shape = len(samples), len(names)
+    """Objects that are not `counted` are ignored, and so are the detections that match them."""
+
+    def __init__(
+        self, samples: list[Sample], names: dict[int, str], contrasts: list[float], counted: Any = True
+    ) -> None:
+        self.samples, self.shape = samples, (len(samples), len(names))
         image = np.repeat(np.arange(len(samples)), [len(sample.boxes) for sample in samples])
         classes, boxes = np.concatenate([s.classes for s in samples]), np.concatenate([s.boxes for s in samples])
         self.truth: dict[Measure, Any] = {
-            by: self._coco(by, image, classes, boxes, np.ones(len(boxes))) for by in (area, aspect)
+            by: self._coco(by, image, classes, boxes, num_keypoints=np.ones(len(boxes), int) * counted)
+            for by in (area, aspect)
         }
-        counted = ((part, int(part.holds(image, classes, boxes).sum())) for part in _all_slices(names, contrasts))
-        self.slices = [(part, objects) for part, objects in counted if objects]
+        sizes = ((part, (part.holds(image, classes, boxes) & counted).sum()) for part in _all_slices(names, contrasts))
+        self.slices = [(part, int(objects)) for part, objects in sizes if objects]
 
-    def _coco(
-        self, measure: Measure, image: np.ndarray, classes: np.ndarray, boxes: np.ndarray, scores: np.ndarray
-    ) -> Any:
+    def _coco(self, by: Measure, image: np.ndarray, classes: np.ndarray, boxes: np.ndarray, **columns: Any) -> Any:
         # COCO can select boxes only by "area", so the aspect ratio is passed under that name too.
-        columns = {"image_id": image, "category_id": classes, "area": measure(boxes), "score": scores}
-        columns |= {"box": boxes} if is_oriented(boxes) else {"bbox": np.hstack((boxes[:, :2], sides(boxes)))}
+        columns |= {"image_id": image, "category_id": classes, "area": by(boxes)}
+        columns["bbox"] = np.hstack((boxes[:, :2], sides(boxes)))
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         annotations = [dict(zip(columns, row, strict=True), id=at, iscrowd=0) for at, row in enumerate(rows, 1)]
         images, categories = ([{"id": index} for index in range(count)] for count in self.shape)
         return COCO({"images": images, "categories": categories, "annotations": annotations})
 
-    def score(self, found: Detections, overall_only: bool = False) -> list[dict[str, Any]]:
-        """Returns each slice's metrics, in percent. The first slice also has the precision at COCO's 101 recalls."""
+    def _by_class(self, found: Detections, overlaps: list[np.ndarray] | None) -> Iterator[tuple[Any, np.ndarray]]:
+        """Yields the overlaps for each image and class, with the detections from the highest score down."""
+        for image, sample in enumerate(self.samples):
+            rows = slice(*np.searchsorted(found.image, (image, image + 1)))
+            order = np.argsort(-found.scores[rows], kind="stable")
+            whole = overlaps[image] if overlaps else iou(found.boxes[rows], sample.boxes)
+            for each in set(sample.classes.tolist()):
+                yield (image, each), whole[order[found.classes[rows][order] == each]][:, sample.classes == each]
+
+    def score(
+        self, found: Detections, overall_only: bool = False, overlaps: list[np.ndarray] | None = None
+    ) -> list[dict[str, Any]]:
+        """Returns each slice's metrics, in percent. The first slice also has the precision at COCO's 101 recalls.
+
+        Detections are matched by their boxes' IoU, or by each image's `overlaps` (detections, objects).
+        """
         slices = [part for part, _ in self.slices[: 1 if overall_only else None]]
         measures = {part.measure for part in slices}
-        detected = {by: self._coco(by, found.image, found.classes, found.boxes, found.scores) for by in measures}
+        detected = {by: self._coco(by, found.image, found.classes, found.boxes, score=found.scores) for by in measures}
         shapes, rows = np.where(found.on_target[:, None], found.best_box, found.boxes), []
-        evaluator_type = _OrientedEvaluator if is_oriented(found.boxes) else COCOeval_faster
+        given = dict(self._by_class(found, overlaps)) if overlaps or is_oriented(found.boxes) else {}
         for part in slices:
-            evaluator = evaluator_type(self.truth[part.measure], detected[part.measure], "bbox", print_function=silent)
-            evaluator.params.imgIds, evaluator.params.catIds = list(part.images), list(part.classes)
-            precision, recall = precision_and_recall(evaluator, part.between)
+            sets, mode = (self.truth[part.measure], detected[part.measure]), "keypoints" if given else "bbox"
+            evaluator = _GivenOverlaps(*sets, mode, print_function=lambda *_: None)
+            evaluator.given = given
+            precision, recall = _precision_and_recall(evaluator, part)
             missed = ~found.on_target[found.confident & part.holds(found.image, found.classes, shapes)]
             values = [float(x.mean()) for x in (precision, *(precision[at] for at in CURVES.values()), recall)]
             offset = 100 * float(missed.mean()) if len(missed) else None
@@ -119,9 +136,10 @@ class Scorer:
         return rows
 
 
-def precision_and_recall(evaluator: Any, areas: tuple[float, float] = (0, math.inf)) -> tuple[np.ndarray, np.ndarray]:
+def _precision_and_recall(evaluator: Any, part: Slice) -> tuple[np.ndarray, np.ndarray]:
     """Returns precision (IoU, recall, class) and recall (IoU, class) in percent, for the classes with objects."""
-    settings, (low, high) = evaluator.params, areas
+    settings, (low, high) = evaluator.params, part.between
+    settings.imgIds, settings.catIds = list(part.images), list(part.classes)
     settings.maxDets = [len(evaluator.cocoDt.anns) + 1]  # COCO's limit of 100 would miss objects in a crowd
     settings.areaRng, settings.areaRngLbl = [[low, min(high, 1e300) - 1e-6]], ["all"]
     evaluator.evaluate()

@@ -16,6 +16,10 @@ _MOST_SEEDS = 100_000
 Values = Sequence[float | None]
 
 
+def signed(value: float) -> str:
+    return f"{round(value, 1) + 0.0:+.1f}"  # adding 0.0 turns -0.0 into 0.0
+
+
 def _critical(seeds: int, comparisons: int) -> float:
     """Student's critical t with Bonferroni's correction, which stays valid when one arm is noisier than the rest."""
     return float(stats.t.isf(ERROR_RATE / 2 / comparisons, seeds - 1))
