@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to. Afterwards that file replaces `path` in one step."""
-    draft = path.with_name(f"{path.name}.part")
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
         yield draft
         with draft.open("r+b") as file:
@@ -31,6 +32,8 @@ def split_version(stored: object, source: object, *versions: int) -> tuple[int, 
     """Returns the format's version, which must be one of `versions`, and the rest of the content."""
     content = dict(stored) if isinstance(stored, dict) else {}
     found = content.pop("format_version", None)
+    if found is None:
+        raise ValueError(f"{source} has no format_version, so smoothciou_kernels did not write it. Move it away.")
     if found not in versions:
         raise ValueError(
             f"{source} has format_version {found!r}, and this release of smoothciou_kernels reads "

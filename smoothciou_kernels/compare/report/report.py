@@ -15,6 +15,7 @@ from ..scoring.statistics import spread, summary
 from ..scoring.verdicts import answer, judge, sensitivity
 from ..study.arms import Arm
 from ..study.meter import conditions
+from ..study.ownership import report_drafts
 from ..study.provenance import verified_record
 from ..study.recipe import WEIGHTS
 from ..study.runs import Run
@@ -143,7 +144,7 @@ def write_report(study: Study, evaluate: Evaluator) -> dict[str, Any]:
         "hard_images": [Path(split.samples[image].file).name for image in hard],
     }
     shapes = {name: evaluate.shapes(runs[name][0], hard) for name in runs} if len(study.outputs) > 1 else {}
-    with FileLock((folder := study.project) / "study.lock"):
+    with report_drafts(study.project) as folder:
         write_versioned(folder / "report.json", FORMAT_VERSION, report)
         write_csv(report, folder / "report.csv")
         write_plots(report, split, hard, first_seed, shapes, folder)

@@ -9,6 +9,7 @@ from .arms import STOCK
 from .data import Split
 from .digests import file_digest
 from .meter import read_run_record, write_run_record
+from .ownership import check_unused
 from .recipe import DEFAULTS, WEIGHTS, changed_arguments, changes, normalized, training_size
 from .runs import Run
 
@@ -21,6 +22,7 @@ def verified_record(run: Run, saved: dict[str, Any], training: Split) -> dict[st
     The record is empty if no epoch has been saved, and has the key "weights" once the run is finished.
     """
     if not saved:
+        check_unused(run.folder)
         return {}
     stored, weights, loss = read_run_record(run.folder), file_digest(run.checkpoint), run.arm.loss
     record = migrations.run_record(stored, run)

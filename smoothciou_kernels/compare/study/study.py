@@ -26,6 +26,7 @@ from .arms import Arm, blaming, check_arms, loss_name
 from .data import OUTPUTS, load_split
 from .folders import arm_folders
 from .models import Layers, model_digest, starting_model
+from .ownership import LOCK, check_report_files
 from .provenance import verified_record
 from .recipe import DEFAULTS, WEIGHTS, changes, checked_arguments, normalized, refuse_unequal_training, without_effect
 from .runs import Run
@@ -132,7 +133,7 @@ class Study:
         if not any(self.project.glob(checkpoints)):
             refuse_unequal_training(self.arguments)  # a study that has runs may continue
         self.project.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.project / "study.lock"):
+        with FileLock(self.project / LOCK):
             in_use = any(self.project.glob(checkpoints)) or any(map(_is_locked, self.project.glob("*/seed*.lock")))
             if path.exists() and (found := ", ".join(self._changes_since(path))) and in_use:
                 raise ValueError(
@@ -140,6 +141,7 @@ class Study:
                     "trained alike: undo your change, or start a new study with another project=."
                 )
             self.pending = [run for run in self.runs if not self._is_done(run)]
+            check_report_files(self.project)
             write_versioned(path, FORMAT_VERSION, self.recipe)
 
     def _changes_since(self, path: Path) -> list[str]:
