@@ -9,8 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ..yolo.helpers import make_data
+
 pytest.importorskip("ultralytics", minversion="8.4.190")
 pytest.importorskip("faster_coco_eval")
+from ultralytics.data.dataset import YOLODataset
+
 from smoothciou_kernels import kinds
 from smoothciou_kernels.compare.report import figures, plots
 from smoothciou_kernels.compare.report.spreadsheet import as_text, write_csv
@@ -18,8 +22,9 @@ from smoothciou_kernels.compare.scoring import verdicts
 from smoothciou_kernels.compare.scoring.detections import matched, prediction_options
 from smoothciou_kernels.compare.scoring.metrics import METRICS, Scorer
 from smoothciou_kernels.compare.scoring.statistics import detectable, seeds_needed, summary
-from smoothciou_kernels.compare.study.data import Sample, Split
+from smoothciou_kernels.compare.study.data import Sample, Split, load_split
 from smoothciou_kernels.yolo.options import LossSettings
+from smoothciou_kernels.yolo.training.contrast import with_contrast
 
 
 def sample(*boxes, classes=None):
@@ -74,7 +79,17 @@ def test_contrast_is_that_of_the_image_as_the_model_gets_it():
     Image.fromarray(flat).save("pages.tif", save_all=True, append_images=[Image.fromarray(striped)] * 3)
     Image.fromarray(np.dstack((striped, flat, flat))).save("red.png")
     assert Split([], {}, 4).contrast("pages.tif") == pytest.approx(0.5 * 3 / 4)
-    assert Split([], {}, 3).contrast("red.png") == pytest.approx(0.5 * 0.299)
+    assert Split([], {}, 3).contrast("red.png") == pytest.approx(0.5 / 3)
+
+
+def test_contrast_is_the_one_that_training_compares_with_its_limit(tmp_path):
+    data = make_data(tmp_path / "data", images=1)
+    Image.fromarray(np.random.default_rng(0).integers(0, (30, 90, 256), (75, 100, 3), np.uint8)).save(
+        file := "data/images/0_*.png"
+    )
+    split = load_split({"data": data, "imgsz": 64}, "val")
+    training = YOLODataset("data/images", data={"names": split.names, "channels": 3}, imgsz=64, augment=False)
+    assert split.contrast(file) == with_contrast(training).__getitems__([0])[0]["contrast"]
 
 
 @pytest.mark.parametrize("kind", kinds.KINDS)
@@ -94,8 +109,10 @@ def test_ap_by_epoch_is_the_mean_of_the_seeds_and_has_no_line_without_validation
 
     curves = {"a": [logged(0, 0.2, 0.3), logged(0, 0.4)], "b": [logged(0, 0, 0.5, validated=False)] * 2}
     arms = {"a": {"validated": True}, "b": {"validated": False}}
-    figure = plots.ap_by_epoch({"seeds": 2, "baseline": "a", "arms": arms, "curves": curves})
+    figure = plots.ap_by_epoch({"seeds": 2, "metric": "box", "baseline": "a", "arms": arms, "curves": curves})
     assert [line.get_xydata().tolist() for line in figure.axes[0].lines] == [[[1, 0], [2, 30]], [[3, 50]]]
+    baseline, other = figure.axes[0].lines
+    assert baseline.get_linewidth() > 2 * other.get_linewidth() and baseline.zorder < other.zorder  # so both show
 
 
 def test_intervals_pair_runs_by_seed():
@@ -164,6 +181,7 @@ def test_the_answer_gives_the_figures_that_matter():
     text = answer(["better"], base=base, better=better)
     assert "unequal" in text and "higher" not in text
     assert "1.6" in answer(base=[1.0, 1.1, 1.2], other=[1.5, 1.61, 1.7])
+    assert "(+0.0)" in answer(["same"], base=base, same=[29.99, 31, 32])
     assert "more seeds" in answer(base=[30], other=[40])
 
 
@@ -174,6 +192,7 @@ def test_each_row_of_the_spreadsheet_has_its_own_seeds_figures():
     write_csv(
         {
             "seeds": 2,
+            "metric": "box",
             "slices": [whole],
             "soft_nms": {"a": figures},
             "results": {"a": {"recall": {"by_seed": [3, 4]}}},

@@ -1,6 +1,7 @@
 """Whole studies on a tiny model."""
 
 import csv
+import itertools
 import json
 import os
 import pickle
@@ -24,10 +25,10 @@ import cv2
 from ultralytics import YOLO
 from ultralytics.nn import tasks
 
-from smoothciou_kernels import cli
+from smoothciou_kernels import cli, kinds
 from smoothciou_kernels.compare import api, compare
 from smoothciou_kernels.compare.scoring import detections, evaluation, verdicts
-from smoothciou_kernels.compare.study import meter, runs
+from smoothciou_kernels.compare.study import meter, ownership, runs
 from smoothciou_kernels.compare.study.arms import folder_name, make_arms
 from smoothciou_kernels.compare.study.data import load_split
 from smoothciou_kernels.compare.study.models import Layers
@@ -38,6 +39,7 @@ from smoothciou_kernels.yolo.training.migrations import fingerprint
 NAMES = ("007", r"a|b <i> $\x$ *c*")
 SCHEDULED = "smooth_ciou,lambda_dist=5to2,eps_shape=0.3"
 LOSSES = ["loss=stock", "loss=ciou", "loss=lambda_dist=(5,2),eps_shape=0.3"]
+TINY_DETR, TO_99 = Path(TINY).with_name("tiny-rtdetr.yaml"), "/".join(map(str, range(1, 100)))
 OWN = """
 from torch import nn
 from smoothciou_kernels import kinds
@@ -121,6 +123,7 @@ def as_release_wrote_it(data):
     training = {name: repr(value) for name, value in given.items() if name not in ("device", "workers", "plots")}
     Path("study/study.json").write_text(json.dumps({"format_version": 1, "training": training}))
     Path("study/report.json").write_text(json.dumps({"format_version": 1, "seeds": 1}))
+    Path("study/report.md").write_text("my notes")
     losses = {"ciou": ("ciou", 3.0, 0.1), SCHEDULED: ("smooth_ciou", [5.0, 2.0], 0.3)}
 
     def without_record(saved):
@@ -197,6 +200,7 @@ def test_a_study_of_the_release_resumes_and_extends(words, interrupted, has_stud
     torch.testing.assert_close(weights("study/ciou/seed0"), before, rtol=0, atol=0)
     assert logged(Path("study", SCHEDULED, "seed0"), "epoch") == [1, 2]
     report, text = report_of()
+    assert Path("study/earlier_report/report.md").read_text() == "my notes"
     assert list(report["arms"]) == ["ciou", SCHEDULED, *["giou"] * has_study_file]
     assert report["arms"]["ciou"]["seconds"]["mean"] > 0 and report["arms"][SCHEDULED]["seconds"]["mean"] is None
     assert report["arms"]["ciou"]["runs"][0]["adopted"] and re.search("path and date.*ciou seed 0", text)
@@ -340,10 +344,10 @@ def test_weights_that_must_be_fetched_and_the_class_names_that_they_go_by(interr
 
 
 @pytest.mark.slow
-def test_a_study_of_the_second_release_gets_the_table_of_results_without_training(words, no_plots, log):
+def test_a_study_of_the_second_release_is_scored_again_without_training(words, no_plots, log):
     file, checkpoint = Path("study/ciou/seed0/scores.json"), Path("study/ciou/seed0/weights/last.pt")
     stored, written = json.loads(file.read_text()), checkpoint.stat().st_mtime_ns
-    file.write_text(json.dumps({key: value for key, value in stored.items() if key != "results"}))
+    file.write_text(json.dumps({"format_version": 1, "key": "0" * 16, "slices": stored["slices"]["box"]}))
     main(words[:-1])
     assert json.loads(file.read_text()) == stored and checkpoint.stat().st_mtime_ns == written
     YOLO(checkpoint).val(plots=False, project=Path.cwd())
@@ -430,7 +434,7 @@ def test_a_users_own_layer_and_kind_from_python(interrupted, monkeypatch, no_plo
         ("pose", "Pose, [nc, [1, 2]]", {"single_cls": True}, {"item": 16}),
     ],
 )
-def test_segment_and_pose_models_are_scored(task, head, labels, classes, tmp_path, no_plots):
+def test_segment_and_pose_models_are_scored(task, head, labels, classes, tmp_path, no_plots, monkeypatch):
     Path("tiny.yaml").write_text(Path(TINY).read_text().replace("Detect, [nc]", head) + "kpt_shape: [1, 2]\n")
     data = make_data(tmp_path / "data", task)
     report = compare("tiny.yaml", data, ["stock", "nwd"], seeds=1, epochs=1, conf=0.01, **QUICK, **labels)
@@ -438,6 +442,16 @@ def test_segment_and_pose_models_are_scored(task, head, labels, classes, tmp_pat
     metric = {"segment": "mask AP", "pose": "keypoint AP"}[task]
     assert 0 <= report["results"]["nwd"][metric]["mean"] <= 100
     assert report_of()[1].count(f"| {metric} |") == 2 and metric in Path("study/report.tex").read_text()
+
+    output = metric.split()[0]
+    assert re.search(f"best box AP.* {metric} is .*metric={output}", report["answer"])
+
+    monkeypatch.setattr(evaluation, "detect", None)  # nothing is scored again
+    chosen = compare(
+        "tiny.yaml", data, ["stock", "nwd"], seeds=1, epochs=1, conf=0.01, metric=output, **QUICK, **labels
+    )
+    assert re.search(f"{metric}.* box AP is .*metric=box", chosen["answer"])
+    assert all(f"| {title} |" in report_of()[1] for title in (f"{metric} ± sd", f"{metric} by class", "box AP"))
 
     run = SimpleNamespace(checkpoint=Path("study/nwd/seed0/weights/last.pt"), arguments={})
     split = load_split({"data": data, "task": task}, "val")
@@ -450,7 +464,7 @@ def test_segment_and_pose_models_are_scored(task, head, labels, classes, tmp_pat
     ("extra", "message"),
     [
         (["loss=ciou"], "two or more different losses"),
-        (["loss=ciou", "loss=smooth_ciou", "loss=lambda_dist=3"], "two or more different losses"),
+        (["loss=ciou", "loss=smooth_ciou,name=a", "loss=lambda_dist=3"], "two or more different losses"),
         (["loss=ciou,eps_shape=0.3", "loss=giou"], "ciou has no setting eps_shape"),
         (["loss=ciou", "loss=stock,lambda_dist=2"], "has no setting lambda_dist"),
         (["loss=ciou", "loss=tests.yolo.helpers:tilted,gain=-5"], "scores a wrong box below a perfect one"),
@@ -460,7 +474,7 @@ def test_segment_and_pose_models_are_scored(task, head, labels, classes, tmp_pat
         (["loss=ciou", "loss=giou,single_cls=True"], "cannot have its own single_cls"),
         (["loss=ciou", "loss=giou,seed=3"], "does not take seed"),
         (["loss=ciou", "loss=giou,batch=-1"], "give a number"),
-        (["loss=ciou,model=a/tiny.yaml", "loss=ciou,model=b/tiny.yaml"], "would share a folder"),
+        ([f"loss=ciou,model={TINY}", f"loss=ciou,model={Path(TINY).parent}/./tiny.yaml"], "would share a folder"),
         (["loss=ciou,name=a", "loss=giou,name=A"], "would share a folder"),
         (["loss=nwd,sweep_constant=8,12"], "sweep_constant=8/12"),
         (["loss=nwd,sweep_constant=8/12,20"], "sweep_constant=8/12/20"),
@@ -472,6 +486,20 @@ def test_segment_and_pose_models_are_scored(task, head, labels, classes, tmp_pat
         (["epochs=3.5"], "epochs=3.5"),
         (["lambda_dist=5"], "belongs to one loss"),
         (["seeds=0"], "seeds must be"),
+        (["seeds=1000000000"], "from 1 to 1000"),
+        ([f"loss=ciou,sweep_box={TO_99},sweep_cls={TO_99},sweep_dfl={TO_99}"], "at most 100 arms"),
+        (["loss=ciou", "loss=CIoU"], "would share a folder"),
+        (["loss=ciou", "loss=ciou,box=7.5"], "ciou and ciou,box=7.5 are the same"),
+        (["loss=ciou,sweep_lr0=0.1/0.001"], "lr0=0.1 has no effect: optimizer=auto"),
+        (["loss=ciou", "loss=ciou,kobj=2"], "kobj=2 has no effect: it is for pose models"),
+        ([f"model={TINY_DETR}", "loss=nwd", "loss=nwd,box=100"], "box=100 has no effect"),
+        ([f"model={TINY_DETR}", "loss=nwd", "loss=nwd,assign_with=nwd"], "assign_with"),
+        (["loss=ciou", "loss=ciou,match_with=nwd"], "loss=ciou,match_with=nwd: .*match_with"),
+        (["metric=mask"], "detect model, metric must be one of 'box'"),
+        (["metric=boxes"], "Did you mean 'box'"),
+        (["metirc=box"], "Did you mean 'metric'"),
+        (["los=ciou"], "Did you mean 'loss'"),
+        (["split=tset"], "Did you mean 'test'"),
         (["seed=3"], "does not take seed"),
         (["time=0.1"], "use epochs="),
         (["batch=-1"], "give a number"),
@@ -499,6 +527,108 @@ def test_a_data_set_without_objects_is_refused(tmp_path):
     with pytest.raises(SystemExit, match=r"no labelled object|No labels"):
         main(command(make_data(tmp_path / "empty", labelled=0)))
     assert not Path("study").exists()
+
+
+def test_an_endless_sweep_is_refused():
+    with pytest.raises(ValueError, match="at most 100 arms"):
+        make_arms([{"kind": "ciou", "sweep_box": itertools.count(1)}], {}, [])
+
+
+def plan(losses, tmp_path, model=TINY, modules=(), **arguments):
+    data = tmp_path / "data/data.yaml"
+    arguments |= {"model": model, "data": data if data.exists() else make_data(data.parent)}
+    return Study(Path("study"), make_arms(losses, {}, list(modules)), 1, arguments, Layers({}))
+
+
+def test_a_shared_setting_is_named_if_no_arm_uses_it(tmp_path):
+    assert "lr0=0.1 has no effect" in plan(["ciou", "siou"], tmp_path, lr0=0.1).warnings[0]
+    assert not plan(["ciou", "ciou,optimizer=SGD"], tmp_path, lr0=0.1).warnings
+    assert not plan(["ciou,sweep_lr0=0.1/0.2"], tmp_path, optimizer="SGD").warnings
+
+
+def test_ranking_functions_are_found_in_the_users_modules_and_keep_their_settings(tmp_path):
+    @kinds.ranks
+    def score(pair, beta=0.1):
+        return 1 - pair.iou + beta * (pair.w / pair.target_w).log() ** 2
+
+    modules = [SimpleNamespace(score=score)]
+    assert plan(["giou", "giou,match_with=score"], tmp_path, TINY_DETR, modules).arms[1].loss.match_with is score
+    passed_to_patch = plan(["ciou", "ciou,assign_with=score"], tmp_path, TINY, modules).arms[1].loss.options()
+    assert LossSettings(**passed_to_patch).assign_beta is None
+
+
+@pytest.mark.parametrize(
+    ("head", "loss", "setting", "then", "now"),
+    [
+        ("RTDETRDecoder, [nc, 16, 12, 2, 2, 2, 16]", "smooth_ciou", "diagonal", "max", "enclosing"),
+        ("OBB, [nc, 1]", "smooth_ciou,contrast_below=0.2", "otherwise", "ciou", "probiou"),
+    ],
+)
+def test_an_arm_of_the_third_release_keeps_the_default_that_it_trained_with(head, loss, setting, then, now, tmp_path):
+    model = Path("obb.yaml" if "OBB" in head else "rtdetr.yaml")
+    model.write_text(Path(TINY).read_text().replace("Detect, [nc]", head))
+    make_data(tmp_path / "data", "obb")
+
+    def planned():
+        return plan([loss, "stock"], tmp_path, model).runs[0]
+
+    assert planned().arm.loss.options()[setting] == now
+    run = plan([f"{loss},{setting}={then}", "stock"], tmp_path, model).runs[0]
+    run.folder.mkdir()
+    meter.write_run_record(run.folder, run.recipe | {"sittings": []})
+    assert planned().arm.loss.options()[setting] == now  # that run was asked for by its setting
+    meter.write_run_record(run.folder, {key: run.recipe[key] for key in ("loss", "training")} | {"sittings": []})
+    assert (planned().arm.loss.options()[setting], planned().folder) == (then, run.folder)
+    assert not planned().recipe["model_defaults"]  # so that its further seeds keep it too
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("report.tex", "report.md", "report.csv", "report.json", "gradients.pdf", "study.json", "written.json"),
+        *("ciou/seed0/results.csv", "ciou/seed0/weights/best.pt", "ciou/seed0/run.json"),
+    ],
+)
+@pytest.mark.parametrize("text", ["mine", '{"seeds": 3}'])
+def test_a_users_file_is_refused_before_anything_trains(name, text, tmp_path):
+    file = Path("study", name)
+    file.parent.mkdir(parents=True)
+    file.write_text(text)
+    with pytest.raises(ValueError, match=file.name):
+        plan(["ciou", "siou"], tmp_path)
+    assert file.read_text() == text
+
+
+def test_a_report_replaces_only_itself(words):
+    before = set(os.listdir("study"))
+    main(words[:-1])
+    assert set(os.listdir("study")) - before == {*ownership._REPORT, "written.json"}
+    with ownership.report_drafts(Path("study")) as folder:
+        (folder / "report.md").write_text("a later report")
+    Path("study/report.tex").write_text("my caption")
+    with pytest.raises(SystemExit, match=r"holds report\.tex, which"):
+        main(words[:-1])
+    with pytest.raises(ValueError, match=r"report\.tex"), ownership.report_drafts(Path("study")) as folder:
+        (folder / "report.tex").write_text("as if it was edited while the study trained")
+    assert Path("study/report.tex").read_text() == "my caption"
+
+
+def test_a_tex_file_beside_a_report_that_had_none_is_the_users(tmp_path):
+    (tmp_path / "report.json").write_text(json.dumps({"format_version": 2, "seeds": 1}))
+    (tmp_path / "report.tex").write_text("mine")
+    with pytest.raises(ValueError, match=r"holds report\.tex, which"):
+        ownership.check_report_files(tmp_path)
+
+
+def test_arms_with_the_same_weights_are_named(words, no_plots):
+    """An arm that is known to have no effect is not refused once it has been trained."""
+    shutil.copytree("study/ciou", "study/ciou,lr0=0.1")
+    record = meter.read_run_record(Path("study/ciou/seed0"))
+    meter.write_run_record("study/ciou,lr0=0.1/seed0", record | {"training": record["training"] | {"lr0": 0.1}})
+    main([*words[:-1], "loss=ciou,lr0=0.1"])
+    (warning,) = report_of()[0]["warnings"]
+    assert re.fullmatch(r"ciou and ciou,lr0=0.1 ended with the same weights.* with lr0=0.1.", warning)
+    assert warning in report_of()[1]
 
 
 def test_an_argument_given_twice_is_refused():

@@ -14,13 +14,14 @@ from torchvision.ops import box_iou
 from ultralytics.models.yolo.detect import DetectionValidator
 from ultralytics.utils.metrics import ap_per_class
 
-from smoothciou_kernels.compare.report import tables
+from smoothciou_kernels.compare.report import tables, text
 from smoothciou_kernels.compare.report.latex import escaped, latex
 from smoothciou_kernels.compare.scoring.detections import matched
 from smoothciou_kernels.compare.scoring.overview import at_best_f1
 from smoothciou_kernels.compare.scoring.statistics import spread, summary
 from smoothciou_kernels.compare.study.data import Sample
 
+STUDY = {"seeds": 2, "task": "detect", "metric": "box"}
 NAMES = ["[a]", r"*a_b 5% & #1 $x$ ^ ~ \bye {}", "a--b <c> |d| \"e\" 'f' `g`"]
 
 
@@ -28,7 +29,7 @@ def report_with(names):
     values = {"F1": [50, 52], "AP": [30, 34], "parameters": [2_590_035] * 2, "GFLOPs": [6.44] * 2}
     arms = {name: {"settings": name, "seconds": spread([60 + 120 * at, None])} for at, name in enumerate(names)}
     results = {name: {key: spread(values[key]) for key in values} for name in names}
-    return {"seeds": 2, "baseline": names[0], "split": "val", "images": 5, "arms": arms, "results": results}
+    return STUDY | {"baseline": names[0], "split": "val", "images": 5, "arms": arms, "results": results}
 
 
 def test_precision_recall_and_f1_are_those_of_ultralytics_validator(tmp_path):
@@ -60,8 +61,30 @@ def test_the_table_has_means_with_deviations_and_one_unit_of_time():
 def test_a_slice_has_each_arms_own_ap_and_its_difference():
     losses = {"a": {"AP": spread([30, 32])}, "b": {"AP": summary([29, 30], [30, 32])}}
     part = {"by": "size", "name": "small", "objects": 9, "losses": losses}
-    row = tables.slices({"seeds": 2, "arms": losses, "slices": [part]}, "size", "AP")[1]
+    row = tables.slices(STUDY | {"arms": losses, "slices": [part]}, "size", "AP")[1]
     assert row == ["small", "9", "31.0 ± 1.4", "29.5 ± 0.7 (-1.5 ± 0.7)"]
+
+
+def test_no_table_has_a_negative_zero():
+    losses = {"a": {"AP": spread([30, 32])}, "b": {"AP": summary([29.99, 31.989], [30, 32])}}
+    arms = {name: {"runs": []} for name in losses}
+    report = STUDY | {"arms": arms, "slices": [{"by": "size", "name": "small", "objects": 9, "losses": losses}]}
+    assert tables.verdicts(report)[2][3] == "+0.0 (+0.0 to +0.0)"
+    assert tables.slices(report, "size", "AP")[1][3] == "31.0 ± 1.4 (+0.0 ± 0.0)"
+
+
+def test_a_name_is_not_printed_as_a_verdict():
+    table = [["arm", "verdict"], ["higher", "lower"]]
+    assert text._table(table, ends_in_verdicts=True).endswith("| higher | **lower** |") and "*" not in text._table(
+        table
+    )
+
+
+def test_every_column_of_a_pose_model_says_what_it_scores():
+    report = report_with("ab") | {"task": "pose", "metric": "keypoint"}
+    for arm in report["results"].values():
+        arm["keypoint AP"] = spread([3, 5])
+    assert tables.results(report)[0][2:5] == ["box F1", "box AP", "keypoint AP"]
 
 
 def test_latex_gets_no_special_character_from_a_name():
