@@ -74,6 +74,7 @@ def test_a_shared_setting_of_a_sum_is_stored_for_each_part():
     assert not LossSettings("ciou", assign_top_k=5).is_stock("ciou")
 
 
+@pytest.mark.slow
 def test_the_command_trains_with_a_composed_kind_and_records_it(arguments, tmp_path):
     loss = {"kind": "0.5*wise_inner_mpdiou+0.5*inner_siou", "ratio_2": 0.9, "assign_with": "nwd", "assign_top_k": 5}
     given = arguments | loss | {"model": TINY, "epochs": 1, "assign_constant": "20,10"}

@@ -37,16 +37,42 @@ VERSION_1 = {
 }
 
 
-@pytest.fixture
-def last(arguments):
-    """Of a GIoU run that was interrupted after the first of its two epochs."""
-    return interrupt(patch(YOLO(TINY), kind="giou"), **arguments)
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
 
 
 @pytest.fixture
-def released_last(arguments, tmp_path):
+def tmp_path(store):
+    """The same path for each test, since a run records its folder."""
+    shutil.rmtree(path := store / "work", ignore_errors=True)
+    path.mkdir()
+    return path
+
+
+@pytest.fixture
+def interrupted(store, arguments, tmp_path):
+    """Puts a run into the folder `run`, stopped after the first of its two epochs. Each is trained only once."""
+
+    def last_of(kind):
+        if not (store / kind).exists():
+            model = YOLO(TINY) if kind == "stock" else patch(YOLO(TINY), kind=kind)
+            interrupt(model, **arguments)
+            (tmp_path / "run").rename(store / kind)
+        return shutil.copytree(store / kind, tmp_path / "run") / "weights" / "last.pt"
+
+    return last_of
+
+
+@pytest.fixture
+def last(interrupted):
+    return interrupted("giou")
+
+
+@pytest.fixture
+def released_last(interrupted, tmp_path):
     """As release 0.1.0 left a run: its checkpoints were Ultralytics' own, with the loss in a file beside them."""
-    last = interrupt(YOLO(TINY), **arguments)
+    last = interrupted("stock")
     (tmp_path / "run" / "smoothciou.json").write_text(json.dumps(VERSION_1))
     return last
 
@@ -55,11 +81,11 @@ def kinds_used(uses):
     return {options["kind"] for _, options in uses}
 
 
-@pytest.mark.parametrize("prepare", [patch, keep_stock])
-def test_a_renamed_run_resumes_where_it_lies(prepare, arguments, tmp_path):
-    interrupt(prepare(YOLO(TINY)), **arguments)
+@pytest.mark.parametrize(("prepare", "kind"), [(patch, "giou"), (keep_stock, "stock")])
+def test_a_renamed_run_resumes_where_it_lies(prepare, kind, interrupted, tmp_path):
+    interrupted(kind)
     moved = (tmp_path / "run").rename(tmp_path / "smooth")
-    YOLO(TINY).train(**arguments | {"epochs": 1})
+    interrupted("ciou")
     baseline = files_of(tmp_path / "run")
     prepare(YOLO(moved / "weights" / "last.pt")).train(resume=True)
     assert files_of(tmp_path / "run") == baseline and logged(moved, "epoch") == [1, 2]
@@ -90,9 +116,9 @@ def test_a_run_s_args_file_does_not_lead_back_into_its_old_folder(last, argument
     assert files_of(run) == before and logged(tmp_path / "again", "epoch") == [1]
 
 
-def test_another_run_of_the_same_name_and_data_is_not_overwritten(last, arguments, tmp_path):
+def test_another_run_of_the_same_name_and_data_is_not_overwritten(last, interrupted, tmp_path):
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    interrupt(YOLO(TINY), **arguments)
+    interrupted("stock")
     with pytest.raises(FileExistsError, match="later work or another run's"):
         patch(YOLO(shutil.copy(moved / "weights" / "last.pt", last.with_name("giou.pt")))).train(resume=True)
 
@@ -156,8 +182,8 @@ def test_a_plain_resume_stops_before_it_touches_anything(last, arguments, tmp_pa
     assert read_record(tmp_path / "tuned" / "weights" / "last.pt") is None
 
 
-def test_a_plain_resume_of_ciou_goes_on(arguments, tmp_path):
-    YOLO(interrupt(patch(YOLO(TINY), kind="ciou"), **arguments)).train(resume=True)
+def test_a_plain_resume_of_ciou_goes_on(interrupted, tmp_path):
+    YOLO(interrupted("ciou")).train(resume=True)
     assert logged(tmp_path / "run", "epoch") == [1, 2]
 
 

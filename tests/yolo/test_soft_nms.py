@@ -92,6 +92,7 @@ def test_a_tracker_gets_each_box_s_own_features(detect):
 
 
 @pytest.mark.parametrize("prepare", [use_soft_nms, lambda model: patch(use_soft_nms(model))], ids=["stock", "patched"])
+@pytest.mark.slow
 def test_validation_uses_it_in_training_after_a_resume_and_alone(prepare, arguments, monkeypatch):
     decays, suppress = [], soft_nms.suppress
     monkeypatch.setattr(soft_nms, "suppress", lambda *given: decays.append(given[3]) or suppress(*given))
@@ -105,6 +106,7 @@ def test_validation_uses_it_in_training_after_a_resume_and_alone(prepare, argume
     assert decays == [Decay("gaussian", 0.5, 0.2)] * 3 + [Decay("linear", 0.5, 0.6)]
 
 
+@pytest.mark.slow
 def test_an_export_takes_it_again_and_does_not_embed_plain_nms():
     model = use_soft_nms(YOLO(shutil.copy(TINY, ".")))
     with pytest.raises(UnsupportedError, match="would export plain NMS"):
