@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ._choices import check_choice
+from .core.autograd import loss
 from .core.box_term import BoxTerm
 from .core.kind_check import fault_of
 from .core.options import REDUCTIONS, Options
-from .functional import box_loss
 from .kinds.definition import BUILT_IN_SETTINGS, Formula, Kind, check_ranges, checked_scalar
 from .kinds.pair import AT_LEAST_0, Scalar
 from .kinds.registry import resolve
@@ -73,19 +73,9 @@ class SmoothCIoULoss(nn.Module):
         mask: Tensor | None = None,
         avg_factor: Scalar | None = None,
     ) -> Tensor:
-        return box_loss(
-            pred_boxes,
-            target_boxes,
-            box_format=self.box_format,
-            reduction=self.reduction,
-            weight=weight,
-            mask=mask,
-            avg_factor=avg_factor,
-            lambda_dist=self.lambda_dist,
-            eps_shape=self.eps_shape,
-            diagonal=self.diagonal,
-            backend=self.backend,
-        )
+        choices = "smooth_ciou", self.box_format, self.reduction, self.backend
+        settings = {"lambda_dist": self.lambda_dist, "eps_shape": self.eps_shape, "diagonal": self.diagonal}
+        return loss(choices, pred_boxes, target_boxes, weight, mask, avg_factor, settings, False)
 
     def extra_repr(self) -> str:
         names = ("lambda_dist", "eps_shape", "reduction", "box_format", "diagonal", "backend")

@@ -18,9 +18,8 @@ from torch.overrides import TorchFunctionMode
 from ..kinds.definition import Formula
 from ..kinds.pair import FIELDS, Pair
 from .python_code import described, plain, unchanged
-from .tracer import UnfusableError, trace
+from .tracer import COMMUTATIVE, UnfusableError, trace
 
-_COMMUTATIVE = ("add", "mul", "eq", "and", "or")
 _SAMPLE_ROWS = 8
 
 
@@ -39,7 +38,7 @@ def _traced(formula: Formula) -> str:
         elif operation in ("clamp_min", "clamp_max"):
             operands = operands[:2]  # the third is the gradient at the bound, which depends on torch's release
         operands = [operand if isinstance(operand, str) else digests[operand] for operand in operands]
-        digests.append(_digest(operation, *(sorted(operands) if operation in _COMMUTATIVE else operands)))
+        digests.append(_digest(operation, *(sorted(operands) if operation in COMMUTATIVE else operands)))
     return digests[result]
 
 

@@ -13,28 +13,15 @@ from ..kinds.oriented import Placement
 from ..kinds.pair import FIELDS
 from .derivatives import RULES, Derived, derive, derive_oriented_pair
 from .expressions import Expression, Value, is_known
-from .tracer import trace
+from .tracer import COMMUTATIVE, TRUTHS, trace
 
 _SOURCES = ("input", "setting", "apart", "gradient")
-_COMMUTATIVE = ("add", "mul", "eq", "and", "or")
-_TRUTHS = ("lt", "le", "eq", "and", "or", "not")
 _ARITHMETIC = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}"}
 _INFIX = _ARITHMETIC | {"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}"}
-# How tightly each binds. A call binds tightest.
-_BINDING = {
-    "and": 0,
-    "or": 0,
-    "lt": 1,
-    "le": 1,
-    "eq": 1,
-    "add": 2,
-    "sub": 2,
-    "mul": 3,
-    "inverse": 3,
-    "neg": 4,
-    "not": 4,
-}
-_CALL = 5
+# From the loosest to the tightest. A call binds tighter still.
+_PRECEDENCE = (("and", "or"), ("lt", "le", "eq"), ("add", "sub"), ("mul", "inverse"), ("neg", "not"))
+_BINDING = {operation: level for level, operations in enumerate(_PRECEDENCE) for operation in operations}
+_CALL = len(_PRECEDENCE)
 _LONGEST_INLINE = 60
 _RESERVED = {*FIELDS, *RULES, *_SOURCES, "pair", "settings", "outcome", "out", "no_gradient", "tl", "real"}
 _RESERVED |= {"float", "floor", "cos"}
@@ -92,7 +79,7 @@ class _Printer:
     def _merged(self, value: Expression) -> Expression:
         operands = [part if is_known(part) else self.merged(part) for part in value.operands]
         keys = [repr(part) if is_known(part) else part for part in operands]
-        key = value.operation, (frozenset if value.operation in _COMMUTATIVE else tuple)(keys)
+        key = value.operation, (frozenset if value.operation in COMMUTATIVE else tuple)(keys)
         if key not in self.unique:
             self.unique[key] = Expression(value.operation, *operands)
             self.uses.update(part for part in operands if not is_known(part))
@@ -123,7 +110,7 @@ class _Printer:
         if operation in ("input", "apart", "gradient") or (is_short and not value.name):
             return text, binding
         name = self.fresh(value.name)
-        self.lines.append(self.language.statement(name, text, operation in _TRUTHS))
+        self.lines.append(self.language.statement(name, text, operation in TRUTHS))
         return name, _CALL
 
     def fresh(self, wanted: str | None) -> str:

@@ -18,8 +18,9 @@ from ..kinds.registry import resolve
 
 # An operation, then the earlier steps that it takes. An "input" or a "constant" has a text instead.
 Step = tuple[Any, ...]
-_COMPARISONS = frozenset(("lt", "le", "eq"))
+COMMUTATIVE = frozenset(("add", "mul", "eq", "and", "or"))
 _LOGIC = frozenset(("and", "or", "not"))
+TRUTHS = _LOGIC | {"lt", "le", "eq"}  # the operations whose result is true or false
 _CONVERSIONS = frozenset(("to", "type_as", "float", "double"))
 
 
@@ -75,7 +76,7 @@ class _Tape:
         if not truths and all(operand.boolean for operand in operands):  # in torch, True + True is True
             raise UnfusableError(f"`{operation}` of comparisons")
         operands[truths:] = [self.as_number(operand) for operand in operands[truths:]]
-        boolean = operation in _COMPARISONS or operation in _LOGIC
+        boolean = operation in TRUTHS
         result = self.add((operation, *[operand.index for operand in operands]), boolean)
         return result if boolean or torch.is_grad_enabled() else self.add(("detach", result.index))
 

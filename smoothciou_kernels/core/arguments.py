@@ -65,16 +65,14 @@ def _boxes(pred: Tensor, target: Tensor, box_format: str) -> tuple[Tensor, Tenso
 
 
 def _weight(weight: Tensor, pred: Tensor) -> Tensor:
-    if not (type(weight) is Tensor and weight.dtype in FACTORS and _is_dense(weight)):
-        _check_real("weight", weight, torch.bool)
-        weight = weight if weight.dtype in FACTORS else weight.int()
+    _check_real("weight", weight, torch.bool)
     _check_device("weight", weight, pred)
     rows = pred.shape[:-1]
     if weight.shape != (rows if weight.dim() < pred.dim() else (*rows, 1)):
         raise ValueError(
             f"weight must have one value a row, shape {tuple(rows)} or {(*rows, 1)}, not {tuple(weight.shape)}"
         )
-    return weight
+    return weight if weight.dtype in FACTORS else weight.int()
 
 
 def _check_mask(mask: Tensor, pred: Tensor) -> None:

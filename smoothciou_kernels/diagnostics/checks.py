@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import __version__, detection, kinds
 from ..core import backends
 from ..core.backends.interface import FailedError, UnusableError
-from ..core.backends.verify import require_close, sample, verify_launch
+from ..core.backends.verify import compare_launch, require_close, sample
 from ..core.box_term import BoxTerm
 from ..core.options import Options
 from ..detection import Head, Labels, detection_loss
@@ -50,12 +50,10 @@ def every_kind(backend: str, device: torch.device) -> str:
 
 
 def oriented_boxes(backend: str, device: torch.device) -> str:
-    names = "smooth_ciou", "probiou"
-    for name in names:
+    for name in ("smooth_ciou", "probiou"):
         formula, settings = resolve(name).bind({})
-        launch = backends.prepare(Options(formula, "cxcywh_rad", "sum", backend), settings, device)
-        verify_launch((f"oriented {name}",), launch, settings)
-    return f"{' and '.join(names)} agree with float64"
+        compare_launch(backends.prepare(Options(formula, "cxcywh_rad", "sum", backend), settings, device), settings)
+    return "smooth_ciou and probiou agree with float64"
 
 
 def own_kind(backend: str, device: torch.device) -> str:

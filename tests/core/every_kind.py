@@ -44,7 +44,7 @@ def main(target):
     check("everything", with_everything, 3)
     check("float64", partial(box_loss_and_grad, boxes[:9].double(), boxes[:9], box_format="xywh", kind="ciou"), 1)
     if target == "sm_120":
-        verify.verify_launch = lambda *_: True  # nothing runs here
+        verify.attempt = lambda *_: None  # nothing runs here
         chain = lambda pair: pair.dx1.abs() + pair.dx2.abs() + pair.dy1.abs() + pair.dy2.abs()  # noqa: E731
         for kind in (chain, *map(random_formula, range(5))):
             assert compile_for(

@@ -41,6 +41,7 @@ def test_backends_says_where_each_runs():
     assert kernels.choose("auto", torch.device("cpu")).name == "native"
 
 
+@pytest.mark.slow
 def test_an_extension_that_will_not_load(tmp_path):
     package = shutil.copytree(
         ROOT / "smoothciou_kernels", tmp_path / "smoothciou_kernels", ignore=shutil.ignore_patterns("_cpu*", "_build*")
@@ -218,6 +219,7 @@ def test_a_named_backend_raises_on_a_device_that_it_does_not_serve(untried):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.slow
 def test_the_cuda_module_reports_a_missing_driver():
     pytest.importorskip("smoothciou_kernels._cuda", reason="built without nvcc")
     code = "import smoothciou_kernels._cuda as module; module.check(0)"

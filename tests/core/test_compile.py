@@ -67,6 +67,7 @@ def test_inductor_with_a_scheduled_module(route):
 
 
 @only_routes(*BACKENDS)
+@pytest.mark.slow
 def test_compiled_broadcasting_learned_settings_and_torch_func(route):
     pred, target, weight, _ = batch(route, 6)
 
@@ -84,6 +85,7 @@ def test_compiled_broadcasting_learned_settings_and_torch_func(route):
 
 @pytest.mark.parametrize("kind", ["wiou_v3", "own"])
 @only_routes("native", *GPU)
+@pytest.mark.slow
 def test_a_compiled_box_loss_module_of_any_kind(route, kind):
     def own(pair, gain=0.5):
         return kinds.diou(pair) + gain * torch.log(pair.w / pair.target_w) ** 2
@@ -96,6 +98,7 @@ def test_a_compiled_box_loss_module_of_any_kind(route, kind):
 
 
 @only_routes(*BACKENDS)
+@pytest.mark.slow
 def test_compiled_loss_and_grad(route):
     pred, target, _, mask = batch(route, 6)
     both = partial(box_loss_and_grad, box_format="xyxy", mask=mask, backend=route.backend)

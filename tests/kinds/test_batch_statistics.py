@@ -66,6 +66,7 @@ def test_a_learned_weight_of_0_changes_no_statistic_and_has_its_gradient():
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.slow
 def test_compiled_it_is_right_too(fullgraph):
     if fullgraph and torch.__version__ < "2.10":
         pytest.skip("this torch refuses a size that depends on the data")

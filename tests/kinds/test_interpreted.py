@@ -33,6 +33,7 @@ print("compared", len(FORMULAS))
 """
 
 
+@pytest.mark.slow
 def test_every_kind_gives_the_references_result():
     pytest.importorskip("triton", minversion="3.3")
     assert "compared" in run_python("-c", PROGRAM, env={"TRITON_INTERPRET": "1"})

@@ -274,6 +274,7 @@ def test_a_training_call_with_a_mask_a_weight_and_half_precision(route):
 
 
 @pytest.mark.parametrize("kind", ["inner_ciou", lopsided])
+@pytest.mark.slow
 def test_torch_compile(kind):
     loss, boxes = partial(box_loss, kind=kind, **BY_ROW), turned_pairs(9)
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager" if isinstance(kind, str) else "eager")

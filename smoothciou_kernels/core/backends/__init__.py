@@ -1,4 +1,8 @@
-"""The choice among the backends."""
+"""The three backends, and the choice among them.
+
+`triton` is first on a GPU, since it compiles any formula. `native` is the extension, for CPUs and for GPUs without
+Triton. `reference` is plain PyTorch, which runs anywhere. `verify` compares every kernel with it at its first use.
+"""
 
 import importlib
 import sys
@@ -70,7 +74,8 @@ def _load(backend: str, device: torch.device) -> Kernel:
     kernel = _load_triton(device) if backend == "triton" else native.load(device)
     formula, settings = resolve("smooth_ciou").bind({})
     launch = kernel.prepare(Options(formula, "cxcywh", "sum", backend), settings)
-    kernel.is_verified = verify.verify_launch(("the box loss",), launch, settings)
+    verify.require(kernel, ("the box loss",), lambda: verify.compare_launch(launch, settings))
+    kernel.is_verified = not gpu.is_capturing(device)
     return kernel
 
 

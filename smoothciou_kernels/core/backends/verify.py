@@ -44,7 +44,7 @@ def exact_matrix_products() -> Iterator[None]:
         yield
 
 
-def attempt(what: str, work: Callable[[], object], device: torch.device, isolated: bool = True) -> None:
+def attempt(what: str, work: Callable[[], object], device: torch.device) -> None:
     """Raises FailedError if `work` fails in any way but by running out of memory, which may not happen again.
 
     The first call may come under any of torch's modes: autocast, inference, a tracer, fake tensors, `torch.func`. All
@@ -59,17 +59,13 @@ def attempt(what: str, work: Callable[[], object], device: torch.device, isolate
         except Exception as error:
             errors.append(error)
 
-    sync_debugging = device.type == "cuda" and torch.cuda.get_sync_debug_mode()
-    if not isolated:
-        guarded()
-    else:
-        if sync_debugging:
+    with contextlib.ExitStack() as restore:
+        if device.type == "cuda" and (sync_debugging := torch.cuda.get_sync_debug_mode()):
+            restore.callback(torch.cuda.set_sync_debug_mode, sync_debugging)
             torch.cuda.set_sync_debug_mode("default")
         thread = threading.Thread(target=guarded, name="smoothciou verification")
         thread.start()
         thread.join()
-        if sync_debugging:
-            torch.cuda.set_sync_debug_mode(sync_debugging)
     for error in errors:
         if isinstance(error, torch.OutOfMemoryError):
             raise error
@@ -151,7 +147,7 @@ def _moved(kind: Kind, numbers: tuple[float, ...]) -> tuple[float, ...]:
     return tuple(moved.values()) if in_range else numbers
 
 
-def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
+def compare_launch(launch: Launch, settings: Sequence[Scalar]) -> None:
     options = launch.options
     given = tuple(float(value.detach() if isinstance(value, Tensor) else value) for value in settings)
     has_compared = False
@@ -167,17 +163,3 @@ def _compare(launch: Launch, settings: Sequence[Scalar]) -> None:
         has_compared |= bool(expected.isfinite().any())
     if not has_compared:
         raise FailedError("the function gives NaN or infinity on all the sample boxes")
-
-
-def _launch_on_nothing(launch: Launch, settings: Sequence[Scalar]) -> None:
-    boxes = torch.empty(0, launch.numbers_in_box, dtype=torch.float32, device=launch.kernel.device)
-    launch.run((boxes, boxes, None, None, tuple(settings), None), None, _EVERYTHING)
-
-
-def verify_launch(variant: Variant, launch: Launch, settings: Sequence[Scalar]) -> bool:
-    """As `require`, for a box loss. Returns False under graph capture, where it can launch but not compare."""
-    kernel = launch.kernel
-    require(kernel, variant, lambda: _compare(launch, settings))
-    if variant not in kernel.failures:
-        attempt(variant[0], lambda: _launch_on_nothing(launch, settings), kernel.device, isolated=False)
-    return variant in kernel.failures

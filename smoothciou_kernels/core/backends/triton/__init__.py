@@ -1,4 +1,7 @@
-"""The Triton backend: turns a call into launches."""
+"""The Triton backend: turns a call into launches of `kernel`, which inlines a `geometry` and one of the `formulas`.
+
+A real batch is bound by the host's time. So `launcher` skips Triton's own dispatch, and `replay` repeats a usual call.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -148,7 +151,8 @@ class TritonKernel(Kernel):
                 self.own[variant] = None
         if (function := self.own[variant]) is None:
             raise FailedError(f"{kind.name} is too long")
-        verify.verify_launch(variant, TritonLaunch(self, options._replace(reduction="none"), function), settings)
+        by_row = TritonLaunch(self, options._replace(reduction="none"), function)
+        verify.require(self, variant, lambda: verify.compare_launch(by_row, settings))
         return function
 
     def _admit(self, kind: Kind) -> None:
