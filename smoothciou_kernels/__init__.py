@@ -12,7 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
 # ruff: noqa: F405
-__all__ = ["BoxLoss", "SmoothCIoULoss", "backends", "box_loss", "box_loss_and_grad", "box_overlap", "kinds", "soft_nms"]
+__all__ = [
+    "BoxLoss",
+    "SmoothCIoULoss",
+    "backends",
+    "box_loss",
+    "box_loss_and_grad",
+    "box_overlap",
+    "kinds",
+    "linear_assignment",
+    "soft_nms",
+]
 
 # Only our own command puts off importing torch, so that its help is quick. A program may need the ops at once.
 _IS_SCRIPT = os.path.basename("".join(sys.argv[:1])) in ("smoothciou", "smoothciou.exe")

@@ -9,15 +9,15 @@ import pytest
 from .rigs.builds import ROOT
 
 NAME = "smoothciou_kernels"
-# Each line may import the lines below it. On one line only `functional`, `modules` and `nms` may import each other.
+# Each line may import the lines below it. Only on the line of `functional` may the modules import each other.
 LAYERS = [
     {"cli"},
     {"compare"},
     {"diagnostics"},
-    {"yolo", "transformers", "torchvision"},
+    {"yolo", "transformers", "torchvision", "detr"},
     {"_adapters"},
     {"detection"},
-    {"functional", "modules", "nms"},
+    {"functional", "matching", "modules", "nms"},
     {"core"},
     {"codegen"},
     {"kinds", "_files"},
@@ -69,7 +69,9 @@ def test_the_examples_in_docstrings_run(file, tmp_path, monkeypatch):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("package", ["", ".kinds", ".detection", ".yolo", ".transformers", ".torchvision", ".compare"])
+@pytest.mark.parametrize(
+    "package", ["", ".kinds", ".detection", ".detr", ".yolo", ".transformers", ".torchvision", ".compare"]
+)
 def test_every_public_function_and_class_has_a_docstring(package):
     module = importlib.import_module(NAME + package)
     public = {name: getattr(module, name) for name in module.__all__}
