@@ -82,11 +82,11 @@ def yolo(task: str, images: int, objects: int, boxes: Path | None, side: float =
 
 def focal(**_: Any) -> Scene:
     """RetinaNet's 76,725 anchors and 91 classes."""
-    from smoothciou_kernels.detection.focal import BACKGROUND, Focal, focal_loss
+    from smoothciou_kernels.detection.focal import BACKGROUND, Focal, focal_sums
 
     logits = (torch.randn(1, 76_725 * BATCH // 256, 91) - 4).to("cuda", torch.half).requires_grad_()
     labels = torch.where(torch.rand(logits.shape[:2]) < 0.003, 1, BACKGROUND).cuda()
-    return lambda: focal_loss(logits, labels, Focal.balanced(0.25, 2), "triton").sum().backward(), 256
+    return lambda: focal_sums(logits, labels, Focal.balanced(0.25, 2), "triton").sum().backward(), 256
 
 
 def random_boxes(rows: int, numbers: int = 4, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -75,7 +75,14 @@ class Patch(ABC):
 
     @classmethod
     def apply(
-        cls, model: nn.Module, method: str, term: BoxTerm, backend: str, chosen: str | None, saved_mean: Any = None
+        cls,
+        model: nn.Module,
+        method: str,
+        term: BoxTerm,
+        backend: str,
+        chosen: str | None,
+        saved_mean: Any = None,
+        **checks: Any,
     ) -> Any:
         """Patches the model, or updates the patch that it has, and returns the patch. An error changes nothing."""
         check_choice("backend", backend, BACKENDS)
@@ -83,7 +90,7 @@ class Patch(ABC):
         current = getattr(model, method)
         is_new = not isinstance(current, Attachment)
         patch = cls(model, current) if is_new else current.ours
-        patch.verify_loss(chosen)
+        patch.verify_loss(chosen, **checks)
         if not is_new and patch.term.running_mean is not None:
             saved_mean = patch.term.running_mean
         # The mean is not a buffer: a buffer would enter the state dict, and model.half() would round it.

@@ -64,8 +64,11 @@ def _is_code(value: Any) -> bool:
     return callable(value) and not (isinstance(value, type) and value.__module__ in sys.stdlib_module_names)
 
 
-def reached(library: "Library", code: Iterable[Place]) -> list[Place]:
-    """This code, the functions and classes that it uses by a global name, and so on through the library's own."""
+def reached(library: "Library", code: Iterable[Place], but: tuple[str, ...] = ()) -> list[Place]:
+    """This code, the functions and classes that it uses by a global name, and so on through the library's own.
+
+    It leaves out what comes from a module whose name starts with one of `but`.
+    """
     found = list(dict.fromkeys(code))
     for place in found:  # it grows
         value = inspect.getattr_static(*place, None)
@@ -74,6 +77,7 @@ def reached(library: "Library", code: Iterable[Place]) -> list[Place]:
         for function in filter(library.defines, _functions(value)):
             if module := sys.modules.get(function.__globals__.get("__name__", "")):
                 more += [(module, name) for name in _names_in(function.__code__) if _is_code(vars(module).get(name))]
+        more = [place for place in more if not name_of(inspect.getattr_static(*place)).startswith(but)]
         found += [place for place in dict.fromkeys(more) if place not in found]
     return found
 

@@ -8,6 +8,8 @@ from .dense.semantic import semantic_loss
 from .dense.terms import Terms
 from .dense.terms.box_rule import image_contrast
 from .dense.types import Assignment, Head, Labels
+from .focal import focal_loss
+from .queries.criterion import SetCriterion
 
 __all__ = [
     "Assigner",
@@ -17,10 +19,12 @@ __all__ = [
     "Keypoints",
     "Labels",
     "Masks",
+    "SetCriterion",
     "Terms",
     "assign",
     "describe_backend",
     "detection_loss",
+    "focal_loss",
     "image_contrast",
     "keypoint_losses",
     "loss_and_assignment",

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..detection.focal import BACKGROUND, IGNORED, Focal, focal_loss
+from ..detection.focal import BACKGROUND, IGNORED, Focal, focal_sums
 from ..detection.upload import upload
 
 Targets = Sequence[Mapping[str, Tensor]]
@@ -85,7 +85,7 @@ def retinanet_class_loss(context: Context, targets: Targets, outputs: Outputs, m
     others = torch.where(matched == context.head.BETWEEN_THRESHOLDS, IGNORED, BACKGROUND)
     # In torchvision a negative label counts from the last class.
     labels = (_anchor_classes(targets, matched, -count, count) % count).where(is_matched, others)
-    sums = focal_loss(logits, labels, _FOCAL, context.backend)
+    sums = focal_sums(logits, labels, _FOCAL, context.backend)
     return (sums / is_matched.sum(1).clamp(min=1)).sum() / len(targets)
 
 
@@ -114,7 +114,7 @@ def fcos_loss(
     before, after = head.box_coder.encode(found.anchors, found.boxes).chunk(2, 1)
     centredness = (torch.minimum(before, after) / torch.maximum(before, after)).prod(1, keepdim=True).sqrt()
     sums = {
-        "classification": focal_loss(logits, labels, _FOCAL, backend).sum(),
+        "classification": focal_sums(logits, labels, _FOCAL, backend).sum(),
         "bbox_regression": box_losses(pred, found.boxes).sum(),
         "bbox_ctrness": functional.binary_cross_entropy_with_logits(
             _at(outputs["bbox_ctrness"], found.rows), centredness, reduction="sum"

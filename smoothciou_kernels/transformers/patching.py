@@ -1,52 +1,48 @@
 """Replaces one model's `loss_function` with the set loss."""
 
+import inspect
+import sys
+import traceback
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import TrainerCallback
+from transformers.loss.loss_utils import LOSS_MAPPING
 
-from .._adapters.attach import RUNNING_MEAN, Attachment, Patch
-from ..core.box_term import BoxTerm
-from ..core.kind_check import check_kind
-from ..detection.queries.matcher import PairFunction, stock_losses
-from ..detection.queries.set_loss import set_loss
-from ..detection.upload import upload
-from ..kinds.registry import Kind, resolve
-from .families import Family, Step, family_of, processes
-from .labels import Labels, gather_objects
+from .._adapters.attach import RUNNING_MEAN, Attachment
+from .._adapters.scanner import Library, Scan, name_of, reached
+from .._adapters.set_loss import SetLossPatch, set_progress
+from ..detection.queries.families import FAMILIES, refusal
+from ..detection.queries.matcher import Overlap
+from ..detection.queries.objects import Targets
+from ..detection.queries.set_loss import processes
+from .reading import accelerate_processes, loss
 from .sample import trial
 
 Model = TypeVar("Model", bound=nn.Module)
+_TRANSFORMERS = Library("transformers")
+_PLUMBING = ("accelerate.", "transformers.utils.", "transformers.distributed.")  # they find libraries and processes
 
 
-def _loss(family: Family, backend: str, chosen: PairFunction | None = None, overlap: PairFunction | None = None) -> Any:
-    """A function with the arguments and the result of transformers' own."""
-
-    def loss(logits: Any, labels: Any, device: Any, pred_boxes: Any, config: Any, *rest: Any, **named: Any) -> Any:
-        step = Step(config, gather_objects(labels, pred_boxes), logits, pred_boxes, overlap, backend)
-        parts, extras = family.read(step, *rest, **named)
-        total, terms = set_loss(parts, chosen or partial(stock_losses, "giou", backend), weighted=family.denoises)
-        layers = zip(parts[0].suffixes, parts[0].logits, parts[0].boxes, strict=True)
-        auxiliary = [{"logits": a, "pred_boxes": b} for suffix, a, b in layers if suffix not in ("", "_enc")]
-        for outputs, more in zip(auxiliary, extras, strict=False):
-            outputs |= more
-        return total, terms, auxiliary if config.auxiliary_loss else None
-
-    return loss
+def _family_name(model: Any) -> str:
+    """By the model's loss function or, if the user has replaced that, by the one that transformers maps it to."""
+    # transformers also maps detectors that cannot be trained, such as OWL-ViT. They never call their loss function.
+    forwards = [inspect.unwrap(vars(base)["forward"]) for base in type(model).__mro__ if "forward" in vars(base)]
+    if any(inspect.isfunction(forward) and "loss_function" in forward.__code__.co_names for forward in forwards):
+        for function in (model.loss_function, LOSS_MAPPING.get(getattr(model, "loss_type", ""))):
+            if (name := getattr(getattr(function, "stock", function), "__name__", "")) in FAMILIES:
+                return name
+    raise refusal(model, "transformers")
 
 
-class _LossFunction(Patch):
-    replaces_giou: bool
-    matcher: BoxTerm | None  # None keeps GIoU
-
+class _LossFunction(SetLossPatch):
     def __init__(self, model: Any, stock: Callable[..., Any]) -> None:
         super().__init__(model, stock)
-        self.family = family_of(model)
+        self.name, self.is_mapped = _family_name(model), self.stock is LOSS_MAPPING.get(getattr(model, "loss_type", ""))
         self.watched: nn.Module | None = None
-        self.input_size: tuple[int, ...] | None = None
         self.pixel_mask: Tensor | None = None
 
     def attach(self) -> None:
@@ -60,31 +56,31 @@ class _LossFunction(Patch):
             self.watched, self.input_size, self.pixel_mask = self.model.base_model, None, None
             self.watched.register_forward_pre_hook(Attachment(self._record_input), with_kwargs=True)
 
-    def verify_loss(self, chosen: str | None) -> None:
+    def verify_loss(self, chosen: str | None, trusts_source: bool = False) -> None:
         # Among several processes the loss communicates, so they all verify together, in their first step.
-        if max(processes()) == 1:
-            self._verify_on(chosen, torch.device("cpu"))
+        if accelerate_processes() == processes() == 1:
+            self._is_stock(chosen, trusts_source, torch.device("cpu"))
 
-    def _verify_on(self, chosen: str | None, device: torch.device) -> bool:
-        run = partial(trial, config=self.model.config, family=self.family, device=device)
-        ours, case = _loss(self.family, "reference"), (processes(), self.model.config.auxiliary_loss)
-        return self.verify(chosen, case, partial(run, ours), partial(run, self.stock), device)
-
-    @torch.compiler.disable  # the number of objects changes at every step, and scipy cannot be compiled
-    def __call__(self, logits: Tensor, labels: Labels, *arguments: Any, **options: Any) -> Any:
-        if not self._verify_on(self.chosen, logits.device):
-            return self.stock(logits, labels, *arguments, **options)
-        scheduled = [name for term in (self.term, self.matcher) if term for name in term.scheduled]
-        if scheduled and self.model.training and "progress" not in vars(self):
-            raise RuntimeError(
-                f"{scheduled[0]} has a schedule, but the patch does not know how far training has come. Give Trainer "
-                "callbacks=[ScheduleCallback()], or call set_progress(model, progress) in your own loop. "
-                "Both are in smoothciou_kernels.transformers."
+    def _is_stock(self, chosen: str | None, trusts_source: bool, device: torch.device) -> bool:
+        if self.is_mapped:  # a stock model looks its loss up at each step
+            self.stock = LOSS_MAPPING.get(self.model.loss_type, self.stock)
+        home, family, config = sys.modules.get(self.stock.__module__), FAMILIES[self.name], self.model.config
+        if getattr(home, self.name, None) is self.stock:
+            edits = self.source_edits(
+                lambda: Scan(_TRANSFORMERS, reached(_TRANSFORMERS, [(home, self.name)], _PLUMBING)), trusts_source
             )
-        scales = cache(partial(self._pixel_scales, labels, logits.device))
-        chosen = partial(self._chosen_losses, scales) if self.replaces_giou else None
-        overlap = partial(self._overlaps, self.matcher, scales) if self.matcher else None
-        return _loss(self.family, self.backend, chosen, overlap)(logits, labels, *arguments, **options)
+        else:
+            edits = [f"its loss_function is {name_of(self.stock)}"]
+        ours = partial(loss, family, (Overlap(), Overlap(), "reference"))
+        runs = (partial(trial, function, config, family, device) for function in (ours, self.stock))
+        return self.verify(chosen, (accelerate_processes(), processes(), config.auxiliary_loss), *runs, device, edits)  # type: ignore[call-arg, arg-type]
+
+    @torch.compiler.disable  # the number of objects changes at every step
+    def __call__(self, logits: Tensor, labels: Targets, *arguments: Any, **options: Any) -> Any:
+        if not self._is_stock(self.chosen, self.trusts_source, logits.device):
+            return self.stock(logits, labels, *arguments, **options)
+        kinds = *self.overlaps(partial(self._image_sizes, labels), logits), self.backend
+        return loss(FAMILIES[self.name], kinds, logits, labels, *arguments, **options)
 
     def _record_input(self, _module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         if self.chosen:
@@ -92,32 +88,38 @@ class _LossFunction(Patch):
             self.input_size = None if pixels is None else tuple(pixels.shape[-2:])
             self.pixel_mask = options.get("pixel_mask")
 
-    def _pixel_scales(self, labels: Labels, device: torch.device) -> Tensor:
-        """(images, 4): each image's width and height, twice. Fractions of them would distort angles and distances."""
+    def _image_sizes(self, labels: Targets) -> Any:
+        """Each image's height and width. Fractions of them would distort angles and distances."""
         self.watch_input()  # forgets the sizes that a replaced inner model saw
         if all("size" in label for label in labels):  # as the image processor wrote them
-            heights, widths = torch.stack([torch.as_tensor(label["size"]) for label in labels]).unbind(1)
-        elif self.pixel_mask is not None:  # padding lies below and to the right
-            heights, widths = self.pixel_mask[:, :, 0].sum(1), self.pixel_mask[:, 0].sum(1)
-        elif self.input_size is not None:
-            return upload(np.tile(np.array(self.input_size[::-1], np.float32), (len(labels), 2)), device)
-        else:
+            return torch.stack([torch.as_tensor(label["size"]) for label in labels])
+        if self.pixel_mask is not None:  # padding lies below and to the right
+            return torch.stack((self.pixel_mask[:, :, 0].sum(1), self.pixel_mask[:, 0].sum(1)), 1)
+        if self.input_size is None:
             raise ValueError(
                 f'{self.chosen} needs boxes in pixels, so each image\'s labels need a "size". '
                 "If you replaced the inner model, call patch again."
             )
-        scales = torch.stack((widths, heights) * 2, 1).float()
-        return upload(scales.numpy(), device) if scales.is_cpu else scales.to(device)
+        return self.input_size
 
-    def _chosen_losses(self, scales: Callable[[], Tensor], pred: Tensor, target: Tensor, images: Tensor) -> Tensor:
-        scale = scales()[images]
-        return self.box_losses(pred * scale, target * scale, "cxcywh", self.input_size)
+    def _for_peft(self, weights: dict[str, Any], mean: Tensor) -> dict[str, Tensor]:
+        """PEFT saves only the tensors inside an adapter's layers, so the mean is named as one of them."""
+        layers = {
+            name: [k for k in weights if f".{name}" in k and "_to_save." not in k] for name in self.model.peft_config
+        }
+        return {f"{k[0].partition(f'.{n}')[0]}.{n}.{RUNNING_MEAN}": mean.clone() for n, k in layers.items() if k}
 
-    def _overlaps(self, term: BoxTerm, scales: Any, pred: Tensor, target: Tensor, images: Tensor) -> Tensor:
-        if not len(pred):  # a user's function may take the maximum of its rows
-            return pred.float().sum(-1)
-        scale = scales()[images][:, None, None]
-        return self.for_step(term, self.input_size).overlap(pred * scale, target * scale, "cxcywh", self.backend)
+    def _save(self, model: nn.Module, weights: Any, prefix: str, metadata: dict[str, Any]) -> None:
+        super()._save(model, weights, prefix, metadata)
+        # Any other state dict must still load into a stock model.
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+        if self.term.running_mean is not None and "get_peft_model_state_dict" in callers:
+            weights.update(self._for_peft(weights, self.term.running_mean))
+
+    def _load(self, model: nn.Module, weights: dict[str, Any], prefix: str, *others: Any) -> None:
+        for key in [key for key in weights if key.endswith(f".{RUNNING_MEAN}")]:
+            weights[prefix + RUNNING_MEAN] = weights.pop(key)
+        super()._load(model, weights, prefix, *others)
 
     def _save_pretrained(
         self, stock: Callable[..., Any], save_directory: Any, is_main_process: bool = True, *others: Any, **options: Any
@@ -128,22 +130,29 @@ class _LossFunction(Patch):
             return stock(save_directory, is_main_process, *others, **options)
         setattr(self.model.config, RUNNING_MEAN, mean.item())
         weights = (others[0] if others else options.pop("state_dict", None)) or self.model.state_dict()
-        return stock(save_directory, is_main_process, {**weights, RUNNING_MEAN: mean.clone()}, *others[1:], **options)
+        ours = self._for_peft(weights, mean) if hasattr(self.model, "peft_config") else {}
+        return stock(
+            save_directory, is_main_process, {**weights, **ours, RUNNING_MEAN: mean.clone()}, *others[1:], **options
+        )
 
 
-def _term(kind: Kind, settings: dict[str, Any]) -> BoxTerm:
-    if kind.name == "smooth_ciou":  # queries start far from their objects
-        settings = {"diagonal": "enclosing"} | settings
-    return BoxTerm.checked(kind, settings, schedules=True)
-
-
-def patch(model: Model, kind: Any = None, *, match_with: Any = None, backend: str = "auto", **settings: Any) -> Model:
+def patch(
+    model: Model,
+    kind: Any = None,
+    *,
+    match_with: Any = None,
+    trust_source: bool = False,
+    backend: str = "auto",
+    **settings: Any,
+) -> Model:
     """Gives one model a faster loss, and optionally another box loss. Then train it as before.
 
     Args:
         model: an object detector of the DETR family, such as DETR, RT-DETR, D-FINE or RF-DETR.
         kind: the box loss that replaces GIoU, as in `box_loss`. None keeps the model's own loss and numbers.
         match_with: the kind whose score replaces GIoU in the matcher. None keeps the model's own matches.
+        trust_source: replace the loss even if we cannot show that its source is a release's, as after an
+            installation from git. Your edits of that source may then be lost.
         backend: as in `box_loss`.
         settings: those of `kind`, and those of `match_with` with the prefix `match_`. A pair (first, last) is a
             schedule: see `ScheduleCallback`. Smooth CIoU's `diagonal` defaults to "enclosing" here.
@@ -157,16 +166,16 @@ def patch(model: Model, kind: Any = None, *, match_with: Any = None, backend: st
     >>> labels = [{"class_labels": torch.tensor([1]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.3]])}]
     >>> model(torch.rand(1, 3, 32, 32), labels=labels).loss.backward()
     """
-    family_of(model)
-    loss_kind, matcher = resolve("giou" if kind is None else kind), None
-    chosen = [] if kind is None else [loss_kind.name]
-    if match_with is not None:
-        (match_kind := resolve(match_with)).check_ranks()
-        names = [name for name in settings if name.startswith("match_") and name not in loss_kind.defaults]
-        matcher = _term(match_kind, {name.removeprefix("match_"): settings.pop(name) for name in names})
-        check_kind(matcher)
-        chosen.append(f"match_with={match_kind.name}")
-    term, mean = _term(loss_kind, settings), getattr(model.config, RUNNING_MEAN, None)
-    applied = _LossFunction.apply(model, "loss_function", term, backend, " and ".join(chosen) or None, mean)
-    applied.replaces_giou, applied.matcher = kind is not None, matcher
+    _family_name(model)
+    mean = getattr(model.config, RUNNING_MEAN, None)
+    _LossFunction.apply_kinds(model, "loss_function", (kind, match_with, settings), backend, trust_source, mean)
     return model
+
+
+class ScheduleCallback(TrainerCallback):
+    """Calls `set_progress` before each step: `Trainer(model, ..., callbacks=[ScheduleCallback()])`."""
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        set_progress(model, min(state.global_step / max(state.max_steps - 1, 1), 1))
+
+    on_train_begin = on_step_begin  # for an evaluation before the first step of a resumed run

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .families import Family
+from ..detection.queries.families import Family
 
 _QUERIES = 6  # in each of LW-DETR's groups
 _COUNTS = (2, 0, 8, 1)  # an empty image, and one with more objects than queries
@@ -20,7 +20,7 @@ def trial(loss: Any, config: Any, family: Family, device: torch.device) -> tuple
         return torch.empty(shape, dtype=dtype, device="cpu").uniform_(low, high, generator=generator).to(device)
 
     def predictions(*shape: int) -> list[Tensor]:
-        classes = config.num_labels + family.softmax
+        classes = config.num_labels + (family.class_loss == "softmax")
         return [uniform(-4, 1, *shape, classes).requires_grad_(), uniform(0.2, 0.6, *shape, 4).requires_grad_()]
 
     labels = [
@@ -36,7 +36,7 @@ def trial(loss: Any, config: Any, family: Family, device: torch.device) -> tuple
         meta = {"dn_positive_idx": near, "dn_num_group": _DENOISING_GROUPS, "dn_num_split": [noisy, _QUERIES]}
         queries, more = noisy + _QUERIES, predictions(images, _QUERIES)
         options = {"enc_topk_logits": more[0], "enc_topk_bboxes": more[1], "denoising_meta_values": meta}
-        if hasattr(config, "max_num_bins"):  # D-FINE
+        if family.has_bins:
             more.append(uniform(-4, 4, images, layers, queries, 4 * (config.max_num_bins + 1)).requires_grad_())
             references = uniform(0.1, 0.6, images, layers, queries, 4)
             options |= {"predicted_corners": more[2], "initial_reference_points": references}
@@ -45,7 +45,7 @@ def trial(loss: Any, config: Any, family: Family, device: torch.device) -> tuple
     else:
         queries = _QUERIES * getattr(config, "group_detr", 1)
         last, earlier, more = predictions(images, queries), predictions(layers, images, queries), []
-        if hasattr(config, "group_detr"):  # LW-DETR also scores its encoder's proposals
+        if family.has_groups:  # LW-DETR also scores its encoder's proposals
             earlier += predictions(images, queries)
     total, terms, _ = loss(last[0], labels, device, last[1], config, *earlier, **options)
     return {**terms, "loss": total}, [*last, *earlier, *more]

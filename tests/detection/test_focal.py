@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
+from smoothciou_kernels.core import backends
 from smoothciou_kernels.core.backends.interface import FailedError
-from smoothciou_kernels.detection.focal import IGNORED, Focal, focal_loss, loss, pytorch
+from smoothciou_kernels.detection import focal_loss
+from smoothciou_kernels.detection.focal import IGNORED, Focal, focal_sums, pytorch
 
 from ..routes import BACKENDS, only_routes
 
@@ -46,7 +48,7 @@ def test_it_equals_the_one_hot_form(route, name, dtype, monkeypatch):
     logits, targets, upstream = logits.to(dtype), targets if has_targets else None, torch.tensor([0.5, -3.0])
     ours, exact = logits.to(route.device).requires_grad_(), logits.detach().double().requires_grad_()
     placed = None if targets is None else targets.to(route.device)
-    found = focal_loss(ours, labels.to(route.device), focal, route.backend, placed).cpu()
+    found = focal_sums(ours, labels.to(route.device), focal, route.backend, placed).cpu()
     expected = with_one_hot(exact, labels, focal, targets)
     torch.testing.assert_close(found.double(), expected, rtol=1e-8 if dtype == torch.float64 else 2e-6, atol=0)
     (true_grad,) = torch.autograd.grad(expected, exact, upstream)
@@ -59,39 +61,75 @@ def test_a_confident_model_keeps_its_small_loss():
     logits = 16 * torch.nn.functional.one_hot(labels, 3).float() - 8
     focal = Focal.balanced(0.25, 2)
     expected = with_one_hot(logits.double(), labels, focal, None).float()
-    torch.testing.assert_close(focal_loss(logits, labels, focal, "auto"), expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(focal_sums(logits, labels, focal, "auto"), expected, rtol=1e-5, atol=0)
 
 
 def test_a_second_derivative_is_refused():
     logits, labels, _ = sample()
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(
-            focal_loss(logits.requires_grad_(), labels, Focal(2), "auto").sum(), logits, create_graph=True
+            focal_sums(logits.requires_grad_(), labels, Focal(2), "auto").sum(), logits, create_graph=True
         )
 
 
 @pytest.mark.gpu
-def test_a_wrong_kernel_is_not_used(monkeypatch):
+def test_a_wrong_kernel_is_not_used(monkeypatch, untried):
     from smoothciou_kernels.detection.focal import triton
 
-    monkeypatch.setattr(loss, "_failures", {})
     monkeypatch.setattr(triton, "gradient", lambda logits, *_: torch.zeros_like(logits))
     logits, labels = (values.cuda() for values in sample()[:2])
     with pytest.raises(FailedError, match="gradient"):
-        focal_loss(logits, labels, Focal(2), "triton")
-    with pytest.warns(RuntimeWarning, match="focal loss in PyTorch"):
-        focal_loss(logits.requires_grad_(), labels, Focal(2), "auto").sum().backward()
+        focal_sums(logits, labels, Focal(2), "triton")
+    with pytest.warns(RuntimeWarning, match="focal loss in plain PyTorch"):
+        focal_sums(logits.requires_grad_(), labels, Focal(2), "auto").sum().backward()
     assert logits.grad.any()
 
 
 @pytest.mark.gpu
 def test_under_graph_capture_the_comparison_waits_for_a_later_call(monkeypatch):
     logits, labels = (values.cuda() for values in sample()[:2])
-    expected, graph = focal_loss(logits, labels, Focal(2), "triton"), torch.cuda.CUDAGraph()
-    monkeypatch.setattr(loss, "_failures", {})
+    expected, graph = focal_sums(logits, labels, Focal(2), "triton"), torch.cuda.CUDAGraph()
+    monkeypatch.setattr(backends.choose("triton", logits.device), "failures", failures := {})
     with torch.cuda.graph(graph):
-        captured = focal_loss(logits, labels, Focal(2), "triton")
+        captured = focal_sums(logits, labels, Focal(2), "triton")
     graph.replay()
-    assert torch.equal(captured, expected) and not loss._failures
-    focal_loss(logits, labels, Focal(2), "triton")
-    assert list(loss._failures.values()) == [None]
+    assert torch.equal(captured, expected) and not failures
+    focal_sums(logits, labels, Focal(2), "triton")
+    assert list(failures.values()) == [None]
+
+
+@pytest.mark.parametrize(
+    ("shape", "alpha", "gamma"), [((3, 40, 5), 0.25, 2), ((9, 1), -1, 0), ((4,), 1, 1.5), ((0, 3), 0.25, 2)]
+)
+@only_routes("native", "triton-gpu")
+def test_the_public_loss_is_torchvisions(route, shape, alpha, gamma):
+    theirs = pytest.importorskip("torchvision.ops").sigmoid_focal_loss
+    exact, classes = (3 * torch.randn(shape)).double().requires_grad_(), torch.randint(-1, shape[-1], shape[:-1])
+    expected = theirs(exact, (classes[..., None] == torch.arange(shape[-1])).double(), alpha, gamma, "sum")
+    logits = route.tensor(exact, grad=True)
+    found = focal_loss(logits, classes.int().to(route.device), alpha, gamma, backend=route.backend)
+    torch.testing.assert_close(found.cpu(), expected.float())
+    torch.testing.assert_close(
+        torch.autograd.grad(found, logits)[0].cpu(), torch.autograd.grad(expected, exact)[0].float()
+    )
+
+
+def test_the_public_loss_names_mistakes():
+    logits, classes = torch.zeros(2, 3), torch.tensor([0, 2])
+    for arguments, cause in [
+        ((logits, classes + 1), "from 0 to 2.* not 3"),
+        ((logits, classes - 100), "not -100"),
+        ((logits, classes.float()), "integers"),
+        ((logits, torch.eye(2, 3).long()), "shape"),
+        ((logits, classes, 2), "alpha"),
+        ((logits, classes, 0.25, -1), "gamma"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            focal_loss(*arguments)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_class_out_of_range_gives_nan():
+    logits = torch.zeros(2, 3, device="cuda", requires_grad=True)
+    total = focal_loss(logits, torch.tensor([0, 3]).cuda())
+    assert total.isnan() and torch.autograd.grad(total, logits)[0].isnan().all()

@@ -98,5 +98,5 @@ def test_another_detector_is_refused_with_the_list(name):
     model_class = getattr(transformers, f"{name}ForObjectDetection")
     model = model_class.__new__(model_class)
     transformers.PreTrainedModel.__init__(model, transformers.PreTrainedConfig())
-    with pytest.raises(TypeError, match=f"{name}.*YOLOS.*RF-DETR.*D-FINE"):
+    with pytest.raises(TypeError, match=f"{name}.*\n.*YOLOS.*RF-DETR.*D-FINE"):
         patch(model)

@@ -21,8 +21,10 @@ from ultralytics.cfg import get_cfg
 from ultralytics.models.utils import loss, ops
 from ultralytics.nn.tasks import RTDETRDetectionModel
 
+from smoothciou_kernels._adapters.scanner import Library
 from smoothciou_kernels.cli import main
 from smoothciou_kernels.yolo import make_criterion, patch
+from smoothciou_kernels.yolo.criterion import detr
 from smoothciou_kernels.yolo.errors import UnsupportedError
 from smoothciou_kernels.yolo.patching import keep_stock
 from smoothciou_kernels.yolo.training.record import read_record
@@ -173,9 +175,8 @@ def test_any_other_edit_is_refused(edit, network):
 
 
 def test_a_fork_needs_a_scope_and_must_agree(network, monkeypatch):
-    monkeypatch.setattr(
-        "smoothciou_kernels._adapters.scanner.Library.is_published", lambda _, file: not file.endswith("ops.py")
-    )
+    monkeypatch.setattr(Library, "is_published", lambda _, file: not file.endswith("ops.py"))
+    monkeypatch.setattr(detr, "ULTRALYTICS", Library("ultralytics"))  # which remembers no verdict
     with pytest.raises(UnsupportedError, match=r"ops\.py.*scope='criterion'"):
         make_criterion(network)
     assert make_criterion(network, scope="criterion").fused

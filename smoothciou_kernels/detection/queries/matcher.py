@@ -1,168 +1,176 @@
-"""DETR's matching of queries to objects, for all decoder layers at once."""
+"""DETR's matching, for all layers at once. Its result is each query's `owner`: the index of its object, or -1."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise, product
-from typing import NamedTuple
+import importlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from ...core.backends.reference import MAX_COORDINATE
-from ...functional import box_loss
+from ...core import backends
+from ...core.backends import verify
+from ...core.box_term import BoxTerm
+from ...matching import gpu_solver, packed_on_host
 from ..upload import upload
+from .families import Family
+from .objects import Objects
 
-# Takes cxcywh predictions (M, ..., 4), targets that broadcast to them, and the (M,) image of each. Returns (M, ...).
-PairFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+class Overlap(NamedTuple):
+    """GIoU, or the kind that takes its place in this step."""
 
-class Objects(NamedTuple):
-    """The N objects of a batch, in the order of their images."""
+    term: BoxTerm = BoxTerm.checked("giou", {})
+    scales: Tensor | None = None  # (images, 4), which turn fractions into pixels. None for the model's own kind.
+    moves: bool = False  # whether its running mean does
 
-    classes: Tensor  # (N,)
-    boxes: Tensor  # (N, 4), cxcywh
-    images: Tensor  # (N,): the index of each object's image
-    counts: Sequence[int]  # the number of objects in each image
+    def placed(self, pred: Tensor, target: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor, str]:
+        """cxcywh pairs as the term gets them, and their format. Half precision rounds to corners, as in DETR."""
+        if scales is not None:
+            return pred * scales, target * scales, "cxcywh"
+        if pred.element_size() > 2:
+            return pred, target, "cxcywh"
+        halves = pred.chunk(2, -1), target.chunk(2, -1)
+        pred, target = (torch.cat((at.sub(size, alpha=0.5), at.add(size, alpha=0.5)), -1) for at, size in halves)
+        return pred, target, "xyxy"
 
 
 class Costs(NamedTuple):
-    """The weights of the three matching costs."""
+    """The weights of the three matching costs, and how two of them are computed."""
 
     classes: float
     l1: float
-    giou: float
+    box: float
     focal: tuple[float, float] | None = None  # alpha and gamma for sigmoid scores; None for a softmax
-    overlap: PairFunction | None = None  # a score that replaces GIoU
+    overlap: Overlap = Overlap()
 
 
 class Matches(NamedTuple):
-    """Two tensors of shape (layers, M). Every layer has the same number of matches."""
-
-    queries: Tensor  # indexes predictions that are flattened over layers, images and queries
-    objects: Tensor
-    on_host: np.ndarray | None = None  # both, as `match` found them
+    owners: Tensor  # (layers, images, queries). They are on the CPU if scipy found them.
+    fault: Tensor | None = None  # on a GPU: if it is not 0, `match` with the reference backend raises an error
 
 
-def rounded_like_detr(pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor, str]:
-    """Returns cxcywh pairs with their format. In half precision they become corners, so that they round as DETR's."""
-    if pred.element_size() > 2:
-        return pred, target, "cxcywh"
-    halves = pred.chunk(2, -1), target.chunk(2, -1)
-    pred, target = (torch.cat((at.sub(size, alpha=0.5), at.add(size, alpha=0.5)), -1) for at, size in halves)
-    return pred, target, "xyxy"
-
-
-def stock_losses(kind: str, backend: str, pred: Tensor, target: Tensor, _images: Tensor | None = None) -> Tensor:
-    """The loss of each cxcywh pair, with DETR's numbers."""
-    pred, target, box_format = rounded_like_detr(pred, target)
-    return box_loss(pred, target, box_format=box_format, kind=kind, reduction="none", backend=backend)
-
-
-def _class_costs(logits: Tensor, objects: Objects, focal: tuple[float, float] | None) -> Tensor:
-    """Runs under the caller's autocast, as DETR's does, since rounding decides close matches."""
-    if focal is None:
-        return -logits.softmax(-1)[:, objects.images, :, objects.classes]
-    alpha, gamma = focal
-    score = logits[:, objects.images, :, objects.classes].sigmoid()
-    rest = 1 - score
-    return (1 - alpha) * score**gamma * (rest + 1e-8).log() - alpha * rest**gamma * (score + 1e-8).log()
-
-
-@torch.no_grad()
-def matching_costs(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str = "auto") -> Tensor:
+def matching_costs(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str) -> Tensor:
     """The cost of each object for each query of its own image, of shape (N, layers, queries)."""
-    candidates, targets = boxes.transpose(0, 1).index_select(0, objects.images), objects.boxes[:, None, None]
-    if costs.overlap is None:
-        total = stock_losses("giou", backend, candidates, targets).mul_(costs.giou)
-    else:
-        total = costs.overlap(candidates, targets, objects.images).mul_(-costs.giou)
-    l1 = torch.cdist(candidates.flatten(1, 2).to(total.dtype), objects.boxes[:, None].to(total.dtype), p=1)
-    total.add_(l1.view_as(total), alpha=costs.l1)
-    total.add_(costs.classes * _class_costs(logits, objects, costs.focal))
-    worst = torch.finfo(total.dtype).max  # scipy refuses what is not finite
-    return total.nan_to_num_(worst, worst, worst)
+    images, overlap = objects.images, costs.overlap
+    pairs = boxes.transpose(0, 1).index_select(0, images), objects.boxes[:, None, None]
+    if not len(images):  # a user's function may take the maximum of its rows
+        return pairs[0][..., 0].float()
+    scales = None if overlap.scales is None else overlap.scales[images, None, None]
+    total = overlap.term.overlap(*overlap.placed(*pairs, scales), backend).mul_(-costs.box)
+    # With the coordinates first, each op runs along the queries.
+    planes = boxes.permute(3, 1, 0, 2).to(total.dtype).contiguous().index_select(1, images)
+    total.add_(planes.sub_(objects.boxes.T[..., None, None]).abs_().sum(0), alpha=costs.l1)
+    # Under the caller's autocast, as in DETR, since rounding decides close matches. A bad class gets its error later.
+    columns = objects.classes.clamp(0, logits.shape[3] - 1)
+    if costs.focal is None:
+        return total.sub_(costs.classes * logits.softmax(-1)[:, images, :, columns])
+    (alpha, gamma), score = costs.focal, logits[:, images, :, columns].sigmoid()
+    score, rest = (part.float() if part.dtype == torch.float16 else part for part in (score, 1 - score))  # for the 1e-8
+    focal = (1 - alpha) * score**gamma * (rest + 1e-8).log() - alpha * rest**gamma * (score + 1e-8).log()
+    return total.add_(costs.classes * focal)
+
+
+def _checked_costs(
+    logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, family: Family, backend: str
+) -> Tensor:
+    """Finite, and on the CPU. Only the last copy waits for a GPU."""
+    table = matching_costs(logits, boxes, objects, costs, backend)
+    least = boxes.new_zeros(()) if family.allows_nan_boxes else boxes.amin()
+    least = least + table.amin() if family.nan_cost is None and len(table) else least
+    parts = table.nan_to_num_(*[_nan_cost(family)] * 3), objects.classes, objects.boxes
+    table, classes, targets = (part.to("cpu", non_blocking=part.is_cuda) for part in parts)
+    is_nan = least.cpu().isnan()
+    Objects(classes, targets, objects.counts, objects.class_count).check()
+    if is_nan:
+        raise ValueError("the model predicted a NaN. Either training has diverged or the input has NaN.")
+    return table
+
+
+def _nan_cost(family: Family) -> float:
+    worst = torch.finfo(torch.float32).max
+    return worst if family.nan_cost is None else min(family.nan_cost, worst)
+
+
+def _compare(kernels: Any, function: Any, like: Sequence[Tensor], costs: Costs) -> None:
+    for seed in range(2):
+        pred, target, scores, _ = verify.sample(2 * 3 * 150, "cxcywh", seed)
+        parts = (
+            (8 * scores[:, None] - 9 + pred / 50).view(2, 3, 150, 4),
+            pred.view(2, 3, 150, 4) / 150,
+            target[:5] / 150,
+        )
+        logits, boxes, targets = (part.to(other) for part, other in zip(parts, like, strict=True))
+        objects = Objects(torch.arange(5, device=boxes.device) % 4, targets, [2, 0, 3], 4)
+        scales = None if costs.overlap.scales is None else 200 * scores[:12].view(3, 4).to(boxes.device)
+        costs = costs._replace(classes=2, l1=5, box=3, overlap=costs.overlap._replace(scales=scales))
+        found, *_ = kernels.costs_of(logits, boxes, objects, costs, function, Family(), 0.0)
+        allowed = 2e-2 if min(logits.element_size(), boxes.element_size()) == 2 else 1e-4
+        verify.require_close("a cost", found, matching_costs(logits, boxes, objects, costs, "reference"), 0, allowed)
 
 
 @torch.no_grad()
-def _checked_on_host(costs: Tensor, boxes: Tensor, objects: Objects) -> np.ndarray:
-    """Copies the costs to the host, and checks the labels there. One copy holds both, so there is one sync."""
-    parts = [part.flatten() for part in (costs, objects.boxes, objects.classes.to(costs.dtype), boxes.amin())]
-    table, targets, classes, least = np.split(torch.cat(parts).cpu().numpy(), np.cumsum([*map(len, parts[:-1])]))
-    if np.isnan(least).any():
-        raise ValueError("the model predicted a box with NaN in it. Either training has diverged or the input has NaN.")
-    targets = targets.reshape(-1, 4)
-    # A negative class would index from the end, and train as the last class.
-    finite = (np.abs(targets) <= MAX_COORDINATE).all(1)  # so that its area is finite too
-    if len(faulty := np.flatnonzero(~finite | (targets[:, 2:] < 0).any(1) | (classes < 0))):
-        image = np.searchsorted(np.cumsum(objects.counts), faulty[0], side="right")
-        raise ValueError(
-            f"image {image} of the batch has the box {targets[faulty[0]].tolist()} of class {classes[faulty[0]]:.0f}: "
-            "a box must be (centre x, centre y, width, height) as finite fractions of the image. "
-            "Its width, height and class must not be negative."
-        )
-    return table.reshape(costs.shape)
-
-
 def match(
-    logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str = "auto", groups: int = 1
+    logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, family: Family, backend: str, groups: int = 1
 ) -> Matches:
     """The cheapest one-to-one matches. `logits` and cxcywh `boxes` have shape (layers, images, queries, ...).
 
     The queries are cut into `groups` of equal size, and each group is matched to all objects.
     """
-    layers, images, queries, _ = logits.shape
     if not any(costs[:3]):
         raise ValueError("the matcher's three costs cannot all be 0")
-    if not (size := queries // groups):
-        raise ValueError(f"{queries} queries cannot be matched in {groups} groups")
-    table = _checked_on_host(matching_costs(logits, boxes, objects, costs, backend), boxes, objects)
-    spans = list(pairwise(accumulate(objects.counts, initial=0)))
-    solved, starts = [], []
-    for layer, (image, (first, end)), start in product(range(layers), enumerate(spans), range(0, size * groups, size)):
-        # Queries are the rows, as in DETR, so that ties fall the same way.
-        solved.append(linear_sum_assignment(table[first:end, layer, start : start + size].T))
-        starts.append(((layer * images + image) * queries + start, first))
-    found = np.stack([np.concatenate(side) for side in zip(*solved, strict=True)]).astype(np.int64, copy=False)
-    found += np.array(starts).T.repeat([len(rows) for rows, _ in solved], 1)
-    return _uploaded(found.reshape(2, layers, found.shape[1] // layers), logits.device)
+    if not (size := logits.shape[2] // groups):
+        raise ValueError(f"{logits.shape[2]} queries cannot be matched in {groups} groups")
+    given, kernel = (logits, boxes, objects.boxes), backends.choose(backend, boxes.device)
+    if kernel.name == "triton" and all(part.dtype != torch.float64 for part in given):
+        kernels, term = importlib.import_module(".kernels", __package__), costs.overlap.term
+        function = kernels.device_function(term, boxes, backend, False)
+        variant = *(part.dtype for part in given), costs.focal is None, costs.overlap.scales is None
+        variant = "DETR's matching costs", getattr(function, "__name__", None), *variant
+        if function and verify.verified(kernel, variant, partial(_compare, kernels, function, given, costs), backend):
+            table, counts, starts, fault = kernels.costs_of(
+                logits, boxes, objects, costs, function, family, _nan_cost(family)
+            )
+            if solver := gpu_solver(table, size, backend, is_packed=True):
+                return Matches(solver.solve_packed(table, counts, starts, max(objects.counts), groups), fault)
+    return Matches(
+        packed_on_host(_checked_costs(logits, boxes, objects, costs, family, backend), objects.counts, groups)
+    )
 
 
-def _uploaded(found: np.ndarray, device: torch.device) -> Matches:
-    queries, objects = upload(found, device)
-    return Matches(queries, objects, found)
+def merged(owners: Tensor, object_count: int) -> Tensor:
+    """(images, queries): each query that any layer matched gets the object that most layers gave it."""
+    if not owners.is_cpu:  # of objects with equal votes, the first wins
+        votes = (owners[:, None] == owners).sum(0).masked_fill_(owners < 0, -1)
+        return owners.gather(0, (votes * (object_count + 1) - owners).argmax(0, keepdim=True))[0]
+    table, found = owners.numpy(), np.full(owners.shape[1:], -1, np.int64)
+    for image, its_owners in enumerate(table.swapaxes(0, 1)):
+        is_matched = its_owners >= 0
+        pairs, votes = np.unique(is_matched.nonzero()[1] * object_count + its_owners[is_matched], return_counts=True)
+        # Ties fall as torch's unstable sort leaves them, so this sorts as D-FINE does: one image at a time.
+        queries, objects = np.divmod(pairs[torch.from_numpy(votes).argsort(descending=True).numpy()], object_count or 1)
+        queries, winners = np.unique(queries, return_index=True)
+        found[image, queries] = objects[winners]
+    return torch.from_numpy(found)
 
 
-def merged_matches(boxes: Tensor, matches: Matches) -> Matches:
-    """The same matches for every layer: each query that any layer matched gets the object that most layers gave it."""
-    assert matches.on_host is not None
-    (queries, objects), layer_size = matches.on_host, boxes.shape[1:3].numel()
-    base = objects.max(initial=0) + 1
-    pairs, votes = np.unique(queries % layer_size * base + objects, return_counts=True)
-    # Ties fall as torch's unstable sort leaves them, so this sorts as transformers does: one image at a time.
-    ends = np.searchsorted(pairs, np.arange(1, boxes.shape[1]) * boxes.shape[2] * base)
-    by_image = zip(np.split(pairs, ends), np.split(votes, ends), strict=True)
-    ranked = [
-        its_pairs[torch.from_numpy(its_votes).argsort(descending=True).numpy()] for its_pairs, its_votes in by_image
-    ]
-    queries, objects = np.divmod(np.concatenate(ranked), base)
-    queries, winners = np.unique(queries, return_index=True)
-    queries = queries + layer_size * np.arange(len(boxes))[:, None]
-    return _uploaded(np.stack(np.broadcast_arrays(queries, objects[winners])), boxes.device)
+class Denoising(NamedTuple):
+    """Denoising queries need no matching, since they were made from the objects, once in each of the `groups`."""
 
+    positives: Sequence[Tensor]  # each image's queries: group by group, and in each group object by object
+    groups: int
+    sources: Sequence[Tensor] | None = None  # each image's objects, on the CPU, if only some were used
 
-def denoising_matches(
-    boxes: Tensor, objects: Objects, positives: Sequence[Tensor], groups: int, sources: Sequence[Tensor] | None = None
-) -> Matches:
-    """Denoising queries need no matching, since they were made from the objects, once in each of the `groups`.
-
-    `positives` holds each image's queries. If only some objects were used, `sources` holds each image's, on the CPU.
-    """
-    (layers, images, queries, _), spans = boxes.shape, pairwise(accumulate(objects.counts, initial=0))
-    used = [np.arange(*span, dtype=np.int64) for span in spans] if sources is None else map(np.asarray, sources)
-    matched = upload(np.concatenate([np.tile(indices, groups) for indices in used]), boxes.device)
-    first_images = torch.arange(0, layers * images, images, device=boxes.device)[:, None]
-    rows = torch.cat(tuple(positives))
-    rows = upload(rows.numpy(), boxes.device) if rows.device != boxes.device else rows
-    rows = rows.add(first_images + objects.images[matched], alpha=queries)
-    return Matches(rows, matched.expand_as(rows))
+    def owners(self, objects: Objects, queries: int) -> Tensor:
+        """(images, queries), on the device of `positives`."""
+        spans = zip(objects.starts, objects.counts, strict=True)
+        used = [np.arange(first, first + n) for first, n in spans] if self.sources is None else self.sources
+        sizes = [len(indices) * self.groups for indices in used]
+        if sizes != [part.shape[0] for part in self.positives]:
+            raise ValueError(f"each object must have one positive denoising query in each of the {self.groups} groups")
+        repeated = np.concatenate([np.asarray(indices) for indices in used for _ in range(self.groups)])
+        table = np.stack((repeated, np.arange(len(sizes)).repeat(sizes) * queries)).astype(np.int64)
+        rows = torch.cat(tuple(self.positives))
+        sources, offsets = upload(table, rows.device)
+        return sources.new_full((len(sizes) * queries,), -1).scatter_(0, rows + offsets, sources).view(-1, queries)

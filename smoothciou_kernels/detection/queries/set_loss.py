@@ -1,96 +1,167 @@
-"""The set loss of the DETR family: a weighted sum of terms, each computed for all decoder layers at once."""
+"""The one criterion: it matches, computes every term of every layer, and divides and weights them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.nn.functional import pad
 
 from ...core.box_term import BoxTerm
-from .matcher import Matches, Objects, PairFunction, rounded_like_detr
+from ..focal import BACKGROUND
+from ..upload import upload
+from . import terms
+from .distributions import Distributions, distillation, localization
+from .families import Family
+from .matcher import Costs, Denoising, Overlap, match, merged
+from .objects import Objects
+from .terms import ALL, Pairs, Term
 
-_IOU = BoxTerm.checked("iou", {})
+_ON_BOXES = (terms.l1, terms.box, localization, distillation)  # the terms that merged matches are for
+_MEANS = (terms.softmax, terms.cardinality_error, distillation)  # the others are sums, and get divided
+_BY_ONE, _BY_OBJECTS, _BY_MERGED = range(3)
 
 
-class Term(NamedTuple):
-    name: str
-    weight: float
-    compute: Any  # takes `Layers`, and returns one value for each layer; see `terms`
-
-
-@dataclass
-class Layers:
-    """Predictions of one shape, with their matches and the terms that score them."""
+class Layers(NamedTuple):
+    """Predictions of one shape."""
 
     logits: Tensor  # (layers, images, queries, classes)
     boxes: Tensor  # (layers, images, queries, 4), cxcywh
-    objects: Objects
-    matches: Matches
-    divisor: Tensor | int  # of each term's sum; usually the number of objects
-    terms: Sequence[Term]
     suffixes: Sequence[str]  # for each layer, added to the names of its terms
+    denoising: Denoising | None = None  # None for queries that are matched
+    distributions: Distributions | None = None
+    divisor: int | None = None  # in place of the number of objects
+
+
+class Recipe(NamedTuple):
+    """A family's rules, with the numbers that its adapter has read."""
+
+    family: Family
+    terms: Sequence[Term]
+    costs: Costs
+    box: Overlap
     backend: str
-
-    def __post_init__(self) -> None:
-        self.rows = self.matches.queries
-        self.pred, self.target = self.matched(self.boxes), self.objects.boxes[self.matches.objects]
-        self.box_losses: Tensor  # (layers, M), filled in by `set_loss`
-
-    def matched(self, values: Tensor) -> Tensor:
-        """Picks the matched queries: (layers, images, queries, K) becomes (layers, M, K)."""
-        return values.flatten(0, 2).index_select(0, self.rows.flatten()).view(*self.rows.shape, values.shape[3])
-
-    def spread(self, matched: Tensor, others: float) -> Tensor:
-        """The reverse: (layers, M) becomes (layers, images * queries), with `others` for the unmatched queries."""
-        everything = matched.new_full((self.boxes.shape[:3].numel(),), others)
-        return everything.index_put_((self.rows,), matched).view(len(self.rows), -1)
-
-    @cached_property
-    def classes(self) -> Tensor:
-        return self.objects.classes[self.matches.objects]
-
-    @cached_property
-    def iou(self) -> Tensor:
-        return _IOU.overlap(*rounded_like_detr(self.pred.detach(), self.target), self.backend)
+    groups: int = 1
+    sharing: int = 1  # if it is not 1, a divisor is the sum over all processes, divided by this
+    merges: bool = False
+    shared_layers: int = 0  # so many after the first use its matches
+    quality: str | None = None  # "iou" or "giou": it weights the box term, and is the class term's target
+    iou: BoxTerm = BoxTerm.checked("iou", {})
 
 
-def box_term(layers: Layers) -> Tensor:
-    """GIoU, or the loss that takes its place."""
-    return layers.box_losses.sum(1) / layers.divisor
+def processes() -> int:
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
 
-def _fill_in_box_losses(parts: Sequence[Layers], box_losses: PairFunction) -> None:
-    """With one call for all parts, since a kind's running mean is updated once in a step."""
-    pairs = [(part.pred, part.target, part.objects.images[part.matches.objects]) for part in parts]
-    flat = [[values.flatten(0, 1) for values in pair] for pair in pairs]
-    if len(parts) == 1:
-        losses: Sequence[Tensor] = [box_losses(*flat[0])]
-    else:
-        losses = box_losses(*map(torch.cat, zip(*flat, strict=True))).split([part.rows.numel() for part in parts])
-    for part, its_losses in zip(parts, losses, strict=True):
-        part.box_losses = its_losses.view_as(part.rows)
+def _placed(owners: Tensor, device: torch.device) -> Tensor:
+    return owners if owners.device == device else upload(owners.numpy(), device)
 
 
-def set_loss(parts: Sequence[Layers], box_losses: PairFunction, *, weighted: bool) -> tuple[Tensor, dict[str, Tensor]]:
-    """Computes every term of every layer.
+def _fill_in_box_losses(all_pairs: Sequence[Pairs], objects: Objects, recipe: Recipe) -> None:
+    """With one call for all, since a kind's running mean is updated once in a step."""
 
-    Args:
-        parts: for example the matched queries and the denoising queries. Several parts may score one layer.
-        box_losses: what `box_term` sums. It gets the pairs of all parts, of shape (M, 4).
-        weighted: whether the returned terms include their weights.
+    def joined(name: str) -> Tensor:
+        parts = [getattr(pairs, name).flatten(0, 1) for pairs in all_pairs]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    Returns:
-        The weighted total, and each layer's terms under their name plus the layer's suffix. All are scalars.
-    """
-    _fill_in_box_losses([part for part in parts if any(term.compute is box_term for term in part.terms)], box_losses)
-    summands: list[Tensor] = []
-    by_layer: dict[str, dict[str, Tensor]] = {}
+    (term, scales, moves), pred, backend = recipe.box, joined("pred"), recipe.backend
+    if scales is None and recipe.family.clamps_sides:
+        pred = pred.clamp(min=upload(np.array([-np.inf, -np.inf, 0, 0], np.float32), pred.device).to(pred.dtype))
+    if len(objects.boxes):
+        scales = None if scales is None else scales[objects.images][joined("owners")]
+        given, mask = recipe.box.placed(pred, joined("target"), scales), None if pred.is_cpu else joined("mask")
+        losses = term.for_batch(*given, backend, mask=mask, moves=moves)(*given, "none", backend, mask=mask)
+    else:  # a user's function may take the maximum of its rows
+        losses = 0 * pred.float().sum(1)
+    for pairs, its_losses in zip(all_pairs, losses.split([pairs.owners.numel() for pairs in all_pairs]), strict=True):
+        pairs.box_losses = its_losses.view_as(pairs.owners)
+
+
+def _pairs_of(
+    parts: Sequence[Layers], found: Sequence[Tensor], objects: Objects, recipe: Recipe
+) -> list[tuple[Pairs, Pairs]]:
+    """For each part, the pairs of its class term and those of its other terms."""
+    device, own, all_pairs = objects.boxes.device, iter(found), []
+    # A class that is out of range must not stop the device before its error is raised.
+    classes = pad(objects.classes.clamp(0, objects.class_count - 1), (0, 1), value=BACKGROUND)
+    table = replace(objects, classes=classes, boxes=pad(objects.boxes, (0, 0, 0, 1)))
+    if recipe.shared_layers:
+        found[0][1 : 1 + recipe.shared_layers] = found[0][0]
+    if recipe.merges:
+        union = _placed(merged(torch.cat(list(found)) if len(found) > 1 else found[0], len(objects.boxes)), device)
     for part in parts:
-        for term in part.terms:
-            values = term.compute(part)
-            summands.append(values if term.weight == 1 else values * term.weight)
-            for suffix, value in zip(part.suffixes, (summands[-1] if weighted else values).unbind(), strict=True):
-                by_layer.setdefault(suffix, {})[term.name + suffix] = value
-    return torch.cat(summands).sum(), {name: value for named in by_layer.values() for name, value in named.items()}
+        shape = part.boxes.shape[:3]
+        owners = part.denoising.owners(objects, shape[2]) if part.denoising else next(own)
+        pairs = for_boxes = Pairs(part, _placed(owners, device).expand(shape), table, recipe)
+        if recipe.merges and not part.denoising:
+            for_boxes = Pairs(part, union.expand(shape), table, recipe)
+        all_pairs.append((pairs, for_boxes))
+        for_boxes.balance = all_pairs[0][1] if recipe.family.reuses_sizes and len(all_pairs) > 1 else None
+    return all_pairs
+
+
+def _counts(first: Pairs, objects: Objects, recipe: Recipe, dtype: type) -> Tensor:
+    """The three divisors."""
+    counts = upload(np.array([0, len(objects.boxes) * recipe.groups, 0], dtype), objects.boxes.device)
+    if recipe.merges:
+        counts[_BY_MERGED] = first.sizes[0]
+    if recipe.sharing > 1:
+        distributed.all_reduce(counts)
+        counts /= recipe.sharing
+    return counts.clamp_(min=1)
+
+
+def set_loss(
+    parts: Sequence[Layers], objects: Objects, recipe: Recipe, *, weighted: bool = True
+) -> tuple[Tensor, dict[str, dict[str, Tensor]]]:
+    """Returns the weighted values as a vector, and as scalars by suffix and name. Those may be left un`weighted`."""
+    family, device = recipe.family, objects.boxes.device
+    problems = [(part.logits, part.boxes, objects, recipe.costs, family) for part in parts if not part.denoising]
+    matches = [match(*problem, recipe.backend, recipe.groups) for problem in problems]
+    all_pairs = _pairs_of(parts, [found.owners for found in matches], objects, recipe)
+    if any(term.compute is terms.box for term in recipe.terms):
+        _fill_in_box_losses([pairs for _, pairs in all_pairs], objects, recipe)
+
+    sums, rows = [], []
+    for part, both in zip(parts, all_pairs, strict=True):
+        bins = part.distributions
+        spans = {localization: bins and bins.scored, distillation: bins and bins.teacher and bins.taught}
+        for term in recipe.terms:
+            if (span := spans.get(term.compute, ALL)) and (suffixes := part.suffixes[span]):
+                pairs = both[term.compute in _ON_BOXES]
+                sums.append(term.compute(pairs, *term.numbers))
+                by, times = (
+                    _BY_OBJECTS if pairs is both[0] else _BY_MERGED,
+                    part.denoising.groups if part.denoising else 1,
+                )
+                if term.compute in _MEANS or part.divisor is not None:
+                    by, times = _BY_ONE, 1 if term.compute in _MEANS else part.divisor or 1
+                rows += [(term, suffix, by, (term.weight, times)) for suffix in suffixes]
+    values = torch.cat(sums)
+    dtype = np.float64 if values.dtype == torch.float64 else np.float32
+    weights, multiples = upload(np.array([row[3] for row in rows], dtype), device).unbind(1)
+    counts = _counts(all_pairs[0][1], objects, recipe, dtype)[
+        upload(np.array([row[2] for row in rows], np.int64), device)
+    ]
+    values = values / (counts * multiples)
+    products = (values * weights).nan_to_num(0) if family.zeroes_nan else values * weights
+
+    has_flags = matches[0].fault is not None
+    on_host = values.detach().to("cpu", non_blocking=has_flags) if family.drops_equal else None
+    for problem, (_, fault) in zip(problems, matches, strict=True):
+        if fault is not None and fault.item():  # the one sync, after the last launch
+            match(*problem, "reference", recipe.groups)
+    by_layer: dict[str, dict[str, Tensor]] = {}
+    is_zero = [False] * len(rows) if on_host is None else (on_host == 0).tolist()
+    for (term, suffix, *_), value, is_equal in zip(
+        rows, (products if weighted else values).unbind(), is_zero, strict=True
+    ):
+        if not (is_equal and term.compute is distillation):
+            by_layer.setdefault(suffix, {})[term.name] = value
+    return products, by_layer
+
+
+def by_name(by_layer: dict[str, dict[str, Tensor]], suffixes: Sequence[str] = ()) -> dict[str, Tensor]:
+    return {name + suffix: value for suffix in suffixes or by_layer for name, value in by_layer[suffix].items()}

@@ -1,24 +1,28 @@
 """Ultralytics' RT-DETR: reads its outputs and its criterion's numbers, and passes them to the set loss."""
 
-import inspect
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from ultralytics import utils
 from ultralytics.models.utils import loss as their_loss
 from ultralytics.models.utils import ops as their_ops
 from ultralytics.utils.loss import FocalLoss, VarifocalLoss
 
-from ..._adapters import scanner
+from ..._adapters.scanner import Scan, is_plain, methods, reached
 from ..._adapters.verify import compare
 from ...core import backends
+from ...core.box_term import BoxTerm
 from ...core.roles import MATCH
 from ...detection.queries import terms
-from ...detection.queries.matcher import Costs, Objects, PairFunction, denoising_matches, match
-from ...detection.queries.set_loss import Layers, Term, box_term, set_loss
-from ...functional import box_loss
-from ...kinds import Pair
+from ...detection.queries.families import FAMILIES
+from ...detection.queries.matcher import Costs, Denoising, Overlap
+from ...detection.queries.objects import Objects
+from ...detection.queries.outputs import in_pixels
+from ...detection.queries.set_loss import Layers, Recipe, set_loss
+from ...detection.queries.terms import Term
+from ...kinds import Pair, ranks
 from .. import compat
 from ..errors import UnsupportedError, mismatch_error
 from ..options import LossSettings
@@ -26,67 +30,76 @@ from ..releases import ULTRALYTICS
 from .live import LiveLoss
 
 _CLASSES = (their_loss.RTDETRDetectionLoss, their_ops.HungarianMatcher, FocalLoss, VarifocalLoss)
+_SOLVER = "_assignment_solver"  # where Ultralytics keeps the solver that its first call has picked
 _EPS = 1e-7  # Ultralytics adds it to areas. They are fractions of the image, so it matters for small boxes.
 
 
+@ranks
 def _their_iou_loss(pair: Pair) -> Tensor:
     return 1 - pair.iou * pair.union / (pair.union + _EPS)
 
 
+@ranks
 def _their_giou_loss(pair: Pair) -> Tensor:
     return _their_iou_loss(pair) + 1 - (pair.union + _EPS) / (pair.hull_w * pair.hull_h + _EPS)
 
 
-def _losses(kind: Any, backend: str, pred: Tensor, target: Tensor, _images: Any = None) -> Tensor:
-    if backends.choose(backend, pred.device).name != "triton":  # the extension holds only the built-in kinds
-        backend = "reference"
-    return box_loss(pred, target, box_format="cxcywh", kind=kind, reduction="none", backend=backend)
+class _Theirs(BoxTerm):
+    """One of those two. Only Triton fuses them, since the extension holds only the built-in kinds."""
+
+    def __call__(self, pred: Tensor, target: Tensor, box_format: str, reduction: str, backend: str, **mask: Any) -> Any:  # type: ignore[override]
+        is_fused = backends.choose(backend, pred.device).name == "triton"
+        return super().__call__(pred, target, box_format, reduction, backend if is_fused else "reference", **mask)
+
+    def overlap(self, boxes1: Tensor, boxes2: Tensor, box_format: str, backend: str) -> Tensor:
+        if backends.choose(backend, boxes1.device).name == "triton":
+            return super().overlap(boxes1, boxes2, box_format, backend)
+        planes = boxes1.movedim(-1, 0).contiguous().movedim(0, -1)  # so that each op runs along the queries
+        return their_loss.bbox_iou(planes, boxes2, xywh=True, GIoU=self is _GIOU.term)[..., 0]
 
 
-def _terms(stock: Any, has_objects: bool) -> list[Term]:
-    if has_objects:
-        classes = partial(terms.varifocal, stock.vfl.alpha, stock.vfl.gamma, detached=False)
-    else:  # an alpha of 0 turns the balancing off
-        classes = partial(terms.focal, float(stock.fl.alpha) or -1.0, stock.fl.gamma)
-    computes = {"class": classes, "bbox": terms.l1, "giou": box_term}
-    return [Term(f"loss_{name}", stock.loss_gain[name], compute) for name, compute in computes.items()]
+_IOU, _GIOU = _Theirs.checked(_their_iou_loss, {}), Overlap(_Theirs.checked(_their_giou_loss, {}))
+
+
+def _recipe(stock: Any, has_objects: bool, box: Overlap, overlap: Overlap, backend: str) -> Recipe:
+    gain, matcher, cost = stock.loss_gain, stock.matcher, stock.matcher.cost_gain
+    classes = Term("loss_class", gain["class"], terms.varifocal, (stock.vfl.alpha, stock.vfl.gamma, False))
+    if not has_objects:  # an alpha of 0 turns the balancing off
+        classes = classes._replace(compute=terms.focal, numbers=(float(stock.fl.alpha) or -1.0, stock.fl.gamma))
+    scored_by = [classes, Term("loss_bbox", gain["bbox"], terms.l1), Term("loss_giou", gain["giou"], terms.box)]
+    focal = (matcher.alpha, matcher.gamma) if matcher.use_fl else None
+    costs = Costs(cost["class"], cost["bbox"], cost["giou"], focal, overlap)
+    return Recipe(FAMILIES["RTDETRDetectionLoss"], scored_by, costs, box, backend, iou=_IOU)
 
 
 def _set_loss(
     stock: Any,
-    backend: str,
-    box_losses: PairFunction | None,
-    overlap: PairFunction | None,
+    kinds: tuple[Overlap, Overlap, str],
     preds: tuple[Tensor, Tensor],
     batch: dict[str, Any],
     dn_bboxes: Any = None,
     dn_scores: Any = None,
     dn_meta: dict[str, Any] | None = None,
 ) -> dict[str, Tensor]:
-    """From `preds` on, it has the arguments and the result of `stock`. `box_losses` and `overlap` replace GIoU."""
-    objects = Objects(batch["cls"], batch["bboxes"].float(), batch["batch_idx"], batch["gt_groups"])
-    matcher, gains = stock.matcher, stock.matcher.cost_gain
-    focal = (matcher.alpha, matcher.gamma) if matcher.use_fl else None
-    costs = Costs(gains["class"], gains["bbox"], gains["giou"], focal, overlap)
+    """From `preds` on, it has the arguments and the result of `stock`. `kinds` ends in the backend."""
+    objects = Objects(batch["cls"].long(), batch["bboxes"].float(), batch["gt_groups"], preds[1].shape[3])
     parts = {}
-    for ending, (boxes, logits) in ({"": preds} | ({"_dn": (dn_bboxes, dn_scores)} if dn_meta else {})).items():
-        boxes, logits = (boxes.float(), logits) if stock.aux_loss else (boxes[-1:].float(), logits[-1:])
-        if dn_meta and ending:
-            matches = denoising_matches(boxes, objects, *compat.denoising_groups(dn_meta))
-        else:  # a NaN must reach the loss, since Ultralytics recovers from that
-            matches = match(logits.detach().float(), boxes.detach().nan_to_num(), objects, costs, backend)
-        count, suffixes = matches.queries.shape[1], [f"{ending}{layer}" for layer in range(len(boxes))]
-        part = Layers(logits, boxes, objects, matches, max(count, 1), _terms(stock, count > 0), suffixes, backend)
-        part.iou = 1 - _losses(_their_iou_loss, backend, part.pred.detach(), part.target)
-        parts[ending] = part
-    _, found = set_loss([*parts.values()], box_losses or partial(_losses, _their_giou_loss, backend), weighted=True)
+    for ending, both in ({"": preds} | ({"_dn": (dn_bboxes, dn_scores)} if dn_meta else {})).items():
+        boxes, logits = ((values if stock.aux_loss else values[-1:]).float() for values in both)
+        denoising = Denoising(*compat.denoising_groups(dn_meta)) if dn_meta and ending else None
+        counts = map(len, denoising.positives) if denoising else (min(n, boxes.shape[2]) for n in objects.counts)
+        parts[ending] = Layers(
+            logits, boxes, [f"{ending}{n}" for n in range(len(boxes))], denoising, divisor=sum(counts)
+        )
+    _, by_layer = set_loss([*parts.values()], objects, _recipe(stock, any(objects.counts), *kinds))
 
     losses = {}
     for ending, part in parts.items():
-        for term in part.terms:
-            *earlier, losses[term.name + ending] = (found[term.name + suffix] for suffix in part.suffixes)
+        *earlier, last = (by_layer[suffix] for suffix in part.suffixes)
+        for name in last:
+            losses[name + ending] = last[name]
             if stock.aux_loss:
-                losses[f"{term.name}_aux{ending}"] = torch.stack(earlier).sum()
+                losses[f"{name}_aux{ending}"] = torch.stack([layer[name] for layer in earlier]).sum()
     return losses if dn_meta else losses | dict.fromkeys((f"{name}_dn" for name in losses), preds[1].new_zeros(()))
 
 
@@ -115,14 +128,9 @@ class DetrBranch:
     def __init__(self, stock: Any, live: LiveLoss, arguments: Any, device: torch.device) -> None:
         self.stock, self.live, self.arguments = stock, live, arguments
         self.running_mean = torch.ones((), dtype=torch.float32, device=device)
+        self.scan: Scan | None = None
         self.is_fused()
-        files = {inspect.getfile(code) for code in (*_CLASSES, their_loss.bbox_iou)}
-        if live.settings.scope == "auto" and (edited := [file for file in files if not ULTRALYTICS.is_published(file)]):
-            raise UnsupportedError(
-                f"{' and '.join(edited)} may have been edited, and ours would replace RT-DETR's loss there. If you "
-                "have not edited that loss or its matcher, set scope='criterion'."
-            )
-        ours = partial(_sample_step, partial(_set_loss, stock, "reference", None, None), stock.nc)
+        ours = partial(_sample_step, partial(_set_loss, stock, (_GIOU, _GIOU, "reference")), stock.nc)
         if found := compare(ours, partial(_sample_step, stock, stock.nc), torch.device("cpu")):
             raise mismatch_error(f"RT-DETR's loss differs from ours ({found})")
 
@@ -130,15 +138,24 @@ class DetrBranch:
         """There is no slower criterion to fall back on, so this raises for what would be ignored."""
         self.live.settings.check_for_rt_detr()
         stock = self.stock
+        if not (self.scan and self.scan.is_current()):
+            code = methods(*(base for cls in _CLASSES for base in cls.__mro__))
+            code = reached(ULTRALYTICS, code, ("ultralytics.utils.torch_utils.",))
+            self.scan = Scan(ULTRALYTICS, [place for place in code if place != (utils.ops, _SOLVER)])
+        solver = getattr(utils.ops, _SOLVER, None)
+        replaced = self.scan.replaced + ([] if solver is None or ULTRALYTICS.owns(solver) else [_SOLVER])
         parts: list[Any] = [stock, stock.matcher, stock.fl, stock.vfl]
-        classes = [cls for part in _CLASSES for cls in part.__mro__ if cls not in nn.Module.__mro__]
-        methods = [vars(cls)[name] for cls, name in scanner.methods(*classes)]
-        functions = [their_loss.bbox_iou, their_ops.bbox_iou, *methods]
-        is_plain = tuple(map(type, parts)) == _CLASSES and all(map(scanner.is_plain, parts))
-        if stock.use_uni_match or not (is_plain and all(map(ULTRALYTICS.owns, functions))):
+        if replaced or stock.use_uni_match or tuple(map(type, parts)) != _CLASSES or not all(map(is_plain, parts)):
             raise UnsupportedError(
-                "RT-DETR's criterion has been modified, and ours would ignore that. Only numbers may be changed, such "
-                "as loss_gain, matcher.cost_gain and vfl.alpha. Pass your own box loss as kind=my_function."
+                f"RT-DETR's criterion has been modified{''.join(f' ({edit})' for edit in replaced)}, and ours would "
+                "ignore that. Only numbers may be changed, such as loss_gain, matcher.cost_gain and vfl.alpha. Pass "
+                "your own box loss as kind=my_function."
+            )
+        if self.scan.unknown and self.live.settings.scope == "auto":
+            files = " and ".join(sorted(file for file in self.scan.files if not ULTRALYTICS.is_published(file)))
+            raise UnsupportedError(
+                f"{files} may have been edited, and ours would replace RT-DETR's loss there. If you have not edited "
+                "that loss or its matcher, set scope='criterion'."
             )
         return True
 
@@ -158,29 +175,14 @@ class DetrBranch:
             for name in ("alpha", "gamma")
         }
 
-    def _in_pixels(self, *boxes: Tensor) -> tuple[list[Tensor], float]:
-        """The boxes, and the image's diagonal. RT-DETR's images are squares, and its criterion does not see them."""
-        size = self.arguments.imgsz
-        side = max(size) if isinstance(size, list | tuple) else size
-        return [part * side for part in boxes], side * 2**0.5
-
-    def _box_losses(self, pred: Tensor, target: Tensor, _images: Tensor) -> Tensor:
-        if not len(pred):
-            return pred.sum(1)  # empty, and still in the graph
-        (pred, target), diagonal = self._in_pixels(pred, target)
-        term, backend = self.live.box_terms[0].with_mean(self.running_mean), self.live.settings.backend
-        term = term.for_batch(pred, target, "cxcywh", backend, moves=torch.is_grad_enabled())
-        return term.on_image(diagonal)(pred, target, "cxcywh", "none", backend)
-
-    def _overlap(self, pred: Tensor, target: Tensor, _images: Tensor) -> Tensor:
-        (pred, target), diagonal = self._in_pixels(pred, target)
-        return self.live.rankings[MATCH].on_image(diagonal).overlap(pred, target, "cxcywh", self.live.settings.backend)
-
     def loss(self, preds: Any, batch: dict[str, Any], *denoising: Any, **named: Any) -> dict[str, Tensor]:
         self.is_fused()
         self.live.calls += 1
-        settings = self.live.settings
-        box_losses = None if settings.kind == "giou" else self._box_losses
-        overlap = None if settings.match_with is None else self._overlap
+        settings, size = self.live.settings, self.arguments.imgsz
+        # RT-DETR's images are squares, and its criterion does not see them.
+        placed = partial(in_pixels, size=max(size) if isinstance(size, list | tuple) else size, logits=preds[1][0])
+        term = self.live.box_terms[0].with_mean(self.running_mean)
+        box = _GIOU if settings.kind == "giou" else placed(term, moves=torch.is_grad_enabled())
+        overlap = _GIOU if settings.match_with is None else placed(self.live.rankings[MATCH])
         with self.live.step(None, batch), torch.autocast(preds[0].device.type, enabled=False):
-            return _set_loss(self.stock, settings.backend, box_losses, overlap, preds, batch, *denoising, **named)
+            return _set_loss(self.stock, (box, overlap, settings.backend), preds, batch, *denoising, **named)

@@ -1,0 +1,86 @@
+"""Reads the dict of predictions that DETR and its successors give their criterion, and the size of their images."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.backends.verify import sample
+from ...core.box_term import BoxTerm
+from ..upload import upload
+from .matcher import Denoising, Overlap
+from .set_loss import Layers
+
+Outputs = Mapping[str, Any]
+# The suffix of each further prediction. One that ends in _ is for a list, whose layers are numbered.
+MATCHED = {"aux_outputs": "_aux_", "pre_outputs": "_pre", "enc_aux_outputs": "_enc_"}
+DENOISED = {"dn_outputs": "_dn_", "dn_aux_outputs": "_dn_", "dn_pre_outputs": "_dn_pre"}
+
+
+def layers_of(outputs: Outputs, keys: Mapping[str, str]) -> dict[str, Outputs]:
+    """Each layer's own dict, by its suffix."""
+    found = {}
+    for key, suffix in keys.items():
+        if (value := outputs.get(key)) is not None:
+            found |= {f"{suffix}{n}": layer for n, layer in enumerate(value)} if suffix[-1] == "_" else {suffix: value}
+    return found
+
+
+def stacked(layers: Sequence[Outputs], key: str) -> Tensor:
+    return torch.stack([layer[key] for layer in layers]) if len(layers) > 1 else layers[0][key][None]
+
+
+def read_outputs(outputs: Outputs) -> list[Layers]:
+    """Neighbours of one shape become one part. The last layer comes first, and denoising queries last."""
+    parts, (images, _, classes) = [], outputs["pred_logits"].shape
+    for is_denoised, layers in enumerate(({"": outputs} | layers_of(outputs, MATCHED), layers_of(outputs, DENOISED))):
+        denoising = None
+        if is_denoised and layers:
+            denoising = Denoising(outputs["dn_meta"]["dn_positive_idx"], outputs["dn_meta"]["dn_num_group"])
+        for (shape, box_shape), group in groupby(layers.items(), lambda item: _shapes(item[1])):
+            suffixes, alike = zip(*group, strict=True)
+            if box_shape != (images, *shape[1:2], 4) or shape[::2] not in ((images, classes), (images, 1)):
+                raise ValueError(
+                    f"layer {suffixes[0]!r} has pred_logits of shape {tuple(shape)} and pred_boxes of shape "
+                    f"{tuple(box_shape)}: they must be ({images}, queries, {classes}) and ({images}, queries, 4)"
+                )
+            parts.append(Layers(stacked(alike, "pred_logits"), stacked(alike, "pred_boxes"), suffixes, denoising))
+    return parts
+
+
+def _shapes(layer: Outputs) -> tuple[torch.Size, torch.Size]:
+    return layer["pred_logits"].shape, layer["pred_boxes"].shape
+
+
+def pixel_scales(size: Any, images: int, device: torch.device) -> Tensor:
+    """(images, 4): each image's width and height, twice. `size` is a side, (height, width), or that for each image."""
+    if isinstance(size, Tensor) and not size.is_cpu:
+        return size.expand(images, 2).flip(1).repeat(1, 2).to(device, torch.float32)
+    sides = np.asarray(size, np.float32)
+    if sides.shape not in ((), (2,), (images, 2)) or not ((sides > 0) & (sides < np.inf)).all():
+        raise ValueError(f"image_size must be a side or (height, width), in pixels and above 0, not {size!r}")
+    return upload(np.tile(np.broadcast_to(sides, (images, 2))[:, ::-1], 2), device)
+
+
+def check_unit(term: BoxTerm) -> None:
+    """Refuses a kind that scores fractions of an image unlike pixels, when the size of the images is not known."""
+    pred, target, *_ = sample(16, "cxcywh")
+    losses = [
+        term.at(0).on_image(141 / unit).on_samples()(pred / unit, target / unit, "cxcywh", "none", "reference")
+        for unit in (1, 128)
+    ]
+    if not torch.allclose(*losses, rtol=1e-2, atol=1e-3):
+        raise ValueError(f"{term.kind.name} measures in pixels, so it needs image_size=, such as 640 or (480, 640)")
+
+
+def in_pixels(term: BoxTerm, size: Any, logits: Tensor, moves: bool = False) -> Overlap:
+    """For images of this `size`. Without one they count as squares."""
+    scales = pixel_scales(1 if size is None else size, len(logits), logits.device)
+    if term.needs_image_size:
+        is_number = size is None or isinstance(size, int | float)
+        term = term.on_image(math.sqrt(2) * (size or 1) if is_number else scales.amax(0)[:2].norm())
+    return Overlap(term, scales, moves)
