@@ -108,7 +108,7 @@ def timed(title: str, works: dict[str, Any], device: torch.device, seconds: floa
             f"  {name:<42}{timing.median_us / 1e3:>11,.2f}{quartiles:>22}{speedup:>9.2f}x"
             f"{used.allocated / 1e6:>14,.0f}{used.peak / 1e6:>9,.0f}"
         )
-        rows.append({"case": title, "contender": name, **timing._asdict(), "speedup": speedup, **used._asdict()})
+        rows.append({"case": title, "contender": name, **timing._asdict(), "speedup": speedup, **vars(used)})
     return rows
 
 

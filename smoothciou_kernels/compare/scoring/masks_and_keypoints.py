@@ -53,7 +53,7 @@ def _keypoint_similarity(found: np.ndarray, sample: Sample, sigmas: tuple[float,
     """An object with no labelled keypoint is fitted by any point within one side's length of its box."""
     points, boxes, found = np.array(sample.points), sample.boxes[:, None], found[:, None]
     labelled, reach = points[..., 2] > 0, sides(sample.boxes)[:, None]
-    blank = ~labelled.any(1, keepdims=True)
+    blank = labelled.sum(1, keepdims=True) == 0
     target = np.where(blank[..., None], found.clip(boxes[..., :2] - reach, boxes[..., 2:] + reach), points[..., :2])
     scale = 8 * np.square(sigmas) * _OBJECT_SHARE * area(sample.boxes)[:, None] + np.spacing(1)
     return np.exp(-np.square(found - target).sum(3) / scale).mean(2, where=labelled | blank)
