@@ -776,3 +776,12 @@ def test_narrow_16_bit_images_are_named_before_training_and_a_later_edit_stops_i
     _relabel(data)
     with pytest.raises(ValueError, match="files of data= changed while the study was training"):
         study.train(print)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_run_on_a_gpu_records_its_memory(tmp_path):
+    study = plan(["stock", "ciou"], tmp_path, **QUICK | {"device": 0, "amp": False, "epochs": 2, "val": False})
+    study.runs[0].train({}, study.layers)
+    (sitting,) = meter.read_run_record(study.runs[0].folder)["sittings"]
+    assert (sitting["device_type"], sitting["to_epoch"]) == ("cuda", 2) and sitting["peak_bytes"] > 1e5
