@@ -176,6 +176,8 @@ def test_an_edit_is_used_from_the_next_step(edit, monkeypatch, warnings):
     after = case.assert_as_stock()
     assert not torch.allclose(torch.stack(before[:6]), torch.stack(after[:6]), rtol=1e-3)
     assert case.ours.fused and case.fuses_task == (edit in NUMBERS) and len(warnings) == (edit in EDITS)
+    # A resume asks for it again. Only the comparison can tell that a method was deleted.
+    assert bool(case.ours.state_dict()["edits"]) == (edit in EDITS and "deleted" not in edit)
     monkeypatch.undo()
     if "class" in edit:
         assert case.fuses_task == fused_before

@@ -60,6 +60,7 @@ class Branch:
         }
         self._follow_assigner_options(None)
         self.route()
+        self.first_extra_edits = self._extra_edits()  # they may be a fork's own, and then come back by themselves
 
     def _follow_assigner_options(self, earlier: LossSettings | None) -> None:
         """A one-to-one branch keeps its top k, since it must end with one anchor for each object."""
@@ -86,7 +87,12 @@ class Branch:
 
     def edits(self) -> list[str]:
         """What a user has changed beyond the numbers that the fused criterion reads."""
-        return [*(self._source or Source(self._unedited())).detection.replaced, *self._edits_of_objects()]
+        detection = (self._source or Source(self._unedited())).detection.replaced
+        return [*detection, *self._edits_of_objects(), *(self._extra_edits() - self.first_extra_edits)]
+
+    def _extra_edits(self) -> set[str]:
+        extra, source = task_of(self.stock).extra, self._source or Source(self._unedited())
+        return {*source.extra.replaced, *edits.extra_edits(self.stock, extra)} if extra else set()
 
     def _edits_of_objects(self) -> list[str]:
         stock, found = self.stock, list(edits.edits(self.stock, self.fixed))
