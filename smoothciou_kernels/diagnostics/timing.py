@@ -39,6 +39,8 @@ def take_turns(
     for work in works.values():  # the first call may compile
         work()
     once = {name: seconds(work, device) for name, work in works.items()}
+    for name in works:  # a quick call that was held up once would get turns too short to warm the caches
+        once[name] = min([once[name], *(seconds(works[name], device) for _ in range(9 * (once[name] < budget / 9)))])
     turns = max(fewest, min(300, int(budget / max(*once.values(), _SHORTEST_TURN))))
     samples: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(turns):
