@@ -10,6 +10,7 @@ from smoothciou_kernels.core.backends.interface import FailedError
 from smoothciou_kernels.core.backends.verify import require_close
 from smoothciou_kernels.yolo import make_criterion
 from smoothciou_kernels.yolo.criterion import verify
+from smoothciou_kernels.yolo.criterion.route import Part
 
 from .test_criterion import HAS_YOLO26, MODELS, batch_of, network, with_all_labels
 
@@ -65,6 +66,18 @@ def test_each_dtype_is_compared_with_stock_at_its_first_step(name, monkeypatch, 
     branches = 1 + ("26" in name)
     assert model.criterion.fused
     assert compared == [("auto", torch.bfloat16)] * branches + [("auto", torch.float16)] * branches
+
+
+@pytest.mark.gpu
+def test_kernels_that_differ_from_stock_are_left_out_one_part_at_a_time(monkeypatch, untried):
+    model, compare = MODELS["pose"]().cuda(), verify.fused
+    batch = {key: value.cuda() for key, value in with_all_labels(batch_of()).items()}
+    outputs, criterion = model(batch["img"]), make_criterion(model, kind="ciou")
+    monkeypatch.setattr(verify, "fused", lambda *given: "a wrong keypoint" if given[2] else compare(*given))
+    with pytest.warns(RuntimeWarning, match="a wrong keypoint"):
+        found = criterion(outputs, batch)[0]
+    assert criterion.stock._branch.route().part is Part.DETECTION
+    torch.testing.assert_close(found, model.init_criterion()(outputs, batch)[0], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -6,12 +6,11 @@ from torch import nn
 
 from bench import scenes
 
-from ..detection.stock import from_8_4, loss, ours_for, stand_in_model
+from ..detection.stock import AS_DICT, from_8_4, loss, ours_for, stand_in_model
 
 pytest.importorskip("ultralytics")
 from ultralytics.utils import tal
 
-from smoothciou_kernels.compare.study.arms import loss_name
 from smoothciou_kernels.yolo.options import LossSettings
 
 USUAL = {"backend": "auto", "scope": "auto", "class_loss": "bce"}
@@ -52,7 +51,10 @@ HERE = "tests.yolo.test_stored_words"
 def test_the_options_and_the_name_of_a_loss(given, stored, name):
     settings = LossSettings(**given)
     assert settings.options(named=True) == USUAL | stored == LossSettings(**USUAL | stored).options()
-    assert loss_name(settings) == (name or given["kind"])
+    if AS_DICT:  # compare needs Ultralytics 8.4
+        from smoothciou_kernels.compare.study.arms import loss_name
+
+        assert loss_name(settings) == (name or given["kind"])
 
 
 class Own(loss.v8DetectionLoss):

@@ -43,6 +43,7 @@ def _with_detection_part(stock: type) -> Any:
 
 def call_with(detect: Callable[..., Any], stock: Any, outputs: dict[str, Any], batch: dict[str, Any]) -> Any:
     """Calls `stock`, with `detect(outputs, batch)` for its detection losses and their targets."""
-    twin = object.__new__(_with_detection_part(type(stock)))
+    its_class: type = type(stock)
+    twin = object.__new__(_with_detection_part(its_class))
     vars(twin).update(vars(stock), detect=detect)
     return twin(outputs, batch)

@@ -37,7 +37,7 @@ class Job:
 
 def new_job(settings: LossSettings | None, decay: Decay | None, arguments: dict[str, Any]) -> Job:
     given = {name: str(value) for name, value in arguments.items()}
-    return Job(settings, settings and Record(given=given).of(settings), decay)
+    return Job(settings, Record(given=given).of(settings) if settings else None, decay)
 
 
 def resumed_job(path: Path, options: dict[str, Any] | None, decay: Decay | None, arguments: dict[str, Any]) -> Job:
