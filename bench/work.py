@@ -15,6 +15,7 @@ import torch
 from smoothciou_kernels import box_loss, box_overlap, detection, soft_nms
 from smoothciou_kernels.core.backends import verify
 from smoothciou_kernels.detection import Assigner, Head, Keypoints, Labels, Masks, Terms
+from smoothciou_kernels.detection.dense.assign import CROWD
 
 from . import scenes
 from .counting import is_on_the_rig
@@ -152,7 +153,8 @@ def main(argv: list[str] | None = None) -> None:
     for name in args.scenes:
         torch.manual_seed(0)
         work, scale = SCENES[name](boxes=args.boxes)
-        with mock.patch.object(verify, "attempt"), cuda.meter() as launches:  # a first use's checks do not count
+        crowd = mock.patch("smoothciou_kernels.detection.dense.assign.kernels.CROWD", CROWD / scale)  # as for the batch
+        with crowd, mock.patch.object(verify, "attempt"), cuda.meter() as launches:  # a first use's checks do not count
             work()
         print(name)
         for each in launches:

@@ -35,7 +35,7 @@ def main(targets):
 
 def test_every_kernel_compiles_without_spills_or_float_atomics(emulator):
     output = run_python("-m", "tests.rigs.cuda", __name__, "sm_75", "sm_120")
-    assert output.splitlines() == ["sm_75 12 [] []", "sm_120 12 [] []"]
+    assert output.splitlines() == ["sm_75 14 [] []", "sm_120 14 [] []"]
 
 
 if __name__ == "__main__":

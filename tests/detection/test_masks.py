@@ -77,9 +77,10 @@ def test_the_loss_is_that_of_whole_masks(route, overlap, count, ratio):
 
 
 @two_forms
-def test_the_prototypes_may_be_channels_last(route):
+@pytest.mark.parametrize(("count", "ratio"), [(32, 4), (5, 2)])
+def test_the_prototypes_may_be_channels_last(route, count, ratio):
     head = scenes.untrained_head(3, 1, SIZE, device=route.device)
-    assignment, masks = assignment_of(LABELS, POSITIVES, head), masks_for(head, LABELS)
+    assignment, masks = assignment_of(LABELS, POSITIVES, head), masks_for(head, LABELS, True, count, ratio)
     masks = masks._replace(prototypes=masks.prototypes.contiguous(memory_format=torch.channels_last))
     expected = on_whole_masks(LABELS, assignment, masks, SIZE)
     assert_same_results(results(head, LABELS, assignment, masks, route.backend), expected)
@@ -195,3 +196,37 @@ def test_the_semantic_term_is_bce_and_dice(route):
     expected = functional.binary_cross_entropy(found, wanted) + 1 - dice.mean()
     loss = semantic_loss(logits, classes, gain=2.0, backend=route.backend)
     assert_same_results((loss, *torch.autograd.grad(loss, logits)), (expected, *torch.autograd.grad(expected, exact)))
+
+
+@two_forms
+@pytest.mark.parametrize("top_k", [3, 13])
+def test_ranking_scales_each_axis_by_its_own_ratio(route, top_k):
+    """Twice the columns, each repeated, leave the masks' IoU as it was, if the boxes' edges lie on pixels."""
+    head, labels = scenes.untrained_head(2, 1, SIZE, bins=1, device=route.device), scenes.random_labels(2, 3, 1)
+    head.box_logits.data.abs_().round_().add_(0.5)
+    masks = masks_for(head, labels._replace(box=labels.box.clamp_(min=0.4)))
+    wide = Masks(masks[0], masks.prototypes.repeat_interleave(2, 3), masks.truth.repeat_interleave(2, 2))
+    found, expected = (assign(head, labels, Assigner(top_k, overlap=given)) for given in (wide, masks))
+    assert_same_results(found, expected)
+    assert_same_results(found, assign(head, labels, Assigner(top_k, overlap=masks), backend="reference"))
+
+
+def test_large_objects_read_the_prototypes_in_place_and_few_times(emulator):
+    head, labels = (
+        scenes.untrained_head(1, 1, (256, 256), bins=1, device="cuda"),
+        in_pixels((256, 256), (0, 0, 0, 0, 256, 256)),
+    )
+    head.box_logits.data.fill_(32)
+    masks = masks_for(head, labels)
+    masks = masks._replace(prototypes=masks.prototypes.contiguous(memory_format=torch.channels_last))
+
+    def step():
+        loss = mask_loss(head, labels, assign(head, labels, Assigner(overlap=masks)), masks)
+        return loss.grad_fn.saved_tensors[1].data_ptr(), torch.autograd.grad(loss, masks.prototypes)[0]
+
+    step()
+    with emulator.meter() as launches:
+        address, gradient = step()
+    assert address == masks.prototypes.data_ptr() and gradient.stride() == masks.prototypes.stride()
+    reads = {launch.name: launch.bytes_asked / masks.prototypes.nbytes for launch in launches}
+    assert all(1 <= reads[name] < 4 for name in ("mask_iou_kernel", "crop_kernel", "tile_kernel")), reads

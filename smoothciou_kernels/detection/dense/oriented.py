@@ -40,8 +40,8 @@ def reach_to_sides(points: Tensor, boxes: Tensor, along_own_axes: bool) -> Tenso
     return torch.cat((sides / 2 - offset, sides / 2 + offset), 1)
 
 
-def search_areas(boxes: Tensor, small_sides: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
-    """For each box: an upright xyxy box round the area in which it finds anchors, and that area for `are_inside`."""
+def search_areas(boxes: Tensor, small_sides: tuple[float, float] | None) -> tuple[Tensor, Tensor, Tensor]:
+    """For each box: two corners of an upright box round the area of its anchors, and that area for `are_inside`."""
     centre, sides, angle = boxes.split((2, 2, 1), 1)
     if small_sides is not None:
         sides = sides.masked_fill(sides < small_sides[0], small_sides[1])
@@ -51,18 +51,17 @@ def search_areas(boxes: Tensor, small_sides: tuple[float, float] | None) -> tupl
     # A corner and its two edges, rounded at the same steps as Ultralytics': edges often fall exactly on anchors.
     corner = centre + along + across
     edges = centre + along - across - corner, centre - along + across - corner
-    return torch.cat((centre - extent, centre + extent), 1), torch.cat((corner, *edges), 1)
+    return centre - extent, centre + extent, torch.cat((corner, *edges), 1)
 
 
-def are_inside(points: Tensor, areas: Tensor) -> Tensor:
-    """Row by row. The border counts as inside."""
-    corner_x, corner_y, *edges = areas.unbind(1)
-    x, y = points[:, 0] - corner_x, points[:, 1] - corner_y
-    inside = torch.ones_like(x, dtype=torch.bool)
+def are_inside(x: Tensor, y: Tensor, areas: Tensor) -> Tensor:
+    """For each area, a row of points. The border counts as inside."""
+    corner_x, corner_y, *edges = areas.split(1, 1)
+    x, y, beside = x - corner_x, y - corner_y, []
     for edge_x, edge_y in (edges[:2], edges[2:]):
-        place = x * edge_x + y * edge_y
-        inside &= (place >= 0) & (place <= edge_x * edge_x + edge_y * edge_y)
-    return inside
+        place = (x * edge_x).add_(y * edge_y)
+        beside.append((place >= 0).logical_and_(place <= edge_x * edge_x + edge_y * edge_y))
+    return beside[0].logical_and_(beside[1])
 
 
 def angle_losses(pred: Tensor, target: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The focal loss as one Triton kernel, which is launched once for the sums and once for the gradient."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,13 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.backends import gpu
+from ...core.backends.layout import readable
 from ...core.backends.triton.launcher import kernel
-from ..dense.terms.losses import class_loss
+from ..dense.triton.means import log1p
 from . import pytorch
 from .pytorch import Focal
 
 IGNORED = tl.constexpr(pytorch.IGNORED)
-LOGITS_PER_BLOCK = 1024
+LOG2_E, LEAST_LOG = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(torch.finfo(torch.float32).tiny))
+LOGITS_PER_BLOCK = 2048
 
 
 @kernel()
@@ -35,30 +38,40 @@ def focal_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Each group has `blocks` programs. Without `upstream` they write their sums; with it, the gradient."""
-    group = (tl.program_id(0) // blocks).to(tl.int64)
-    place = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside, row, at = place < rows * classes, group * rows + place // classes, group * rows * classes + place
-    label = tl.load(labels + row, mask=inside, other=IGNORED)
-    is_hit, is_used = label == place % classes, label != IGNORED
-    logit = tl.load(logits + at, mask=is_used, other=0.0).to(tl.float32)
+    group, first = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK
+    place, inside = tl.arange(0, BLOCK), tl.arange(0, BLOCK) < rows * classes - first
+    # An integer division for each logit is slow. With rows cut to a block's length, one of floats is exact.
+    length = tl.minimum(classes, BLOCK)
+    near = tl.maximum(first % classes - (classes - length), 0) + place
+    ahead = ((near.to(tl.float32) + 0.5) * tl.div_rn(1.0, length.to(tl.float32))).to(tl.int32)
+    row, start = group * rows + first // classes, group * rows * classes + first
+    label = tl.load(labels + row + ahead, mask=inside, other=IGNORED).to(tl.int32)
+    is_hit, is_used = label == first % classes + place - ahead * classes, label != IGNORED
+    logit = tl.load(logits + start + place, mask=is_used, other=0.0).to(tl.float32)
 
     # A positive's focal loss is that of a negative with the opposite logit.
-    sign = tl.where(is_hit, -1.0, 1.0)
-    loss, grad = class_loss(sign * logit, tl.zeros_like(logit), (gamma, 1.0, 1.0), "focal")
-    grad *= sign
+    x = tl.where(is_hit, -logit, logit)
+    small = tl.exp(-tl.abs(x))
+    tail, large = log1p(small), tl.fdiv(1.0, 1 + small)
+    p, q, bce = tl.where(x > 0, large, small * large), tl.where(x > 0, small * large, large), tl.maximum(x, 0.0) + tail
+    focus = tl.exp2((tl.clamp(x, LEAST_LOG, 0.0) - tail) * (gamma * LOG2_E))  # p ** gamma
+    loss, grad = focus * bce, focus * (p + gamma * q * bce)
     if DETACHED:
-        grad = tl.where(is_hit, grad, tl.exp((gamma + 1) * tl.log(tl.sigmoid(logit))))
+        grad = tl.where(is_hit, grad, focus * p)
     if targets is not None:
-        target = tl.load(targets + row, mask=is_hit, other=0.0).to(tl.float32)
-        bce, bce_grad = class_loss(logit, target, (gamma, 1.0, 1.0), "bce")
+        target = tl.load(targets + row + ahead, mask=is_hit, other=0.0).to(tl.float32)
         weight = target if VARIFOCAL else 1.0
-        loss, grad = tl.where(is_hit, weight * bce, loss), tl.where(is_hit, weight * bce_grad, grad)
+        loss = tl.where(is_hit, weight * (tail + logit * tl.where(logit > 0, 1 - target, -target)), loss)
+        grad = tl.where(is_hit, weight * (target - q), grad)
 
-    factor = tl.where(is_used, tl.where(is_hit, positive, negative), 0.0)
     if upstream is None:
-        tl.store(partials + tl.program_id(0), tl.sum(loss * factor))
+        tl.store(
+            partials + tl.program_id(0), tl.sum(loss * tl.where(is_hit, positive, tl.where(is_used, negative, 0.0)))
+        )
     else:
-        tl.store(grad_logits + at, grad * factor * tl.load(upstream + group), mask=inside)
+        scale = tl.load(upstream + group)
+        factor = tl.where(is_hit, -positive * scale, tl.where(is_used, negative * scale, 0.0))
+        tl.store(grad_logits + start + place, grad * factor, mask=inside)
 
 
 def _blocks(logits: Tensor) -> int:
@@ -81,6 +94,6 @@ def sums(logits: Tensor, labels: Tensor, targets: Tensor | None, focal: Focal) -
 
 
 def gradient(logits: Tensor, labels: Tensor, targets: Tensor | None, focal: Focal, upstream: Tensor) -> Tensor:
-    grad, upstream = torch.empty_like(logits), upstream.resolve_neg().contiguous()
+    grad, upstream = torch.empty_like(logits), readable(upstream)
     _launch(logits, labels, targets, focal, partials=None, upstream=upstream, grad_logits=grad)
     return grad

@@ -153,8 +153,9 @@ def oriented_loss(
     FORMULA: tl.constexpr,
     BOX_FORMAT: tl.constexpr,
     SCORES: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> tl.tuple:
-    raw, axes = place(pred, target, BOX_FORMAT)
+    raw, axes = place(pred, target, BOX_FORMAT, WIDE)
     dx, dy, w, h, sin, W, H = raw
     scale, min_side = least_side(W, H, SCORES)
     apart = (tl.abs(dx) + tl.abs(dy)) + (tl.abs(w - W) + tl.abs(h - H)) + tl.abs(sin)
@@ -191,6 +192,7 @@ def pair_loss(
     FORMULA: tl.constexpr,
     BOX_FORMAT: tl.constexpr,
     SCORES: tl.constexpr = False,
+    WIDE: tl.constexpr = tl.float64,
 ) -> tl.tuple:
     """The loss, and its gradients for both boxes times `upstream`. The compiler drops those left unread.
 
@@ -199,7 +201,7 @@ def pair_loss(
     A user's formula may give anything on rows that were not loaded, NaN too: select the others, do not multiply.
     """
     if len(pred) == 5:
-        result = oriented_loss(pred, target, settings, upstream, FORMULA, BOX_FORMAT, SCORES)
+        result = oriented_loss(pred, target, settings, upstream, FORMULA, BOX_FORMAT, SCORES, WIDE)
     else:
         result = upright_loss(pred, target, settings, upstream, FORMULA, BOX_FORMAT, SCORES)
     return result

@@ -29,7 +29,7 @@ def series(square: tl.tensor, ODD: tl.constexpr, REAL: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def quarter_turns(angle: tl.tensor, BOX_FORMAT: tl.constexpr) -> tl.tuple:
-    """The nearest number of quarter turns, and the radians that are left. It takes float64."""
+    """The nearest number of quarter turns, and the radians that are left."""
     turns = angle * (-1 / 90) if BOX_FORMAT == "cxcywhr" else angle * (1 / QUARTER_TURN)
     whole = tl.floor(turns + 0.5)
     left = (angle + 90 * whole) * RADIANS_IN_DEGREE if BOX_FORMAT == "cxcywhr" else angle - whole * QUARTER_TURN
@@ -50,14 +50,14 @@ def cos_and_sin(radians: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def place(pred: tl.tuple, target: tl.tuple, BOX_FORMAT: tl.constexpr) -> tl.tuple:
-    """The fields of a `Placement`, and what `from_placement` needs to go back."""
+def place(pred: tl.tuple, target: tl.tuple, BOX_FORMAT: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """The fields of a `Placement`, and what `from_placement` needs to go back. The step is taken in `WIDE`."""
     REAL: tl.constexpr = pred[0].dtype
-    target_turns, angle = quarter_turns(target[4].to(tl.float64), BOX_FORMAT)
+    target_turns, angle = quarter_turns(target[4].to(WIDE), BOX_FORMAT)
     cos, sin = series(angle * angle, 0, REAL), angle * series(angle * angle, 1, REAL)
-    turns, turn = quarter_turns(pred[4].to(tl.float64) - target[4].to(tl.float64), BOX_FORMAT)
+    turns, turn = quarter_turns(pred[4].to(WIDE) - target[4].to(WIDE), BOX_FORMAT)
     swaps, target_swaps, turn = is_odd(turns + target_turns), is_odd(target_turns), turn.to(REAL)
-    x, y = pred[0].to(tl.float64) - target[0].to(tl.float64), pred[1].to(tl.float64) - target[1].to(tl.float64)
+    x, y = pred[0].to(WIDE) - target[0].to(WIDE), pred[1].to(WIDE) - target[1].to(WIDE)
     placement = (
         (cos * x + sin * y).to(REAL),
         (cos * y - sin * x).to(REAL),

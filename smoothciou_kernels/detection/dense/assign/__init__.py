@@ -13,7 +13,7 @@ from ..masks import Masks, checked_masks, layout_variant, sample_masks
 from ..types import Assigned, Head, Labels, as_box_term
 
 SHORTLIST_FACTOR = 3  # masks are compared for this many times `top_k` anchors of each object
-CROWD = 512  # from this many labels in a batch, the kernels give each fewer threads
+CROWD = 768  # from this many labels in a batch, the kernels give each fewer threads
 # These are compiled in. Any other is a number, so that a schedule of it does not compile at every step.
 USUAL_EXPONENTS = {0.5: 0.5} | {exponent: exponent for exponent in range(9)}
 _CIOU, _PROBIOU = as_box_term("ciou", {}), as_box_term("probiou", {})

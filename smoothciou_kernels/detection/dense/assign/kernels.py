@@ -97,13 +97,15 @@ def ciou(pred: tl.tuple, target: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def overlap_of(pred: tl.tuple, target: tl.tuple, settings: tl.tuple, FORMULA: tl.constexpr) -> tl.tensor:
+def overlap_of(
+    pred: tl.tuple, target: tl.tuple, settings: tl.tuple, FORMULA: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tensor:
     """The kind's score, and at least 0. Without a formula it is CIoU. The compiler drops the gradients."""
     BOX_FORMAT: tl.constexpr = "cxcywh_rad" if len(pred) == 5 else "xyxy"
     if FORMULA is None:
         value = ciou(pred, target)
     else:
-        value = pair_loss(pred, target, scalars(settings, tl.float32), 0.0, FORMULA, BOX_FORMAT, True)[0]
+        value = pair_loss(pred, target, scalars(settings, tl.float32), 0.0, FORMULA, BOX_FORMAT, True, WIDE)[0]
     return tl.where(value > 0, value, 0.0)
 
 
@@ -171,7 +173,7 @@ def anchors_inside(
 
     If there are SIDES, they are each level's least and most root of a box's area, and other levels are left out.
     """
-    anchor, listed, start = place, 0, 0
+    cell, corner, wrap, step, listed, start = place, place, place, place, 0, 0
     for level in tl.static_range(len(STRIDES)):
         level_rows, level_columns, _, per_stride = level_of(height, width, STRIDES, level)
         column, columns = cells_between(box[0], box[2], level_columns, per_stride, SMALL)
@@ -179,11 +181,12 @@ def anchors_inside(
         if len(SIDES) > 0:
             side = tl.sqrt_rn(tl.maximum((box[2] - box[0]) * (box[3] - box[1]), 0.0))
             rows = tl.where((side >= list(SIDES)[2 * level]) & (side <= list(SIDES)[2 * level + 1]), rows, 0)
-        cell, wrap = place - listed, tl.maximum(columns, 1)
-        anchor = tl.where(cell >= 0, start + (row + cell // wrap) * level_columns + column + cell % wrap, anchor)
+        reached, first = place >= listed, start + row * level_columns + column
+        cell, corner = tl.where(reached, place - listed, cell), tl.where(reached, first, corner)
+        wrap, step = tl.where(reached, tl.maximum(columns, 1), wrap), tl.where(reached, level_columns - columns, step)
         listed += rows * columns
         start += level_rows * level_columns
-    return anchor, listed
+    return corner + cell + cell // wrap * step, listed
 
 
 @triton.jit
@@ -208,7 +211,7 @@ def pick_kernel(
     peaks: tl.tensor,
     fault: tl.tensor,
     shortlist: tl.tensor,
-    mask_ious: tl.tensor,
+    tallies: tl.tensor,
     keypoints: tl.tensor,
     true_keypoints: tl.tensor,
     sigmas: tl.tensor,
@@ -241,21 +244,22 @@ def pick_kernel(
 ) -> None:
     """One program for each label votes for its best anchors, and offers its overlap to all that it contains.
 
-    Given a `shortlist` but no `mask_ious` yet, it only writes its best anchors there.
+    Given a `shortlist` but no `tallies` yet, it only writes its best anchors there. Only the order counts here, so
+    oriented boxes do without float64, which most GPUs are very slow at. `claim_kernel` computes the weights with it.
     """
-    LISTS: tl.constexpr = shortlist is not None and mask_ious is None
+    LISTS: tl.constexpr = shortlist is not None and tallies is None
     label, rank = tl.program_id(0), tl.arange(0, PADDED_K)
     best = tl.where(rank < TOP_K, (-1 - rank).to(tl.int64), 2**63 - 1)
     tl.store(peaks + 2 * label + tl.arange(0, 2), 0)
     image_number, category = tl.load(label_images + label), tl.load(categories + label)
     box = label_box(boxes, label, height, width, ORIENTED)
-    padding = (image_number < 0) | (total(box) <= 0)
+    given = load_box(boxes, label, label >= 0, ORIENTED)
+    in_fractions = (tl.maximum(given[0], given[1]) <= LARGEST_CENTRE) & (tl.maximum(given[2], given[3]) <= LARGEST_SIDE)
+    padding = (image_number < 0) | ((total(box) <= 0) & in_fractions)
     if ORIENTED:
         padding |= oriented.is_too_thin(box)
         area = oriented.search_area(box, SMALL)
-    sound = (image_number < images) & (category >= 0) & (category < classes) & is_finite(box)
-    given = load_box(boxes, label, label >= 0, ORIENTED)
-    sound &= (tl.maximum(given[0], given[1]) <= LARGEST_CENTRE) & (tl.maximum(given[2], given[3]) <= LARGEST_SIDE)
+    sound = (image_number < images) & (category >= 0) & (category < classes) & is_finite(box) & in_fractions
     if ~padding & ~sound:
         tl.store(fault, 1)
     if ~padding & sound:
@@ -277,8 +281,8 @@ def pick_kernel(
                 inside &= oriented.are_inside(x * stride, y * stride, area)
             pred = load_box(predicted, slot, inside, ORIENTED)
             overlap = task_overlap(
-                overlap_of(pred, box, ranking_settings, RANKING), (label, image, anchor, inside), box,
-                anchors, height, width, shortlist, mask_ious, keypoints, true_keypoints, sigmas,
+                overlap_of(pred, box, ranking_settings, RANKING, tl.float32), (label, image, anchor, inside), box,
+                anchors, height, width, shortlist, tallies, keypoints, true_keypoints, sigmas,
                 keypoint_count, keypoint_scale, keypoint_shift, STRIDES, SHORTLIST, COLUMNS, TRUE_COLUMNS,
             )  # fmt: skip
             tl.store(fault + tl.zeros_like(place), 1, mask=~is_finite(pred) | (overlap != overlap))
@@ -310,7 +314,7 @@ def claim_kernel(
     claims: tl.tensor,
     metrics: tl.tensor,
     shortlist: tl.tensor,
-    mask_ious: tl.tensor,
+    tallies: tl.tensor,
     keypoints: tl.tensor,
     true_keypoints: tl.tensor,
     sigmas: tl.tensor,
@@ -348,8 +352,8 @@ def claim_kernel(
     logit = tl.load(logits + anchor, mask=claimed, other=0.0)
     pred, box = load_box(predicted, slot, claimed, ORIENTED), label_box(boxes, label, height, width, ORIENTED)
     overlap = task_overlap(
-        overlap_of(pred, box, ranking_settings, RANKING), (label, image, anchor, claimed), box,
-        anchors, height, width, shortlist, mask_ious, keypoints, true_keypoints, sigmas,
+        overlap_of(pred, box, ranking_settings, RANKING, tl.float64), (label, image, anchor, claimed), box,
+        anchors, height, width, shortlist, tallies, keypoints, true_keypoints, sigmas,
         keypoint_count, keypoint_scale, keypoint_shift, STRIDES, SHORTLIST, COLUMNS, TRUE_COLUMNS,
     )  # fmt: skip
     metric = power(tl.sigmoid(logit.to(tl.float32)), alpha, ALPHA) * power(overlap, beta, BETA)

@@ -11,7 +11,7 @@ from ..triton.geometry import anchor_points
 
 OBJECT_SHARE = tl.constexpr(pose.OBJECT_SHARE)
 BY_BOXES_ALONE: dict[str, Any] = {
-    **dict.fromkeys(("shortlist", "mask_ious", "keypoints", "true_keypoints", "sigmas")),
+    **dict.fromkeys(("shortlist", "tallies", "keypoints", "true_keypoints", "sigmas")),
     **dict.fromkeys(("keypoint_count", "COLUMNS", "TRUE_COLUMNS", "SHORTLIST"), 0),
     **dict.fromkeys(("keypoint_scale", "keypoint_shift"), 0.0),
 }
@@ -31,7 +31,7 @@ def task_overlap(
     height: tl.tensor,
     width: tl.tensor,
     shortlist: tl.tensor,
-    mask_ious: tl.tensor,
+    tallies: tl.tensor,
     keypoints: tl.tensor,
     true_keypoints: tl.tensor,
     sigmas: tl.tensor,
@@ -46,11 +46,12 @@ def task_overlap(
     """What takes the place of the boxes' `overlap`, if there are masks or keypoints."""
     label, image, anchor, live = pairs
     label = (label + tl.zeros_like(anchor)).to(tl.int64)
-    if mask_ious is not None:  # the IoU is 0 for an anchor that is not on the label's shortlist
+    if tallies is not None:  # the IoU is 0 for an anchor that is not on the label's shortlist
+        found = tl.full(anchor.shape, -1, tl.int32)
         for place in range(SHORTLIST):
-            listed = tl.load(shortlist + label * SHORTLIST + place, mask=live, other=-1) == anchor
-            overlap += tl.load(mask_ious + label * SHORTLIST + place, mask=listed, other=0.0)
-        overlap *= 0.5
+            found = tl.where(tl.load(shortlist + label * SHORTLIST + place, live, -1) == anchor, place, found)
+        tally, listed = tallies + 2 * (label * SHORTLIST + found), live & (found >= 0)
+        overlap = 0.5 * (overlap + tl.load(tally, listed, 0) / tl.maximum(tl.load(tally + 1, listed, 0), 1))
     if keypoints is not None:
         x, y, _, per_stride = anchor_points(anchor, height, width, STRIDES)
         area = ((box[2] - box[0]) * per_stride) * ((box[3] - box[1]) * per_stride) * OBJECT_SHARE

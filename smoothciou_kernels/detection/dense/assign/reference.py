@@ -9,6 +9,7 @@ from ....kinds.formulas import ALPHA_EPS
 from .. import oriented
 from ..geometry import (
     Grid,
+    are_fractions,
     are_sound,
     corners_around,
     distances,
@@ -46,30 +47,42 @@ def _suitable_levels(head: Head, corners: Tensor, sizes: Tensor, level_range: tu
     return suitable | ~suitable.any(1, keepdim=True)
 
 
-def _pairs_inside(head: Head, corners: Tensor, live: Tensor, assigner: Assigner) -> tuple[Tensor, Tensor]:
-    """The label and the anchor of every anchor strictly inside a live label's area, sorted by label and then anchor."""
-    grid, (low, high) = grid_of(head), _search_area(corners, assigner.small_sides)
-    # One rectangle of cells for each label and level.
+def _spread(counts: Tensor, firsts: Tensor) -> tuple[Tensor, Tensor]:
+    """Lists first, first + 1 and so on for each count. Returns whose each entry is, and the entries."""
+    owner = torch.repeat_interleave(counts)
+    return owner, (firsts - counts.cumsum(0) + counts).index_select(0, owner).add_(
+        torch.arange(len(owner), device=owner.device)
+    )
+
+
+def _pairs_inside(head: Head, truth: Tensor, live: Tensor, assigner: Assigner) -> tuple[Tensor, Tensor]:
+    """The label and the anchor of every anchor inside a live label's area, sorted by label and then anchor."""
+    grid, levels = grid_of(head), len(head.strides)
+    if head.angles is None:
+        low, high = _search_area(truth, assigner.small_sides)
+    else:
+        low, high, areas = oriented.search_areas(truth, assigner.small_sides)
+    # One rectangle of cells for each label and level, and then one span of anchors for each of its rows.
     first = ((low[:, None] / grid.level_strides - 0.5).floor() + 1).clamp(min=0).minimum(grid.level_cells)
     end = (high[:, None] / grid.level_strides - 0.5).ceil().minimum(grid.level_cells)
-    columns, rows = (end - first).clamp(min=0).long().unbind(2)
-    sizes = columns * rows * live[:, None]
+    columns, rows = ((end - first).clamp(min=0).long() * live[:, None, None]).unbind(2)
     if assigner.level_range is not None:
-        sizes *= _suitable_levels(head, corners, sizes, assigner.level_range)
-    corner = (grid.level_starts + first[..., 0]).addcmul(first[..., 1], grid.level_cells[:, 0]).long().flatten()
-    row_step, sizes = (grid.level_cells[:, 0].long() - columns).flatten(), sizes.flatten()
-    rectangle = torch.repeat_interleave(sizes)
-    place = torch.arange(len(rectangle), device=low.device) - (sizes.cumsum(0) - sizes)[rectangle]
-    anchor = corner[rectangle] + place + place // columns.flatten()[rectangle] * row_step[rectangle]
-    return rectangle // len(grid.level_strides), anchor
-
-
-def _pairs_inside_oriented(head: Head, boxes: Tensor, live: Tensor, assigner: Assigner) -> tuple[Tensor, Tensor]:
-    grid, (upright, areas) = grid_of(head), oriented.search_areas(boxes, assigner.small_sides)
-    label, anchor = _pairs_inside(head, upright, live, assigner._replace(small_sides=None))
-    points = (grid.points * grid.strides).index_select(0, anchor)
-    inside = oriented.are_inside(points, areas.index_select(0, label)).nonzero().squeeze(1)
-    return label[inside], anchor[inside]
+        rows = rows * _suitable_levels(head, truth, rows * columns, assigner.level_range)
+    first = first.long().flatten(0, 1)
+    rectangle, row = _spread(rows.flatten(), first[:, 1])
+    label, level, column, count = (
+        rectangle // levels,
+        rectangle % levels,
+        first[rectangle, 0],
+        columns.flatten()[rectangle],
+    )
+    if head.angles is not None and len(count):  # what a turned box leaves of a row is again one span
+        stride, step = grid.level_strides[level], torch.arange(int(count.max()), device=count.device)
+        x, y = (column[:, None] + 0.5 + step).mul_(stride), (row[:, None] + 0.5) * stride
+        inside = oriented.are_inside(x, y, areas[label]).logical_and_(step < count[:, None]).view(torch.uint8)
+        column, count = column + inside.argmax(1), inside.sum(1, dtype=torch.int16).long()
+    span, anchor = _spread(count, grid.level_starts[level].addcmul(row, grid.level_cells[level, 0]).long() + column)
+    return label.index_select(0, span), anchor
 
 
 def _predicted_boxes(head: Head, grid: Grid, assigner: Assigner) -> Tensor:
@@ -112,7 +125,7 @@ def _among_best(values: Tensor, group: Tensor, count: int) -> Tensor:
     """Whether each positive value is among the `count` largest of its group. Of equals the earlier wins."""
     # Positive floats are ordered as their bits are.
     order = ((group << 32) - values.view(torch.int32)).argsort(stable=True)
-    ranked = group[order]
+    ranked = group.index_select(0, order)
     best = torch.ones_like(group, dtype=torch.bool)
     best[order[count:]] = ranked[count:] != ranked[:-count]
     return best
@@ -120,7 +133,7 @@ def _among_best(values: Tensor, group: Tensor, count: int) -> Tensor:
 
 def _metric(head: Head, labels: Labels, assigner: Assigner, overlap: Tensor, *pairs: Tensor) -> Tensor:
     label, image, anchor = pairs
-    score = head.class_logits[image, labels.category.long()[label], anchor].float().sigmoid()
+    score = head.class_logits[image, labels.category.long().index_select(0, label), anchor].float().sigmoid()
     return score**assigner.alpha * overlap**assigner.beta
 
 
@@ -129,8 +142,8 @@ def _positives(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The slot, label and weight of each positive of the `live` labels, and whether all candidates were finite."""
     images, anchors, _ = predicted.shape
-    label, anchor = (_pairs_inside if head.angles is None else _pairs_inside_oriented)(head, truth, live, assigner)
-    image = labels.image.long()[label]
+    label, anchor = _pairs_inside(head, truth, live, assigner)
+    image = labels.image.long().index_select(0, label)
     slot = image * anchors + anchor
     candidates = predicted.flatten(0, 1).index_select(0, slot)
     healthy = candidates.sum().abs() < math.inf
@@ -149,12 +162,14 @@ def _positives(
         healthy &= overlap.sum() < math.inf
 
     near = (overlap > 0).nonzero().squeeze(1)
-    label, image, anchor, slot, overlap = (values[near] for values in (label, image, anchor, slot, overlap))
+    label, image, anchor, slot, overlap = (
+        values.index_select(0, near) for values in (label, image, anchor, slot, overlap)
+    )
     metric = _metric(head, labels, assigner, overlap, label, image, anchor)
     picked = _among_best(metric, label, assigner.top_k) & (metric > 0)
 
     # An anchor that several objects pick goes to the one that it fits best, of all that contain it.
-    votes = slot.new_zeros(images * anchors).index_add_(0, slot, picked.long())[slot]
+    votes = slot.new_zeros(images * anchors).index_add_(0, slot, picked.long()).index_select(0, slot)
     contested = (votes > 1).nonzero().squeeze(1)
     picked[contested] = _among_best(overlap[contested], slot[contested], 1)
     kept = picked.nonzero().squeeze(1)
@@ -178,7 +193,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     if not len(labels.box):
         return Assignment(anchor_label, anchor_weight)
     truth = label_corners(head, labels) if head.angles is None else oriented.label_boxes(head, labels)
-    sound, padding = are_sound(head, labels), (labels.image < 0) | (truth.sum(1) <= 0)
+    sound, padding = are_sound(head, labels), (labels.image < 0) | ((truth.sum(1) <= 0) & are_fractions(labels.box))
     if head.angles is not None:
         padding |= oriented.is_too_thin(truth)
     live, healthy = sound & ~padding, (sound | padding).all()

@@ -58,7 +58,8 @@ def checked_masks(masks: Masks, head: Head, labels: Labels) -> Masks:
         raise ValueError("there is no gradient for the true masks: detach them")
     if (size := max(truth.shape[1:].numel(), prototypes.shape[2:].numel())) * prototypes.shape[1] >= 2**31:
         raise ValueError(f"{prototypes.shape[1]} prototypes of {size:,} pixels are too many: the limit is 2**31 values")
-    truth, prototypes = readable(truth.to(device)), readable(prototypes)
+    is_channels_last = prototypes.is_contiguous(memory_format=torch.channels_last)  # Ultralytics' default on a GPU
+    truth, prototypes = readable(truth.to(device)), readable(prototypes, any_strides=is_channels_last)
     truth = truth.view(torch.uint8) if truth.dtype is torch.bool else truth
     return Masks(readable(coefficients), prototypes, truth, masks.overlap)
 

@@ -1,23 +1,39 @@
-"""Device functions that read masks a tile at a time, as in reference.py."""
+"""Device functions that compute many anchors' masks at once, on a tile of pixels that is read once for all of them."""
 
 from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..triton.geometry import load_floats
+from . import Masks, layout_variant
 
-TILE_COLUMNS = tl.constexpr(16)
-SCANNED_AT_ONCE = tl.constexpr(512)  # labels or anchors
+SCANNED_AT_ONCE = tl.constexpr(512)  # labels, anchors or pixels
+TILE_ROWS = tl.constexpr(4)  # of a tile of the prototypes' gradient
 
 
-def tile_layout(prototypes: Tensor) -> dict[str, Any]:
-    """With more than 32 prototypes a tile has fewer rows, so that it still fits into the registers."""
-    _, count, height, width = prototypes.shape
-    padded = 1 << (count - 1).bit_length()
-    rows = min(8, max(1, 256 // padded))
-    return {"mask_height": height, "mask_width": width, "PROTOTYPES": count, "CHANNELS": padded, "ROWS": rows}
+def crop_arguments(masks: Masks, objects: int) -> dict[str, Any]:
+    """A crop is split among several programs, since one multiprocessor would take long over a large object."""
+    (count, is_channels_last), (height, width) = layout_variant(masks.prototypes), masks.prototypes.shape[2:]
+    channels = max(16, 1 << (count - 1).bit_length())  # the least that `tl.dot` takes
+    resizes = masks.truth.shape[1:] != (height, width)
+    pixels = max(16, min(64, 2048 // channels) // (1 + resizes))  # with more, or with fewer warps, registers spill
+    return {
+        "objects": objects,
+        "splits": min(32, max(8, 8192 // max(objects, 1))),
+        "overlap": int(masks.overlap),
+        "source_height": height,
+        "source_width": width,
+        "mask_height": masks.truth.shape[1],
+        "mask_width": masks.truth.shape[2],
+        "PROTOTYPES": count,
+        "CHANNELS": channels,
+        "CHANNELS_LAST": is_channels_last,
+        "RESIZES": resizes,
+        "PIXELS": pixels,
+        "COLUMNS": max(4, pixels // TILE_ROWS.value // (1 + resizes)),
+        "warps": pixels // (16 if is_channels_last else 8),
+    }
 
 
 @triton.jit
@@ -49,34 +65,57 @@ def pixel_bound(edge: tl.tensor, pixels: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_at(left: tl.tensor, top: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """The x and y of a tile's pixels, each of shape (1, pixels)."""
-    pixel = tl.arange(0, ROWS * TILE_COLUMNS)[None, :]
-    return left + pixel % TILE_COLUMNS, top + pixel // TILE_COLUMNS
+def area_of(crop: tl.tuple) -> tl.tensor:
+    return tl.maximum(crop[2] - crop[0], 0) * tl.maximum(crop[3] - crop[1], 0)
 
 
 @triton.jit
-def next_tile(left: tl.tensor, top: tl.tensor, x1: tl.tensor, x2: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """Walks over a crop row by row."""
-    row_ends = left + TILE_COLUMNS >= x2
-    return tl.where(row_ends, x1, left + TILE_COLUMNS), tl.where(row_ends, top + ROWS, top)
+def pixels_of(crop: tl.tuple, first: tl.tensor, PIXELS: tl.constexpr) -> tl.tuple:
+    """The x and y of a crop's next pixels, counted row by row, and whether it has that many."""
+    place, columns = first + tl.arange(0, PIXELS), crop[2] - crop[0]
+    row = place // columns
+    return crop[0] + (place - row * columns), crop[1] + row, crop[1] + row < crop[3]
 
 
 @triton.jit
-def channels_at(
+def mixes_at(
     values: tl.tensor,
     image: tl.tensor,
-    size: tl.tensor,
-    at: tl.tensor,
+    anchors: tl.tensor,
+    anchor: tl.tensor,
     PROTOTYPES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tuple:
-    """Pointers to `values[image, :, at]` of an (images, prototypes, size) tensor, a row for each channel, and a mask.
+    """Pointers to `values[image, :, anchor]`, with a row for each anchor, and their mask. An anchor may be -1."""
+    channel = tl.arange(0, CHANNELS)[None, :]
+    at = (image.to(tl.int64) * PROTOTYPES + channel) * anchors + anchor[:, None]
+    return values + at, (channel < PROTOTYPES) & (anchor[:, None] >= 0)
+
+
+@triton.jit
+def tile_at(
+    values: tl.tensor,
+    image: tl.tensor,
+    pixels: tl.tensor,
+    pixel: tl.tensor,
+    live: tl.tensor,
+    PROTOTYPES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+) -> tl.tuple:
+    """Pointers to `values[image, :, pixel]`, with a row for each prototype, and their mask.
 
     Offsets within an image have 32 bits, which halves the registers that they take.
     """
     channel = tl.arange(0, CHANNELS)[:, None]
-    return values + image.to(tl.int64) * PROTOTYPES * size + (channel * size + at), channel < PROTOTYPES
+    at = pixel[None, :] * PROTOTYPES + channel if CHANNELS_LAST else channel * pixels + pixel[None, :]
+    mask = live[None, :] if PROTOTYPES == CHANNELS else live[None, :] & (channel < PROTOTYPES)
+    return values + image.to(tl.int64) * pixels * PROTOTYPES + at, mask
+
+
+@triton.jit
+def product(left: tl.tensor, right: tl.tensor, start: tl.tensor = None) -> tl.tensor:
+    return tl.dot(left, right, start, input_precision="ieee")  # by default it would round to TF32
 
 
 @triton.jit

@@ -1,8 +1,7 @@
-"""The mask loss in three launches, and its gradients in three more.
+"""The mask loss in four launches, and its gradients in three more. Every value has one writer, so nothing is atomic.
 
-`group_kernel` lists each object's crop and positive anchors. `crop_kernel` walks over a crop once for each positive,
-so a large object is spread over as many programs as it has positives. `tile_kernel` gives the prototypes' gradient.
-Every value has one writer, so there are no atomics.
+`crop_kernel` walks over each object's crop, with all its positives in one product. On the way it sums their
+coefficients' gradients in parts, which `spread_kernel` adds up in backward. `tile_kernel` gives the prototypes'.
 """
 
 from typing import Any
@@ -11,110 +10,64 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from ....core.backends import gpu
 from ....core.backends.triton.launcher import kernel
-from ..triton.geometry import label_corners
+from ..triton.geometry import load_floats
 from ..triton.layout import allocator, launch
 from ..triton.means import applier, backward_arguments, cross_entropy, means_of, save
 from ..types import Head, Labels
 from . import Masks
-from .crops import (
-    SCANNED_AT_ONCE,
-    TILE_COLUMNS,
-    channels_at,
-    image_of,
-    labels_before,
-    load_floats,
-    load_truth,
-    next_tile,
-    pixel_bound,
-    tile_at,
-    tile_layout,
-)
+from .crops import TILE_ROWS, area_of, crop_arguments, load_truth, mixes_at, pixels_of, product, tile_at
+from .groups import FIELDS, four_of, group_kernel, list_kernel, object_of, positives_of
 
-# A row of `table` holds an object's crop, and then what `details` returns. The rows are sorted by image.
-FIELDS = tl.constexpr(10)
-PROGRAMS_PER_OBJECT = tl.constexpr(16)  # an object with more positives gives some programs a second one
+POSITIVES_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
-def bounds(row: tl.tensor) -> tl.tuple:
-    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+def next_anchors(positives: tl.tensor, done: tl.tensor, count: tl.tensor) -> tl.tensor:
+    turn = done + tl.arange(0, POSITIVES_AT_ONCE)
+    return tl.load(positives + turn, mask=turn < count, other=-1)
 
 
 @triton.jit
-def details(row: tl.tensor) -> tl.tuple:
-    """Its image, its plane and mark in `truth`, its start and count in that image's `positives`, a pixel's weight."""
-    image, plane, mark, start = bounds(row + 4)
-    pixel_weight = tl.load(row + 9).to(tl.float32, bitcast=True)
-    return image.to(tl.int64), plane.to(tl.int64), mark, start, tl.load(row + 8), pixel_weight
+def source_of(pixel: tl.tensor, pixels: tl.tensor, source_pixels: tl.tensor) -> tl.tensor:
+    """Where a column or row of the true masks lies among the prototypes', as in bilinear resizing."""
+    scale = tl.div_rn(source_pixels.to(tl.float32), pixels.to(tl.float32))
+    return tl.minimum(tl.maximum(scale * (pixel + 0.5) - 0.5, 0.0), source_pixels - 1.0)
 
 
 @triton.jit
-def list_positives(anchor_labels: tl.tensor, positives: tl.tensor, anchors: tl.tensor, label: tl.tensor) -> tl.tuple:
-    """Writes a label's anchors after those of the earlier labels. Returns where they start, and how many they are."""
-    earlier, first = tl.zeros((SCANNED_AT_ONCE,), tl.int32), 0
-    while first < anchors:
-        anchor = first + tl.arange(0, SCANNED_AT_ONCE)
-        its_label = tl.load(anchor_labels + anchor, mask=anchor < anchors, other=-1)
-        earlier += ((its_label >= 0) & (its_label < label)).to(tl.int32)
-        first += SCANNED_AT_ONCE
-    start, count, first = tl.sum(earlier), 0, 0
-    while first < anchors:
-        anchor = first + tl.arange(0, SCANNED_AT_ONCE)
-        own = (tl.load(anchor_labels + anchor, mask=anchor < anchors, other=-1) == label).to(tl.int32)
-        tl.store(positives + start + count + tl.cumsum(own, 0) - 1, anchor, mask=own > 0)
-        count += tl.sum(own)
-        first += SCANNED_AT_ONCE
-    return start, count
+def load_tile(
+    prototypes: tl.tensor,
+    image: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    live: tl.tensor,
+    sizes: tl.tuple,
+    PROTOTYPES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    RESIZES: tl.constexpr,
+) -> tl.tensor:
+    """The prototypes at these pixels of the true masks."""
+    mask_height, mask_width, height, width = sizes
+    if RESIZES:
+        across, down = source_of(x, mask_width, width), source_of(y, mask_height, height)
+        tile = tl.zeros((CHANNELS, x.shape[0]), tl.float32)
+        for corner in range(4):
+            column, row = across.to(tl.int32) + corner % 2, down.to(tl.int32) + corner // 2
+            weight = (1 - tl.abs(across - column)) * (1 - tl.abs(down - row))
+            used, pixel = live & (weight > 0), row * width + column
+            at = tile_at(prototypes, image, height * width, pixel, used, PROTOTYPES, CHANNELS, CHANNELS_LAST)
+            tile += load_floats(*at) * weight[None, :]
+    else:
+        at = tile_at(prototypes, image, height * width, y * width + x, live, PROTOTYPES, CHANNELS, CHANNELS_LAST)
+        tile = load_floats(*at)
+    return tile
 
 
-@kernel(fuse_multiply_add=False)
-def group_kernel(
-    label_images: tl.tensor,
-    boxes: tl.tensor,
-    anchor_labels: tl.tensor,
-    positives: tl.tensor,
-    table: tl.tensor,
-    objects: tl.int32,
-    images: tl.int32,
-    anchors: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    mask_height: tl.int32,
-    mask_width: tl.int32,
-    overlap: tl.int32,
-) -> None:
-    """One program for each label."""
-    label = tl.program_id(0)
-    image = image_of(tl.load(label_images + label), images)
-    earlier, place = labels_before(label_images, objects, images, image, label)
-    first = image.to(tl.int64) * anchors
-    start, count = list_positives(anchor_labels + first, positives + first, tl.where(image < 0, 0, anchors), label)
-    # Edges often fall exactly on pixels, so this rounds at the same steps as Ultralytics.
-    x1, y1, x2, y2 = label_corners(boxes, label, height, width)
-    x1, x2 = tl.div_rn(x1, width.to(tl.float32)), tl.div_rn(x2, width.to(tl.float32))
-    y1, y2 = tl.div_rn(y1, height.to(tl.float32)), tl.div_rn(y2, height.to(tl.float32))
-    area = (x2 - x1) * (y2 - y1) * (mask_height * mask_width)
-    fields = (
-        pixel_bound(x1 * mask_width, mask_width),
-        pixel_bound(y1 * mask_height, mask_height),
-        pixel_bound(x2 * mask_width, mask_width),
-        pixel_bound(y2 * mask_height, mask_height),
-        image,
-        tl.where(overlap != 0, image, label),
-        tl.where(overlap != 0, place + 1, 0),
-        start,
-        count,
-        tl.where(area > 0, 1 / area, 0.0).to(tl.int32, bitcast=True),
-    )
-    for field in tl.static_range(FIELDS):
-        tl.store(table + FIELDS * (earlier + place) + field, fields[field])
-
-
-@kernel(registers=168)
+@kernel(aligned=("prototypes",), registers=255)
 def crop_kernel(
     coefficients: tl.tensor,
     prototypes: tl.tensor,
@@ -122,127 +75,206 @@ def crop_kernel(
     positives: tl.tensor,
     table: tl.tensor,
     partials: tl.tensor,
+    parts: tl.tensor,
+    anchors: tl.int32,
+    splits: tl.int32,
+    mask_height: tl.int32,
+    mask_width: tl.int32,
+    source_height: tl.int32,
+    source_width: tl.int32,
+    PROTOTYPES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    RESIZES: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    """A crop's programs take its tiles in turn."""
+    row, split = table + FIELDS * (tl.program_id(0) // splits), tl.program_id(0) % splits
+    start, count, sharing, first_part = positives_of(row)
+    loss = 0.0
+    if split < sharing:
+        crop, sizes = four_of(row), (mask_height, mask_width, source_height, source_width)
+        image, plane, mark, pixel_weight = object_of(row)
+        losses, done = tl.zeros((POSITIVES_AT_ONCE, PIXELS), tl.float32), 0
+        while done < count:
+            anchor = next_anchors(positives + image * anchors + start, done, count)
+            mixes = load_floats(*mixes_at(coefficients, image, anchors, anchor, PROTOTYPES, CHANNELS))
+            gradient, first = tl.zeros_like(mixes), split * PIXELS
+            while first < area_of(crop):
+                x, y, inside = pixels_of(crop, first, PIXELS)
+                tile = load_tile(prototypes, image, x, y, inside, sizes, PROTOTYPES, CHANNELS, CHANNELS_LAST, RESIZES)
+                wanted = load_truth(truth + plane * mask_height * mask_width + (y * mask_width + x), inside, mark)
+                logit, counted = product(mixes, tile), (anchor[:, None] >= 0) & inside[None, :]
+                losses += tl.where(counted, cross_entropy(logit, wanted[None, :]), 0.0)
+                gradient = product(tl.sigmoid(logit) - wanted[None, :], tl.trans(tile), gradient)
+                first += sharing * PIXELS
+            part = image * anchors + first_part + (done + tl.arange(0, POSITIVES_AT_ONCE)) * sharing + split
+            at = part[:, None] * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+            tl.store(parts + at, gradient, mask=anchor[:, None] >= 0)
+            done += POSITIVES_AT_ONCE
+        loss = tl.sum(losses) * pixel_weight
+    tl.store(partials + 2 * tl.program_id(0), loss)
+    tl.store(partials + 2 * tl.program_id(0) + 1, tl.where(split == 0, count, 0))
+
+
+@kernel()
+def spread_kernel(
+    positives: tl.tensor,
+    table: tl.tensor,
+    parts: tl.tensor,
     upstream: tl.tensor,
     factors: tl.tensor,
     grad_coefficients: tl.tensor,
     anchors: tl.int32,
-    mask_height: tl.int32,
-    mask_width: tl.int32,
     PROTOTYPES: tl.constexpr,
     CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
-    """Without `upstream` it sums a positive's loss over its object's crop. With it, its coefficients' gradient."""
-    row, turn = table + FIELDS * (tl.program_id(0) // PROGRAMS_PER_OBJECT), tl.program_id(0) % PROGRAMS_PER_OBJECT
-    x1, y1, x2, y2 = bounds(row)
-    image, plane, mark, start, count, pixel_weight = details(row)
-    pixels = mask_height * mask_width
-    losses, done = tl.zeros((1, ROWS * TILE_COLUMNS), tl.float32), 0
-    while turn < count:
-        anchor = tl.load(positives + image * anchors + start + turn)
-        at, real = channels_at(coefficients, image, anchors, anchor, PROTOTYPES, CHANNELS)
-        mix, gradients = load_floats(at, real), tl.zeros((CHANNELS, ROWS * TILE_COLUMNS), tl.float32)
-        left, top = x1, y1
-        while top < y2:
-            x, y = tile_at(left, top, ROWS)
-            inside, pixel = (x < x2) & (y < y2), y * mask_width + x
-            tile = load_floats(channels_at(prototypes, image, pixels, pixel, PROTOTYPES, CHANNELS)[0], real & inside)
-            wanted = load_truth(truth + plane * pixels + pixel, inside, mark)
-            logit = tl.sum(mix * tile, 0)[None, :]
-            if upstream is None:
-                losses += tl.where(inside, cross_entropy(logit, wanted), 0.0)
-            else:
-                gradients += (tl.sigmoid(logit) - wanted) * tile
-            left, top = next_tile(left, top, x1, x2, ROWS)
-        if upstream is not None:
-            scale = tl.load(upstream) * tl.load(factors) * pixel_weight
-            at = channels_at(grad_coefficients, image, anchors, anchor, PROTOTYPES, CHANNELS)[0]
-            tl.store(at, tl.sum(gradients, 1)[:, None] * scale, mask=real)
-        turn += PROGRAMS_PER_OBJECT
-        done += 1
-    if upstream is None:
-        tl.store(partials + 2 * tl.program_id(0), tl.sum(losses) * pixel_weight)
-        tl.store(partials + 2 * tl.program_id(0) + 1, done)
+    """One program for each label adds up its positives' parts."""
+    row, done = table + FIELDS * tl.program_id(0), 0
+    start, count, sharing, first_part = positives_of(row)
+    image, _, _, pixel_weight = object_of(row)
+    while done < count:
+        anchor = next_anchors(positives + image * anchors + start, done, count)
+        part = image * anchors + first_part + (done + tl.arange(0, POSITIVES_AT_ONCE)) * sharing
+        at, real = mixes_at(grad_coefficients, image, anchors, anchor, PROTOTYPES, CHANNELS)
+        gradient, split = tl.zeros(real.shape, tl.float32), 0
+        while split < sharing:
+            gradient += load_floats(parts + (part[:, None] + split) * CHANNELS + tl.arange(0, CHANNELS)[None, :], real)
+            split += 1
+        tl.store(at, gradient * (tl.load(upstream) * tl.load(factors) * pixel_weight), mask=real)
+        done += POSITIVES_AT_ONCE
 
 
-@kernel(registers=255)
+@triton.jit
+def reached_by(first: tl.tensor, end: tl.tensor, pixels: tl.tensor, source_pixels: tl.tensor) -> tl.tuple:
+    """At least the columns or rows of the true masks that are resized from these of the prototypes."""
+    scale = pixels.to(tl.float32) / source_pixels.to(tl.float32)
+    return ((first - 0.5) * scale).to(tl.int32) - 1, ((end + 0.5) * scale).to(tl.int32) + 1
+
+
+@kernel(aligned=("prototypes", "grad_prototypes"), registers=255)
 def tile_kernel(
     coefficients: tl.tensor,
     prototypes: tl.tensor,
     truth: tl.tensor,
-    label_images: tl.tensor,
     positives: tl.tensor,
     table: tl.tensor,
+    summary: tl.tensor,
     upstream: tl.tensor,
     factors: tl.tensor,
     grad_prototypes: tl.tensor,
-    objects: tl.int32,
-    images: tl.int32,
     anchors: tl.int32,
     mask_height: tl.int32,
     mask_width: tl.int32,
+    source_height: tl.int32,
+    source_width: tl.int32,
     PROTOTYPES: tl.constexpr,
     CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    RESIZES: tl.constexpr,
+    PIXELS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """One tile of the prototypes' gradient: the sum over the objects that touch it, in the labels' order."""
-    across, down = tl.cdiv(mask_width, TILE_COLUMNS), tl.cdiv(mask_height, ROWS)
-    image = tl.program_id(0) // (across * down)
-    left, top = tl.program_id(0) % across * TILE_COLUMNS, tl.program_id(0) // across % down * ROWS
-    x, y = tile_at(left, top, ROWS)
-    pixels, pixel = mask_height * mask_width, y * mask_width + x
-    at, real = channels_at(prototypes, image, pixels, pixel, PROTOTYPES, CHANNELS)
-    there = real & (x < mask_width) & (y < mask_height)
-    tile, gradient = load_floats(at, there), tl.zeros(there.shape, tl.float32)
-    index, own = labels_before(label_images, objects, images, image, objects)
-    end = index + own
+    across, down = tl.cdiv(source_width, COLUMNS), tl.cdiv(source_height, TILE_ROWS)
+    image, sizes = tl.program_id(0) // (across * down), (mask_height, mask_width, source_height, source_width)
+    left, top = tl.program_id(0) % across * COLUMNS, tl.program_id(0) // across % down * TILE_ROWS
+    own_x, own_y = (
+        left + tl.arange(0, TILE_ROWS * COLUMNS) % COLUMNS,
+        top + tl.arange(0, TILE_ROWS * COLUMNS) // COLUMNS,
+    )
+    right, bottom = left + COLUMNS, top + TILE_ROWS
+    if RESIZES:
+        left, right = reached_by(left, right, mask_width, source_width)
+        top, bottom = reached_by(top, bottom, mask_height, source_height)
+    gradient, index = tl.zeros((CHANNELS, TILE_ROWS * COLUMNS), tl.float32), tl.load(summary + 3 * image + 3)
+    end = index + tl.load(summary + 3 * image + 4)
     while index < end:
-        x1, y1, x2, y2 = bounds(table + FIELDS * index)
-        if (x1 < left + TILE_COLUMNS) & (x2 > left) & (y1 < top + ROWS) & (y2 > top):
-            owner, plane, mark, start, count, pixel_weight = details(table + FIELDS * index)
-            inside = (x >= x1) & (x < x2) & (y >= y1) & (y < y2)
-            wanted = load_truth(truth + plane * pixels + pixel, inside, mark)
-            turn = 0
-            while turn < count:
-                anchor = tl.load(positives + owner * anchors + start + turn)
-                mix = load_floats(channels_at(coefficients, image, anchors, anchor, PROTOTYPES, CHANNELS)[0], real)
-                miss = tl.sigmoid(tl.sum(mix * tile, 0)[None, :]) - wanted
-                gradient += mix * tl.where(inside, miss * pixel_weight, 0.0)
-                turn += 1
-        index += 1
-    at = channels_at(grad_prototypes, image, pixels, pixel, PROTOTYPES, CHANNELS)[0]
-    tl.store(at, gradient * (tl.load(upstream) * tl.load(factors)), mask=there)
+        near = tl.minimum(index + tl.arange(0, 32), end - 1)
+        x1, y1, x2, y2 = four_of(table + FIELDS * near)
+        touches = (x1 < right) & (x2 > left) & (y1 < bottom) & (y2 > top)
+        turn = tl.min(tl.where(touches, near, end))
+        while turn < end:
+            row, done = table + FIELDS * turn, 0
+            crop = four_of(row)
+            owner, plane, mark, pixel_weight = object_of(row)
+            start, count, _, _ = positives_of(row)
+            crop = (
+                tl.maximum(crop[0], left),
+                tl.maximum(crop[1], top),
+                tl.minimum(crop[2], right),
+                tl.minimum(crop[3], bottom),
+            )
+            while done < count:
+                anchor, first = next_anchors(positives + owner * anchors + start, done, count), 0
+                mixes = load_floats(*mixes_at(coefficients, image, anchors, anchor, PROTOTYPES, CHANNELS))
+                misses = tl.zeros((POSITIVES_AT_ONCE, TILE_ROWS * COLUMNS), tl.float32)
+                while first < (area_of(crop) if RESIZES else 1):
+                    if RESIZES:
+                        x, y, inside = pixels_of(crop, first, PIXELS)
+                    else:
+                        x, y = own_x, own_y
+                        inside = (x >= crop[0]) & (x < crop[2]) & (y >= crop[1]) & (y < crop[3])
+                    tile = load_tile(
+                        prototypes, image, x, y, inside, sizes, PROTOTYPES, CHANNELS, CHANNELS_LAST, RESIZES
+                    )
+                    wanted = load_truth(truth + plane * mask_height * mask_width + (y * mask_width + x), inside, mark)
+                    miss = (tl.sigmoid(product(mixes, tile)) - wanted[None, :]) * pixel_weight
+                    miss = tl.where((anchor[:, None] >= 0) & inside[None, :], miss, 0.0)
+                    if RESIZES:  # each pixel's miss goes back to the four that it was resized from
+                        dx = source_of(x, mask_width, source_width)[:, None] - own_x[None, :]
+                        dy = source_of(y, mask_height, source_height)[:, None] - own_y[None, :]
+                        misses = product(
+                            miss, tl.maximum(1 - tl.abs(dx), 0.0) * tl.maximum(1 - tl.abs(dy), 0.0), misses
+                        )
+                    else:
+                        misses = miss
+                    first += PIXELS
+                gradient = product(tl.trans(mixes), misses, gradient)
+                done += POSITIVES_AT_ONCE
+            turn = tl.min(tl.where(touches & (near > turn), near, end))
+        index += 32
+    there, pixels = (own_x < source_width) & (own_y < source_height), source_height * source_width
+    at, real = tile_at(
+        grad_prototypes, image, pixels, own_y * source_width + own_x, there, PROTOTYPES, CHANNELS, CHANNELS_LAST
+    )
+    tl.store(at, gradient * (tl.load(upstream) * tl.load(factors)), mask=real)
 
 
 class _MaskLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        coefficients, prototypes, truth, labels, anchor_labels, image_size, overlap, gain = inputs
-        empty, (images, anchors), objects = allocator(truth), anchor_labels.shape, labels.box.shape[0]
+        coefficients, prototypes, masks, labels, anchor_labels, (height, width), gain = inputs
+        empty, (images, anchors), objects = allocator(masks.truth), anchor_labels.shape, labels.box.shape[0]
+        numbers = crop_arguments(masks, objects)
+        numbers |= {
+            "gpu": gpu.index_of(prototypes.device) or 0,
+            "programs": objects * numbers["splits"],
+            "terms": 1,
+            "images": images,
+            "anchors": anchors,
+        }
         tensors = {
             "coefficients": coefficients,
             "prototypes": prototypes,
-            "truth": truth,
-            "label_images": labels.image,
-            "positives": empty((images, anchors), (anchors, 1), torch.int32),
+            "truth": masks.truth,
+            "positives": empty((images * anchors,), (1,), torch.int32),
+            "parts": empty((images * anchors * numbers["CHANNELS"],), (1,), torch.float32),
             "table": empty((objects * FIELDS.value,), (1,), torch.int32),
+            "summary": empty((3 * images + 3,), (1,), torch.int32),
         }
-        numbers = {
-            **tile_layout(prototypes),
-            "gpu": gpu.index_of(truth.device) or 0,
-            "programs": objects * PROGRAMS_PER_OBJECT.value,
-            "terms": 1,
-            "objects": objects,
-            "images": images,
-            "anchors": anchors,
-            "height": image_size[0],
-            "width": image_size[1],
-            "overlap": int(overlap),
-            "grad_coefficients": None,
+        arguments = {
+            "label_images": labels.image,
+            "boxes": labels.box,
+            "anchor_labels": anchor_labels,
+            **tensors,
+            **numbers,
         }
+        arguments |= {"listed": empty((2 * images * anchors,), (1,), torch.int32), "height": height, "width": width}
+        launch(list_kernel, arguments, images + 1)
         if objects:
-            launch(group_kernel, {**tensors, **numbers, "boxes": labels.box, "anchor_labels": anchor_labels}, objects)
-        loss = means_of(crop_kernel, tensors, numbers, truth, gain)
+            launch(group_kernel, arguments, objects, warps=1)
+        loss = means_of(crop_kernel, tensors, numbers, prototypes, gain)
         save(ctx, tensors, numbers)
         return loss
 
@@ -250,20 +282,18 @@ class _MaskLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         arguments, grad_prototypes = backward_arguments(ctx, upstream), None
         arguments["grad_coefficients"] = torch.zeros_like(arguments["coefficients"])
-        if arguments["programs"]:
-            launch(crop_kernel, arguments, arguments["programs"])
+        if arguments["objects"]:
+            launch(spread_kernel, arguments, arguments["objects"])
         if ctx.needs_input_grad[1]:
             arguments["grad_prototypes"] = grad_prototypes = torch.empty_like(arguments["prototypes"])
             images, _, height, width = grad_prototypes.shape
-            launch(tile_kernel, arguments, images * -(-height // arguments["ROWS"]) * -(-width // TILE_COLUMNS.value))
-        return arguments["grad_coefficients"], grad_prototypes, *[None] * 6
+            tiles = -(-height // TILE_ROWS.value) * -(-width // arguments["COLUMNS"])
+            launch(tile_kernel, arguments, images * tiles, arguments["warps"])
+        return arguments["grad_coefficients"], grad_prototypes, *[None] * 5
 
 
 _apply = applier(_MaskLoss)
 
 
 def mask_loss(head: Head, labels: Labels, anchor_labels: Tensor, masks: Masks, gain: float) -> Tensor:
-    coefficients, prototypes, truth, overlap = masks
-    if prototypes.shape[2:] != truth.shape[1:]:
-        prototypes = interpolate(prototypes.float(), truth.shape[1:], mode="bilinear").contiguous()
-    return _apply(coefficients, prototypes, truth, labels, anchor_labels, head.image_size, overlap, gain)
+    return _apply(masks.coefficients, masks.prototypes, masks, labels, anchor_labels, head.image_size, gain)

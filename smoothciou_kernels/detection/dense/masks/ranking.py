@@ -1,4 +1,4 @@
-"""What YOLO26's assigners add to the boxes' overlap: the IoU of masks, or the similarity of keypoints."""
+"""Counts the pixels that an object's mask shares with those of the anchors on its shortlist, in two launches."""
 
 from typing import Any
 
@@ -6,110 +6,111 @@ import torch
 import triton.language as tl
 
 from ....core.backends.triton.launcher import kernel
+from ..triton.geometry import load_floats, load_four
 from ..triton.layout import allocator, launch
-from . import Masks, resized
-from .crops import (
-    SCANNED_AT_ONCE,
-    TILE_COLUMNS,
-    channels_at,
-    image_of,
-    labels_before,
-    load_floats,
-    load_truth,
-    next_tile,
-    pixel_bound,
-    tile_at,
-    tile_layout,
-)
+from . import Masks, crops, resized
+from .crops import SCANNED_AT_ONCE, area_of, image_of, load_truth, mixes_at, pixel_bound, pixels_of, product, tile_at
+
+LISTED_AT_ONCE = tl.constexpr(32)
 
 
 @kernel()
 def area_kernel(
     label_images: tl.tensor,
     truth: tl.tensor,
-    true_masks: tl.tensor,
+    marks: tl.tensor,
+    tallies: tl.tensor,
     objects: tl.int32,
     images: tl.int32,
     mask_height: tl.int32,
     mask_width: tl.int32,
     overlap: tl.int32,
+    SHORTLIST: tl.constexpr,
 ) -> None:
-    """One program for each label writes its plane in `truth`, its mark there, and how many pixels it has."""
+    """One program for each label writes its mark in `truth`, and starts each tally at 0 shared pixels of its own."""
     label = tl.program_id(0)
     image = image_of(tl.load(label_images + label), images)
-    plane = tl.where(overlap != 0, image, label)
-    mark = tl.where(overlap != 0, labels_before(label_images, objects, images, image, label)[1] + 1, 0)
+    mark = tl.where(overlap != 0, crops.labels_before(label_images, label, images, image, label)[1] + 1, 0)
     pixels, counts, first = tl.where(image < 0, 0, mask_height * mask_width), tl.zeros((SCANNED_AT_ONCE,), tl.int32), 0
+    plane = truth + tl.where(overlap != 0, image, label).to(tl.int64) * pixels
     while first < pixels:
         pixel = first + tl.arange(0, SCANNED_AT_ONCE)
-        counts += (load_truth(truth + plane.to(tl.int64) * pixels + pixel, pixel < pixels, mark) > 0.5).to(tl.int32)
+        counts += (load_truth(plane + pixel, pixel < pixels, mark) > 0.5).to(tl.int32)
         first += SCANNED_AT_ONCE
-    tl.store(true_masks + 3 * label, plane)
-    tl.store(true_masks + 3 * label + 1, mark)
-    tl.store(true_masks + 3 * label + 2, tl.sum(counts))
+    tl.store(marks + label, mark)
+    area = tl.sum(counts)
+    for start in tl.static_range(0, 2 * SHORTLIST, 128):
+        at = start + tl.arange(0, 128)
+        tl.store(tallies + 2 * SHORTLIST * label.to(tl.int64) + at, at % 2 * area, mask=at < 2 * SHORTLIST)
 
 
-@kernel(registers=168)
+@kernel(aligned=("prototypes",), registers=255)
 def mask_iou_kernel(
     coefficients: tl.tensor,
     prototypes: tl.tensor,
     truth: tl.tensor,
-    true_masks: tl.tensor,
+    marks: tl.tensor,
     label_images: tl.tensor,
     predicted: tl.tensor,
     shortlist: tl.tensor,
-    mask_ious: tl.tensor,
+    tallies: tl.tensor,
     anchors: tl.int32,
+    splits: tl.int32,
     mask_height: tl.int32,
     mask_width: tl.int32,
-    mask_scale: tl.float32,
+    x_scale: tl.float32,
+    y_scale: tl.float32,
     PROTOTYPES: tl.constexpr,
     CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    PIXELS: tl.constexpr,
     SHORTLIST: tl.constexpr,
 ) -> None:
-    """One program for each place on a shortlist. The anchor's mask counts only inside its predicted box."""
-    label, anchor = tl.program_id(0) // SHORTLIST, tl.load(shortlist + tl.program_id(0))
-    if anchor >= 0:
-        image, plane = tl.load(label_images + label).to(tl.int64), tl.load(true_masks + 3 * label).to(tl.int64)
-        mark, box = tl.load(true_masks + 3 * label + 1), predicted + 4 * (image * anchors + anchor)
-        x1, x2 = (
-            pixel_bound(tl.load(box) * mask_scale, mask_width),
-            pixel_bound(tl.load(box + 2) * mask_scale, mask_width),
-        )
-        y1 = pixel_bound(tl.load(box + 1) * mask_scale, mask_height)
-        y2 = pixel_bound(tl.load(box + 3) * mask_scale, mask_height)
-        at, real = channels_at(coefficients, image, anchors, anchor, PROTOTYPES, CHANNELS)
-        mix, pixels = load_floats(at, real), mask_height * mask_width
-        both, extra = tl.zeros((1, ROWS * TILE_COLUMNS), tl.int32), tl.zeros((1, ROWS * TILE_COLUMNS), tl.int32)
-        left, top = x1, y1
-        while top < y2:
-            x, y = tile_at(left, top, ROWS)
-            inside, pixel = (x < x2) & (y < y2), y * mask_width + x
-            tile = load_floats(channels_at(prototypes, image, pixels, pixel, PROTOTYPES, CHANNELS)[0], real & inside)
-            found = inside & (tl.sum(mix * tile, 0)[None, :] > 0)
-            wanted = load_truth(truth + plane * pixels + pixel, inside, mark) > 0.5
-            both += (found & wanted).to(tl.int32)
-            extra += (found & ~wanted).to(tl.int32)
-            left, top = next_tile(left, top, x1, x2, ROWS)
-        union = tl.load(true_masks + 3 * label + 2) + tl.sum(extra)
-        tl.store(mask_ious + tl.program_id(0), tl.sum(both) / tl.maximum(union, 1))
+    """Adds to each listed anchor's tally of the intersection and of the union. Its mask counts only in its own box."""
+    GROUPS: tl.constexpr = (SHORTLIST + LISTED_AT_ONCE - 1) // LISTED_AT_ONCE
+    group, first = tl.program_id(0) // splits, tl.program_id(0) % splits * PIXELS
+    label, place = (group // GROUPS).to(tl.int64), group % GROUPS * LISTED_AT_ONCE + tl.arange(0, LISTED_AT_ONCE)
+    anchor = tl.load(shortlist + label * SHORTLIST + place, mask=place < SHORTLIST, other=-1)
+    image, listed = tl.load(label_images + label).to(tl.int64), anchor >= 0
+    x1, y1, x2, y2 = load_four(predicted, image * anchors + anchor, listed)
+    x1, x2 = pixel_bound(x1 * x_scale, mask_width), pixel_bound(x2 * x_scale, mask_width)
+    y1, y2 = pixel_bound(y1 * y_scale, mask_height), pixel_bound(y2 * y_scale, mask_height)
+    crop = tl.min(tl.where(listed, x1, mask_width)), tl.min(tl.where(listed, y1, mask_height)), tl.max(x2), tl.max(y2)
+    if first < area_of(crop):
+        mark, pixels = tl.load(marks + label), mask_height * mask_width
+        plane = truth + tl.where(mark > 0, image, label) * pixels
+        mixes = load_floats(*mixes_at(coefficients, image, anchors, anchor, PROTOTYPES, CHANNELS))
+        shared, extra = tl.zeros_like(anchor), tl.zeros_like(anchor)
+        while first < area_of(crop):
+            x, y, inside = pixels_of(crop, first, PIXELS)
+            pixel = y * mask_width + x
+            tile = load_floats(*tile_at(prototypes, image, pixels, pixel, inside, PROTOTYPES, CHANNELS, CHANNELS_LAST))
+            in_columns = (x[None, :] >= x1[:, None]) & (x[None, :] < x2[:, None])
+            found = in_columns & (y[None, :] >= y1[:, None]) & (y[None, :] < y2[:, None]) & (product(mixes, tile) > 0)
+            # One sum gives both counts, in its two halves.
+            worth = tl.where(load_truth(plane + pixel, inside, mark) > 0.5, 1, 1 << 16)
+            counts = tl.sum(tl.where(found, worth[None, :], 0), 1)
+            shared, extra = shared + (counts & 0xFFFF), extra + (counts >> 16)
+            first += splits * PIXELS
+        tally = tallies + 2 * (label * SHORTLIST + place)
+        tl.atomic_add(tally, shared, mask=listed, sem="relaxed")
+        tl.atomic_add(tally + 1, extra, mask=listed, sem="relaxed")
 
 
 def compare_masks(masks: Masks, arguments: dict[str, Any]) -> None:
-    """Adds "mask_ious" to the assigner's arguments, once their "shortlist" has been filled."""
+    """Adds "tallies" to the assigner's arguments, once their "shortlist" has been filled."""
     empty, (objects, length), size = allocator(masks.truth), arguments["shortlist"].shape, masks.prototypes.shape[2:]
-    arguments["mask_ious"] = empty((objects, length), (length, 1), torch.float32)
+    if masks.truth.shape[1:] != size:
+        masks = masks._replace(truth=resized(masks.truth, size).contiguous())
+    arguments["tallies"] = empty((objects, length, 2), (2 * length, 2, 1), torch.int32)
     arguments = {
         **arguments,
-        **tile_layout(masks.prototypes),
-        "coefficients": masks.coefficients,
-        "prototypes": masks.prototypes,
-        "truth": masks.truth if masks.truth.shape[1:] == size else resized(masks.truth, size).contiguous(),
-        "true_masks": empty((objects, 3), (3, 1), torch.int32),
-        "objects": objects,
-        "overlap": int(masks.overlap),
-        "mask_scale": size[0] / arguments["height"],
+        **masks._asdict(),
+        **crops.crop_arguments(masks, objects),
+        "marks": empty((objects,), (1,), torch.int32),
+        "x_scale": size[1] / arguments["width"],
+        "y_scale": size[0] / arguments["height"],
     }
     launch(area_kernel, arguments, objects)
-    launch(mask_iou_kernel, arguments, objects * length)
+    groups = objects * -(-length // LISTED_AT_ONCE.value)
+    launch(mask_iou_kernel, arguments, groups * arguments["splits"], arguments["warps"])

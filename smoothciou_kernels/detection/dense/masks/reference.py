@@ -114,7 +114,8 @@ def mask_loss(head: Head, labels: Labels, anchor_labels: Tensor, masks: Masks, g
 def mask_iou(head: Head, labels: Labels, masks: Masks, label: Tensor, anchor: Tensor, boxes: Tensor) -> Tensor:
     """For pairs sorted by label, the IoU of the true mask and the anchor's, which counts only inside its own box."""
     size, image = masks.prototypes.shape[2:], labels.image.long()
-    truth, bounds = resized(masks.truth, size), _pixel_bounds(boxes * (size[0] / head.image_size[0]), size)
+    scale = boxes.new_tensor([size[1] / head.image_size[1], size[0] / head.image_size[0]] * 2)
+    truth, bounds = resized(masks.truth, size), _pixel_bounds(boxes * scale, size)
     y, x = (torch.arange(side, device=boxes.device) for side in size)
     in_columns, in_rows = (x >= bounds[:, :1]) & (x < bounds[:, 2:3]), (y >= bounds[:, 1:2]) & (y < bounds[:, 3:])
     mixes, counts = masks.coefficients[image[label], :, anchor].float(), label.bincount(minlength=len(image)).tolist()

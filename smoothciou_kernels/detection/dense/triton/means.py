@@ -7,6 +7,7 @@ kernel is launched with `upstream`, and writes the gradients.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -19,14 +20,25 @@ from ..arguments import refuse_second_derivative
 from .layout import SUMMED_AT_ONCE, allocator, launch
 
 Arguments = dict[str, Any]
+# The polynomial that meets log1p(x) / x at Chebyshev's points, with the highest power first.
+_LOG1P = np.polynomial.Chebyshev.interpolate(lambda x: np.log1p(x) / x, 8, [0, 1]).convert(
+    kind=np.polynomial.Polynomial
+)
+LOG1P = tl.constexpr(tuple(_LOG1P.coef[::-1].astype(np.float32).tolist()))
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """For x from 0 to 1, to a relative 2e-7. It takes a third of a logarithm's instructions, and keeps a tiny x."""
+    series = tl.full(x.shape, list(LOG1P)[0], tl.float32)  # noqa: RUF015  (Triton 3.3 cannot index a constant tuple)
+    for power in tl.static_range(1, len(LOG1P)):
+        series = tl.fma(series, x, tl.full(x.shape, list(LOG1P)[power], tl.float32))
+    return x * series
 
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    rounded = 1 + small
-    # The last part restores what `1 + small` rounded away, which for background is most of the loss.
-    return tl.where(x > 0, x, 0.0) + tl.log(rounded) + (small - (rounded - 1))
+    return tl.where(x > 0, x, 0.0) + log1p(tl.exp(-tl.abs(x)))
 
 
 @triton.jit
@@ -88,7 +100,7 @@ def means_of(summing: Launcher, tensors: Arguments, numbers: Arguments, like: Te
         "SUMMED": SUMMED_AT_ONCE,
     }
     if programs:
-        launch(summing, arguments, programs)
+        launch(summing, arguments, programs, numbers.get("warps", 4))
     launch(mean_kernel, arguments, 1, warps=8)
     return means
 
