@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 from bench import scenes
@@ -51,6 +52,7 @@ def main():
         print(target, len({kernel.name for kernel in kernels}), spilled, float_atomics, flush=True)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_without_spills_or_float_atomics(emulator):
     output = run_python("-c", f"import tests.rigs.cuda; from {__name__} import main; main()")
     assert output.splitlines() == [f"{target} 8 0 0" for target in TARGETS]

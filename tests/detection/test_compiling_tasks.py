@@ -7,6 +7,7 @@ import re
 import sys
 from unittest import mock
 
+import pytest
 import torch
 
 from ..helpers import TARGETS, run_python
@@ -33,6 +34,7 @@ def main(targets):
         print(target, len({kernel.name for kernel in kernels}), spilling, float_atomics, flush=True)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_without_spills_or_float_atomics(emulator):
     output = run_python("-m", "tests.rigs.cuda", __name__, "sm_75", "sm_120")
     assert output.splitlines() == ["sm_75 14 [] []", "sm_120 14 [] []"]

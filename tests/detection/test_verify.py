@@ -12,7 +12,7 @@ from bench import scenes
 from smoothciou_kernels.core import backends
 from smoothciou_kernels.core.backends import verify
 from smoothciou_kernels.core.backends.interface import FailedError
-from smoothciou_kernels.detection import Assigner, Labels, Terms, detection_loss
+from smoothciou_kernels.detection import Assigner, Labels, Terms, describe_backend, detection_loss
 
 from ..helpers import run_python
 from ..routes import CUDA
@@ -64,10 +64,11 @@ def test_a_wrong_kernel_is_left_with_one_warning_or_raises_if_named(unproven, sk
 
 
 def train_without_the_atomics():
-    with pytest.warns(RuntimeWarning, match="slower criterion.*sm_70"):
-        assert_close_to_largest(losses(), losses("reference"))
+    assert "sparse PyTorch" in describe_backend("auto", CUDA)
+    assert_close_to_largest(losses(), losses("reference"))
 
 
+@pytest.mark.slow
 def test_a_gpu_without_the_atomics_still_trains(emulator):
     code = f"import tests.rigs.cuda; from {__name__} import train_without_the_atomics as train; train()"
     run_python("-c", code, env={"SMOOTHCIOU_TEST_ARCH": "61"})
