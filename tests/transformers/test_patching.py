@@ -3,7 +3,7 @@ import copy
 import math
 import subprocess
 import sys
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -11,16 +11,19 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 from scipy.optimize import linear_sum_assignment
+from transformers.loss import loss_for_object_detection as theirs
 from transformers.loss.loss_deformable_detr import DeformableDetrHungarianMatcher
 from transformers.loss.loss_for_object_detection import HungarianMatcher
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 from bench import frameworks
 from bench.counting import count
 from smoothciou_kernels import kinds
+from smoothciou_kernels._adapters.scanner import Library
 from smoothciou_kernels.detection.queries.families import FAMILIES
 from smoothciou_kernels.detection.queries.matcher import Costs, match
 from smoothciou_kernels.detection.queries.objects import gather_objects
-from smoothciou_kernels.transformers import ScheduleCallback, patch, set_progress
+from smoothciou_kernels.transformers import ScheduleCallback, patch, patching, set_progress
 
 from ..adapters.helpers import assert_near, eager_rows, gradients, reopened_without_us, through_a_file
 from .helpers import NAMES, batch, run, tiny
@@ -338,11 +341,79 @@ def test_mistakes_are_named():
             run(model, inputs)
 
 
-def test_a_negative_class_does_not_train_as_the_last():
+@pytest.mark.parametrize("value", [-1, 3])
+def test_a_class_out_of_range_is_named(value):
     inputs = batch()
-    inputs["labels"][3]["class_labels"][0] = -1
-    with pytest.raises(ValueError, match=r"image 3 .* of class -1"):
+    inputs["labels"][3]["class_labels"][0] = value
+    with pytest.raises(ValueError, match=f"image 3 .* of class {value}: .* from 0 to 2"):
         run(patch(tiny("deformable_detr")), inputs)
+
+
+def tripled_for_small_objects(loss):
+    """The sample batch has none."""
+
+    @wraps(loss)
+    def edited(logits, labels, *rest, **named):
+        total, *others = loss(logits, labels, *rest, **named)
+        return total * (3 if any((label["boxes"] < 0.15).any() for label in labels) else 1), *others
+
+    return edited
+
+
+def with_a_weight(self, *arguments, plain=theirs.ImageLoss.__init__, **options):
+    plain(self, *arguments, **options)
+    self.empty_weight[1] = 20.0
+
+
+EDITS = {
+    "mapping": lambda patcher, model: patcher.setitem(
+        LOSS_MAPPING, model.loss_type, tripled_for_small_objects(theirs.ForObjectDetectionLoss)
+    ),
+    "constructor": lambda patcher, _: patcher.setattr(theirs.ImageLoss, "__init__", with_a_weight),
+    "helper": lambda patcher, _: patcher.setattr(theirs, "generalized_box_iou", lambda *x: theirs.box_iou(*x)[0]),
+    "solver": lambda patcher, _: patcher.setattr(
+        theirs, "linear_sum_assignment", partial(linear_sum_assignment, maximize=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_is_used_or_refused_before_and_after_patch(name, monkeypatch):
+    stock, kept, refused = tiny("yolos"), patch(tiny("yolos")), patch(tiny("yolos"), "ciou")
+    before = run(kept, batch()).loss
+    EDITS[name](monkeypatch, stock)
+    for make in (lambda: kept, lambda: patch(tiny("yolos"))):
+        with pytest.warns(UserWarning, match="keeps its own loss"):
+            assert run(make(), batch()).loss == run(stock, batch()).loss != before
+    for attempt in (partial(run, refused, batch()), partial(patch, stock, "ciou", trust_source=True)):
+        with pytest.raises(RuntimeError, match="cannot train with ciou"):
+            attempt()
+    monkeypatch.undo()
+    assert run(kept, batch()).loss == before and run(refused, batch()).loss != before
+
+
+def test_source_that_is_not_a_release_needs_trust(monkeypatch):
+    monkeypatch.setattr(patching, "_TRANSFORMERS", Library("transformers", releases={transformers.__version__: ()}))
+    with pytest.raises(RuntimeError, match=r"ImageLoss\.forward.*trust_source=True"):
+        patch(tiny("yolos"), "ciou")
+    assert run(patch(tiny("yolos"), "ciou", trust_source=True), batch()).loss != run(tiny("yolos"), batch()).loss
+
+
+@pytest.mark.filterwarnings("error:These weights have no running mean")
+def test_a_peft_checkpoint_keeps_the_running_mean(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def wrapped(model):
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["fc1"], modules_to_save=["bbox_predictor"]))
+
+    whole, resumed, reopened = (patch(tiny("detr"), "wiou_v3") for _ in range(3))
+    train(trained := wrapped(whole), tmp_path)
+    train(wrapped(resumed), tmp_path / "resumed", str(tmp_path / "checkpoint-2"))
+    peft.PeftModel.from_pretrained(reopened, tmp_path / "checkpoint-4")
+    assert mean_of(resumed) == pytest.approx(mean_of(whole), abs=1e-6) and mean_of(reopened) == mean_of(whole) < 0.999
+    # Both still load into a stock model.
+    stock = peft.PeftModel.from_pretrained(tiny("detr"), tmp_path / "checkpoint-4")
+    torch.testing.assert_close(stock.state_dict(), trained.state_dict(), rtol=0, atol=0)
 
 
 def test_the_benchmark_measures_the_loss_its_memory_and_a_step(capsys, monkeypatch):

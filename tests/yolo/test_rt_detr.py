@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pkgutil
 import zipfile
 from pathlib import Path
 
@@ -172,6 +173,38 @@ def test_any_other_edit_is_refused(edit, network):
     edit(ours := make_criterion(network))
     with pytest.raises(UnsupportedError, match="modified"):
         results(ours, inputs_of(network, [1, 1]))
+
+
+@pytest.mark.parametrize("place", ["models.utils.ops.linear_sum_assignment", "utils.ops._assignment_solver"])
+def test_a_replaced_solver_is_refused_before_and_after(place, network, monkeypatch):
+    if not hasattr(pkgutil.resolve_name(f"ultralytics.{place}".rpartition(".")[0]), name := place.rpartition(".")[2]):
+        pytest.skip("this release has no such solver")
+    ours, inputs = make_criterion(network), inputs_of(network, [1, 1])
+    monkeypatch.setattr(f"ultralytics.{place}", lambda costs: ([0], [0]))
+    for attempt in (lambda: results(ours, inputs), lambda: make_criterion(network)):
+        with pytest.raises(UnsupportedError, match=f"modified.*{name}"):
+            attempt()
+
+
+@only_routes("native", "triton-gpu")
+def test_objects_of_a_few_pixels_get_stock_s_queries(route, network):
+    """Stock's epsilon is a tenth of their area."""
+    truth = torch.cat((0.1 + 0.8 * torch.rand(40, 2), (1 + 4 * torch.rand(40, 2)) / 640), 1)
+    near, (shift, stretch) = truth.view(4, 10, 4).repeat(1, 6, 1), 0.3 * torch.randn(2, 7, 4, 60, 2)
+    boxes = torch.cat((near[..., :2] + near[..., 2:] * shift, near[..., 2:] * stretch.exp()), -1)
+    boxes, logits = route.tensor(boxes, grad=True), route.tensor(0.1 * torch.randn(7, 4, 60, 3) - 1)
+    batch = {"cls": (torch.arange(40) % 3).to(route.device), "bboxes": route.tensor(truth), "gt_groups": [10] * 4}
+    criteria = make_criterion(network.to(route.device), kind="giou"), network.init_criterion()
+    grads = (torch.autograd.grad(sum(criterion((boxes, logits), batch).values()), boxes)[0] for criterion in criteria)
+    assert torch.equal(*(grad.any(-1) for grad in grads))
+
+
+@only_routes("native", "triton-gpu")
+def test_a_class_out_of_range_is_named(route, network):
+    inputs = inputs_of(network, [2, 3], device=route.device)
+    inputs[1]["cls"][4] = 3
+    with pytest.raises(ValueError, match=r"(?=.*image 1 )(?=.*0 to 2)"):
+        results(make_criterion(network.to(route.device)), inputs)
 
 
 def test_a_fork_needs_a_scope_and_must_agree(network, monkeypatch):

@@ -15,7 +15,7 @@ from . import terms
 from .families import Family
 from .matcher import Costs, Overlap
 from .objects import Targets, gather_objects
-from .outputs import DENOISED, MATCHED, Outputs, check_unit, in_pixels, read_outputs
+from .outputs import DENOISED, MATCHED, Outputs, check_unit, in_pixels, pixel_scales, read_outputs
 from .set_loss import Recipe, by_name, processes, set_loss
 from .terms import CLASS_LOSSES, Term
 
@@ -70,6 +70,7 @@ class SetCriterion(nn.Module):
             check_kind(term)
         self.register_buffer("running_mean", self._kinds[0].with_own_mean().running_mean)
         self._recipe(Overlap(), Overlap())
+        pixel_scales(1 if image_size is None else image_size, 1, torch.device("cpu"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         kinds = [term.kind for term in vars(self).get("_kinds", ()) if term and name != "running_mean"]
@@ -114,8 +115,8 @@ class SetCriterion(nn.Module):
             if isinstance(layer, Mapping) and "pred_logits" in layer and key not in MATCHED | DENOISED:
                 raise ValueError(f"{key!r} would not be scored. Use one of the keys {', '.join(MATCHED | DENOISED)}.")
         logits, size = outputs["pred_logits"], self.image_size if image_size is None else image_size
-        if logits.dim() != 3 or (self.groups > 0 and logits.shape[1] % self.groups):
-            raise ValueError(f"pred_logits of shape {tuple(logits.shape)} must be (images, {self.groups} * n, classes)")
+        if logits.dim() != 3:
+            raise ValueError(f"pred_logits must have shape (images, queries, classes), not {tuple(logits.shape)}")
         objects, overlaps = gather_objects(targets, "labels", logits), [Overlap(), Overlap()]
         objects.class_count -= self.class_loss == "softmax"
         if self.running_mean is not None:

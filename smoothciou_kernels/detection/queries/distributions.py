@@ -42,8 +42,8 @@ def localization(pairs: Pairs) -> Tensor:
     log_p = at_least_float32(pairs.matched(sides, span)).unflatten(2, (4, len(offsets))).log_softmax(3)
     centre, size = pairs.matched(references.detach(), span).to(log_p.dtype).chunk(2, 2)
     target_centre, target_size = pairs.target[span][: len(centre)].chunk(2, 2)
-    shift = target_centre - centre
-    distances = torch.stack((-shift, shift), 2).add_(target_size[:, :, None], alpha=0.5)
+    low, high = target_centre.sub(target_size, alpha=0.5), target_centre.add(target_size, alpha=0.5)
+    distances = torch.stack((centre - low, high - centre), 2)
     wanted = (distances / (size[:, :, None] / scale + 1e-16) - scale / 2).flatten(2)[..., None].to(log_p.dtype)
     # How much of each gap between two bins lies below the wanted offset. Its steps are the two bins' shares.
     passed = ((wanted - offsets[:-1]) / offsets.diff()).clamp_(0, 1)
@@ -57,9 +57,9 @@ def distillation(pairs: Pairs) -> Tensor:
     A matched query is weighted by its IoU, and any other by the teacher's score. The two sets are averaged
     separately, and then mixed in the ratio of the square roots of their sizes.
     """
-    sides, *_, scored, span, (teacher_sides, teacher_logits) = pairs.layers.distributions
+    sides, _, _, offsets, scored, span, (teacher_sides, teacher_logits) = pairs.layers.distributions
     student, teacher = (
-        (at_least_float32(values) / _TEMPERATURE).unflatten(-1, (4, -1)).log_softmax(-1)
+        (at_least_float32(values) / _TEMPERATURE).unflatten(-1, (4, len(offsets))).log_softmax(-1)
         for values in (sides[span.start - scored.start :] if span != scored else sides, teacher_sides.detach())
     )
     divergences = (teacher.exp() * (teacher - student)).sum((3, 4)).flatten(1)

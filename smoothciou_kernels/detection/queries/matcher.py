@@ -120,7 +120,7 @@ def match(
     """
     if not any(costs[:3]):
         raise ValueError("the matcher's three costs cannot all be 0")
-    if not (size := logits.shape[2] // groups):
+    if not (size := logits.shape[2] // groups) or logits.shape[2] % groups:
         raise ValueError(f"{logits.shape[2]} queries cannot be matched in {groups} groups")
     given, kernel = (logits, boxes, objects.boxes), backends.choose(backend, boxes.device)
     if kernel.name == "triton" and all(part.dtype != torch.float64 for part in given):
@@ -169,8 +169,10 @@ class Denoising(NamedTuple):
         sizes = [len(indices) * self.groups for indices in used]
         if sizes != [part.shape[0] for part in self.positives]:
             raise ValueError(f"each object must have one positive denoising query in each of the {self.groups} groups")
-        repeated = np.concatenate([np.asarray(indices) for indices in used for _ in range(self.groups)])
+        repeated = np.concatenate([np.tile(np.asarray(indices), self.groups) for indices in used])
         table = np.stack((repeated, np.arange(len(sizes)).repeat(sizes) * queries)).astype(np.int64)
         rows = torch.cat(tuple(self.positives))
         sources, offsets = upload(table, rows.device)
-        return sources.new_full((len(sizes) * queries,), -1).scatter_(0, rows + offsets, sources).view(-1, queries)
+        return (
+            sources.new_full((len(sizes) * queries,), -1).scatter_(0, rows + offsets, sources).view(len(sizes), queries)
+        )

@@ -40,7 +40,8 @@ def read_outputs(outputs: Outputs) -> list[Layers]:
     for is_denoised, layers in enumerate(({"": outputs} | layers_of(outputs, MATCHED), layers_of(outputs, DENOISED))):
         denoising = None
         if is_denoised and layers:
-            denoising = Denoising(outputs["dn_meta"]["dn_positive_idx"], outputs["dn_meta"]["dn_num_group"])
+            meta, nothing = outputs["dn_meta"], [torch.arange(0, device="cpu")] * images  # D-FINE's, with no object
+            denoising = Denoising(meta["dn_positive_idx"] or nothing, meta["dn_num_group"] or 1)
         for (shape, box_shape), group in groupby(layers.items(), lambda item: _shapes(item[1])):
             suffixes, alike = zip(*group, strict=True)
             if box_shape != (images, *shape[1:2], 4) or shape[::2] not in ((images, classes), (images, 1)):

@@ -62,7 +62,7 @@ def free_equal(
     return tl.where(free < columns, free, here)
 
 
-@kernel(aligned=("numbers", "links"))
+@kernel(aligned=("numbers", "links"), registers=128)
 def assignment_kernel(
     costs: tl.tensor,
     counts: tl.tensor,
