@@ -115,7 +115,7 @@ def test_schedules_sizes_and_the_running_mean(route):
     with pytest.raises(RuntimeError, match="constant needs set_progress"):
         scheduled(outputs, targets, SIZE)
     scheduled.set_progress(0.25)
-    with pytest.raises(ValueError, match="nwd .* image_size="):
+    with pytest.raises(ValueError, match=r"nwd .* image_size="):
         scheduled(outputs, targets)
     for size in (SIZE, torch.tensor([SIZE] * 3, device=route.device)):
         assert_same(scheduled(outputs, targets, size), plain(outputs, targets, kind="nwd", constant=20), [outputs])

@@ -83,7 +83,7 @@ def test_kind_and_match_with():
     tripled = step(detr.patch(stand_in("DEIM"), lambda pair: 3 * kinds.giou(pair), match_with="giou"))
     torch.testing.assert_close(tripled, {key: loss * (3 if "giou" in key else 1) for key, loss in plain.items()})
     for options in ({"kind": "nwd"}, {"match_with": "nwd"}):
-        with pytest.raises(ValueError, match="nwd .* image_size="):
+        with pytest.raises(ValueError, match=r"nwd .* image_size="):
             detr.patch(stand_in("DEIM"), **options)
     options = {"kind": "nwd", "match_with": "mpdiou", "image_size": (320, 640), "constant": (10, 50)}
     ours, module = detr.patch(stand_in("RT-DETRv2"), **options), SetCriterion("varifocal", gains=(1, 5, 2), **options)
@@ -150,7 +150,7 @@ def test_unknown_source_needs_trust_and_must_agree(monkeypatch):
     known = detr.patch(stand_in("DEIM"))
     expected, its_loss = step(known), partial(patching._losses, known, known.forward.ours.family)
     monkeypatch.setattr(patching, "REPOSITORIES", stand_ins.Library())
-    with pytest.warns(UserWarning, match="Criterion.forward.*trust_source=True"):
+    with pytest.warns(UserWarning, match=r"Criterion.forward.*trust_source=True"):
         assert step(detr.patch(stand_in("DEIM"))) == STOCK
 
     class DEIMCriterion(stand_ins.Criterion):

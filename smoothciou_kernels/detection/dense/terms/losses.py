@@ -21,7 +21,7 @@ def class_loss(logit: tl.tensor, wanted: tl.tensor, settings: tl.tuple, NAME: tl
     """The loss and its gradient, as in class_term.py."""
     gamma, background_factor, object_factor = settings
     p = tl.sigmoid(logit)
-    loss, gradient = softplus(logit) - tl.where(wanted > 0, wanted * logit, 0.0), p - wanted
+    loss, gradient = softplus(logit) - tl.where(wanted != 0, wanted * logit, 0.0), p - wanted
     if NAME != "bce":
         q = tl.sigmoid(-logit)
         miss = tl.maximum(p * (1 - wanted) + q * wanted, SMALLEST_FLOAT)
