@@ -217,7 +217,7 @@ class Snapshot:
         self._views = [table.values() for table in tables]  # a view shows later changes
         self._names = [(vars(owner), name) for owner, name in code if not isinstance(owner, type)]
         # A notebook's autoreload keeps a function, and gives it new code.
-        self._functions = [part for place in code for part in _functions(inspect.getattr_static(*place, None))]
+        self._functions = {part for place in code for part in _functions(inspect.getattr_static(*place, None))}
         self._seen = self._now()
 
     def _now(self) -> list[Any]:

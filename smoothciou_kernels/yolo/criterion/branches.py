@@ -136,7 +136,7 @@ class Branch:
         self._route = confirm(decide(unedited, self.live.settings, self._edits_of_objects(), source), unedited, source)
         for reason in self._route.reasons:
             self._warn_once(reason)
-        self._snapshot = Snapshot([], edits.parts_of(self.stock))
+        self._snapshot = edits.snapshot(self.stock)
         return self._route
 
     def is_fused(self) -> bool:

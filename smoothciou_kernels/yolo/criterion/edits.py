@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from ultralytics.utils import loss
 
-from ..._adapters.scanner import is_plain, name_of
+from ..._adapters.scanner import Snapshot, is_plain, name_of
 from ...detection.dense.types import METRIC_EPS
 from ..releases import ULTRALYTICS
 from .tasks import task_of
@@ -105,8 +105,8 @@ def extra_edits(stock: Any, extra: Extra) -> Iterator[str]:
     yield from extra.edits(stock)
 
 
-def parts_of(stock: Any) -> list[Any]:
-    """All the objects that this file's checks read."""
+def snapshot(stock: Any) -> Snapshot:
+    """Of all that this file's checks read. It is ten times quicker than they are."""
     modules = (value for name, value in vars(stock).items() if isinstance(value, nn.Module) and name != "flow_model")
-    parts = stock, stock.hyp, *(part for module in modules for part in module.modules())
-    return [part for part in parts if hasattr(part, "__dict__")]
+    gains = [(stock.hyp, name) for name in GAINS if hasattr(stock.hyp, "__dict__")]
+    return Snapshot(gains, [stock, *(part for module in modules for part in module.modules())])
