@@ -230,3 +230,23 @@ def test_large_objects_read_the_prototypes_in_place_and_few_times(emulator):
     assert address == masks.prototypes.data_ptr() and gradient.stride() == masks.prototypes.stride()
     reads = {launch.name: launch.bytes_asked / masks.prototypes.nbytes for launch in launches}
     assert all(1 <= reads[name] < 4 for name in ("mask_iou_kernel", "crop_kernel", "tile_kernel")), reads
+
+
+@two_forms
+def test_saved_prototypes_may_come_back_in_another_layout(route):
+    head = scenes.untrained_head(3, 1, SIZE, device=route.device)
+    assignment, masks = assignment_of(LABELS, POSITIVES, head), masks_for(head, LABELS)
+    masks = masks._replace(prototypes=masks.prototypes.contiguous(memory_format=torch.channels_last))
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().contiguous(), lambda saved: saved):
+        found = results(head, LABELS, assignment, masks, route.backend)
+    assert_same_results(found, on_whole_masks(LABELS, assignment, masks, SIZE))
+
+
+def test_ranking_compiles_nothing_later_for_finer_masks_or_no_objects(emulator):
+    head = scenes.untrained_head(3, 1, SIZE, bins=1, device="cuda")
+    masks = masks_for(head, LABELS)
+    assign(head, LABELS, Assigner(overlap=masks))
+    compiled = len(emulator.kernels)
+    for labels, ratio in ((LABELS, 1), (LABELS, 3), (in_pixels(SIZE), 4)):
+        assign(head, labels, Assigner(overlap=masks_for(head, labels, ratio=ratio)))
+    assert len(emulator.kernels) == compiled

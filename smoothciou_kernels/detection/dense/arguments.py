@@ -22,14 +22,18 @@ def check_type(name: str, value: object, wanted: type) -> None:
         raise TypeError(f"{name} must be of type {wanted.__name__}, not {type(value).__name__}{advice}")
 
 
+@functools.lru_cache(256)
+def _fits(shape: torch.Size, wanted: tuple[int | str, ...]) -> bool:
+    sizes = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(size > 0 if type(due) is str else size == due for size, due in sizes)
+
+
 def check_output(name: str, values: Tensor, shape: tuple[int | str, ...], device: torch.device | None = None) -> None:
     """One of the network's outputs. A word in `shape` stands for any size above 0."""
     check_type(name, values, Tensor)
     if values.dtype not in FLOATS:
         raise TypeError(f"{name} must be floating point, not {values.dtype}")
-    if values.dim() != len(shape) or not all(
-        size > 0 if type(wanted) is str else size == wanted for size, wanted in zip(values.shape, shape, strict=True)
-    ):
+    if not _fits(values.shape, shape):
         raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(values.shape)}")
     if device and values.device != device:
         raise ValueError(f"{name} must be on {device}, with the head's other outputs, not on {values.device}")
@@ -74,21 +78,26 @@ def checked_head(head: Head) -> Head:
     return Head(boxes, classes, image_size, strides, angles)
 
 
+def _floats(values: Tensor, dimensions: int, device: torch.device) -> Tensor:
+    """Contiguous float32, outside autograd. Asking whether it already is costs a fraction of converting."""
+    if values.requires_grad or not (values.dtype is torch.float32 and is_readable(values) and values.device == device):
+        values = readable(values.detach().to(device, torch.float32))
+    return values if values.dim() == dimensions else values.flatten()
+
+
 def as_floats(name: str, values: Tensor, dimensions: int, device: torch.device) -> Tensor:
-    """Contiguous float32. Asking whether it already is costs a fraction of converting."""
     check_type(name, values, Tensor)
     if values.requires_grad:
         raise ValueError(f"there is no gradient for {name}: detach them")
-    if not (values.dtype is torch.float32 and is_readable(values) and values.device == device):
-        values = readable(values.to(device, torch.float32))
-    return values if values.dim() == dimensions else values.flatten()
+    return _floats(values, dimensions, device)
 
 
 def checked_labels(labels: Labels, device: torch.device, is_oriented: bool = False) -> Labels:
     check_type("labels", labels, Labels)
-    for name, part in zip(("labels.image", "labels.category", "labels.box"), labels, strict=True):
-        check_type(name, part, Tensor)
-    (image, category, box), numbers = (p.detach() if p.requires_grad else p for p in labels), 5 if is_oriented else 4
+    (image, category, box), numbers = labels, 5 if is_oriented else 4
+    if not (isinstance(image, Tensor) and isinstance(category, Tensor) and isinstance(box, Tensor)):
+        for name, part in labels._asdict().items():
+            check_type(f"labels.{name}", part, Tensor)
     if box.dim() != 2 or box.shape[1] != numbers or not image.numel() == category.numel() == box.shape[0]:
         shapes = ", ".join(str(tuple(part.shape)) for part in labels)
         why = ": this head needs a data set of oriented boxes" if is_oriented else ""
@@ -96,14 +105,15 @@ def checked_labels(labels: Labels, device: torch.device, is_oriented: bool = Fal
     if box.is_cpu and box.shape[0] and not float((box[:, :4] if is_oriented else box).max()) <= LARGEST_CENTRE:
         for row in box[~are_fractions(box) & box.isfinite().all(1) & (image.flatten().cpu() >= 0)][:1].tolist():
             raise ValueError(f"labels.box must be cxcywh in fractions of the image, not in pixels, but one is {row}")
-    return Labels(*(as_floats("labels", *given, device) for given in ((image, 1), (category, 1), (box, 2))))
+    return Labels(_floats(image, 1, device), _floats(category, 1, device), _floats(box, 2, device))
 
 
 def checked_gains(gains: Sequence[float], *lengths: int) -> tuple[float, ...]:
-    if not isinstance(gains, Sequence | Tensor) or len(gains) not in lengths:
+    if not hasattr(gains, "__len__") or len(gains) not in lengths:
         raise ValueError(f"gains must hold {' or '.join(map(str, lengths))} numbers, one for each loss, not {gains!r}")
-    if any(getattr(gain, "requires_grad", False) for gain in gains):
-        raise ValueError("there is no gradient for gains: multiply the result by them")
+    for gain in gains:
+        if getattr(gain, "requires_grad", False):
+            raise ValueError("there is no gradient for gains: multiply the result by them")
     return tuple(map(float, gains))
 
 
@@ -111,6 +121,9 @@ def checked_assignment(assignment: Assignment, head: Head, labels: Labels, trust
     """A user's own is checked with one wait for the GPU. Under graph capture a fault makes the weights NaN instead."""
     check_type("assignment", assignment, Assignment)
     (images, _, anchors), device, objects = head.box_logits.shape, head.box_logits.device, labels.box.shape[0]
+    is_trusted = trusts and hasattr(assignment, "positives_per_object")
+    if is_trusted and assignment.label.shape == (images, anchors) and assignment.label.device == device:
+        return assignment
     for name, part in zip(("assignment.label", "assignment.weight"), assignment, strict=True):
         check_type(name, part, Tensor)
         if part.shape != (images, anchors) or part.device != device:
@@ -118,8 +131,6 @@ def checked_assignment(assignment: Assignment, head: Head, labels: Labels, trust
                 f"the assignment is not of this head: {name} must have shape ({images}, {anchors}) on {device}, "
                 f"not {tuple(part.shape)} on {part.device}"
             )
-    if trusts and hasattr(assignment, "positives_per_object"):
-        return assignment
     if assignment.label.dtype is torch.bool:
         raise TypeError("assignment.label must hold each anchor's row in Labels, or -1 for background, not booleans")
     row, weight = assignment.label.long(), as_floats("assignment.weight", assignment.weight, 2, device)

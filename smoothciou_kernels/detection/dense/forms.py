@@ -19,6 +19,7 @@ from ...kinds.definition import REQUIRED
 from .types import Head, Labels, level_shapes
 
 IMAGES, CLASSES, OBJECTS = 2, 3, 6
+_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
 Results = dict[str, Tensor]  # by the names that an error gives them
 
 
@@ -110,8 +111,7 @@ class Forms:
         key = self.name, variant, *[None if part is None else part.dtype for part in outputs]
         if not verify.verified(kernel, key, lambda: self._compare(backend, kernel.device, like), backend):
             return self.load(".reference")
-        if (compat.is_observed() and (torch.jit.is_tracing() or get_proxy_mode() is not None)) or any(
-            part is not None and type(part) not in (Tensor, torch.nn.Parameter) for part in outputs
-        ):
+        is_traced = compat.is_observed() and (torch.jit.is_tracing() or get_proxy_mode() is not None)
+        if is_traced or not _PLAIN.issuperset(map(type, outputs)):
             raise RuntimeError("the Triton detection criterion takes plain tensors and cannot be traced")
         return self.load(".kernels")

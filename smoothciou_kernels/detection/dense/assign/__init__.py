@@ -48,6 +48,12 @@ def ranks_by_ciou(head: Head, assigner: Assigner) -> bool:
     return head.angles is None and assigner.kind.kind.name == "ciou"
 
 
+def _checked_range(name: str, pair: Any) -> tuple[float, float] | None:
+    if pair is not None and not (hasattr(pair, "__len__") and len(pair) == 2 and 0 <= pair[0] <= pair[1] < math.inf):
+        raise ValueError(f"{name} must be None or two numbers from 0 up, the smaller first, not {pair!r}")
+    return None if pair is None else (float(pair[0]), float(pair[1]))
+
+
 def _checked(assigner: Assigner, head: Head, labels: Labels) -> Assigner:
     """Its `kind` becomes a BoxTerm."""
     check_type("assigner", assigner, Assigner)
@@ -56,13 +62,7 @@ def _checked(assigner: Assigner, head: Head, labels: Labels) -> Assigner:
         raise ValueError(f"top_k must be a positive integer, not {top_k!r}")
     if not (0 <= alpha < math.inf and 0 < beta < math.inf):
         raise ValueError(f"alpha must be at least 0 and beta above 0, not {alpha} and {beta}")
-    pairs: list[Any] = []
-    for name, pair in (("small_sides", small_sides), ("level_range", level_range)):
-        if pair is not None and not (
-            hasattr(pair, "__len__") and len(pair) == 2 and 0 <= pair[0] <= pair[1] < math.inf
-        ):
-            raise ValueError(f"{name} must be None or two numbers from 0 up, the smaller first, not {pair!r}")
-        pairs.append(None if pair is None else (float(pair[0]), float(pair[1])))
+    pairs = _checked_range("small_sides", small_sides), _checked_range("level_range", level_range)
     if head.angles is not None and (level_range is not None or isinstance(overlap, tuple)):
         raise ValueError("the assigner cannot use level_range, masks or keypoints with oriented boxes")
     term = own = _CIOU if head.angles is None else _PROBIOU
@@ -80,7 +80,7 @@ def _checked(assigner: Assigner, head: Head, labels: Labels) -> Assigner:
     elif not (overlap is None or callable(overlap)):
         raise TypeError(f"overlap must be Masks, Keypoints or a function, not {type(overlap).__name__}")
     term = term.on_image(math.hypot(*head.image_size))
-    return Assigner(top_k, float(alpha), float(beta), bool(one_to_one), pairs[0], pairs[1], overlap, term)
+    return Assigner(top_k, float(alpha), float(beta), bool(one_to_one), *pairs, overlap, term)
 
 
 def _sample(sample: Sample, like: Head, assigner: Assigner) -> Results:

@@ -429,7 +429,9 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     (images, _, anchors), objects = head.class_logits.shape, labels.box.shape[0]
     empty, slots, by_image = allocator(labels.box), (images * anchors,), (images, anchors)
     result = Assignment(empty(by_image, (anchors, 1), torch.int32), empty(by_image, (anchors, 1), torch.float32))
-    overlap = assigner.overlap
+    if not objects:
+        return Assignment(result.label.fill_(-1), result.weight.zero_())
+    overlap, (block, warps) = assigner.overlap, SEARCH if objects < CROWD else SEARCH_IN_A_CROWD
     arguments = {
         **layout_of(head, labels, result),
         **_arguments_of(*assigner[:4], *assigner.small_sides or ()),
@@ -446,16 +448,14 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
         "metrics": empty(slots, (1,), torch.float32),
     }
     launch(decode_kernel, arguments)
-    if objects:
-        block, warps = SEARCH if objects < CROWD else SEARCH_IN_A_CROWD
-        if isinstance(overlap, Keypoints):
-            arguments |= keypoint_arguments(overlap)
-        elif isinstance(overlap, Masks):
-            length = SHORTLIST_FACTOR * assigner.top_k
-            arguments |= {"shortlist": empty((objects, length), (length, 1), torch.int32), "SHORTLIST": length}
-            launch(pick_kernel, {**arguments, **_top(length), "BLOCK": block}, objects, warps)
-            compare_masks(overlap, arguments)
-        launch(pick_kernel, arguments | {"BLOCK": block}, objects, warps)
+    if isinstance(overlap, Keypoints):
+        arguments |= keypoint_arguments(overlap)
+    elif isinstance(overlap, Masks):
+        length = SHORTLIST_FACTOR * assigner.top_k
+        arguments |= {"shortlist": empty((objects, length), (length, 1), torch.int32), "SHORTLIST": length}
+        launch(pick_kernel, {**arguments, **_top(length), "BLOCK": block}, objects, warps)
+        compare_masks(overlap, arguments)
+    launch(pick_kernel, arguments | {"BLOCK": block}, objects, warps)
     launch(claim_kernel, arguments)
     launch(weigh_kernel, arguments)
     return result

@@ -285,6 +285,8 @@ class _MaskLoss(torch.autograd.Function):
         if arguments["objects"]:
             launch(spread_kernel, arguments, arguments["objects"])
         if ctx.needs_input_grad[1]:
+            if arguments["CHANNELS_LAST"]:  # a hook on saved tensors, as in offloading, may have changed the layout
+                arguments["prototypes"] = arguments["prototypes"].contiguous(memory_format=torch.channels_last)
             arguments["grad_prototypes"] = grad_prototypes = torch.empty_like(arguments["prototypes"])
             images, _, height, width = grad_prototypes.shape
             tiles = -(-height // TILE_ROWS.value) * -(-width // arguments["COLUMNS"])

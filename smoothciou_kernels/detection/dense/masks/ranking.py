@@ -101,7 +101,7 @@ def compare_masks(masks: Masks, arguments: dict[str, Any]) -> None:
     """Adds "tallies" to the assigner's arguments, once their "shortlist" has been filled."""
     empty, (objects, length), size = allocator(masks.truth), arguments["shortlist"].shape, masks.prototypes.shape[2:]
     if masks.truth.shape[1:] != size:
-        masks = masks._replace(truth=resized(masks.truth, size).contiguous())
+        masks = masks._replace(truth=resized(masks.truth, size).to(masks.truth.dtype).contiguous())
     arguments["tallies"] = empty((objects, length, 2), (2 * length, 2, 1), torch.int32)
     arguments = {
         **arguments,
