@@ -94,7 +94,7 @@ def host_time(seconds: float) -> list[dict[str, Any]]:
     for work in 2 * list(works.values()):
         work()
     with cuda.only_the_host():
-        timings = measure.take_turns(works, GPU, seconds)
+        timings = measure.take_turns(works, torch.device("cpu"), seconds)  # nothing to wait for
     rows = []
     print(f"\n{'host time, forward and backward':<44}{'median us':>10}{'over sum()':>12}")
     for name, timing in timings.items():
