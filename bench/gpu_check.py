@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 from xml.etree import ElementTree
 
 import torch
@@ -25,10 +25,12 @@ from smoothciou_kernels.core.backends.interface import UnusableError
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD_SECONDS, STAGE_SECONDS, SECONDS_TO_STOP = 110, 460, 10
+_DETRS, _TORCHVISION = ("detr", "deformable_detr", "rt_detr", "d_fine", "deimv2", "lw_detr"), ("fcos", "retinanet")
 # The most telling come first.
 STAGES = {
     "check": "smoothciou check: each backend against float64, with streams and graphs",
     "train": "Ultralytics' trainer in mixed precision, stock beside ours",
+    "models": "each supported kind of model against stock; no test may be skipped",
     "tests": "every GPU test",
     "loss": "the loss's speed against eager PyTorch",
     "criterion": "the criterion's speed against stock",
@@ -36,16 +38,54 @@ STAGES = {
     "tasks": "the criteria of segment and pose models against stock",
     "task-steps": "whole steps of segment and pose models against stock",
     "obb": "an OBB model's criterion and whole step against stock",
+    "rt-detr": "the loss of Ultralytics' RT-DETR against stock",
+    **dict.fromkeys(_DETRS, "the loss of this model from transformers against stock"),
+    **dict.fromkeys(_TORCHVISION, "the loss of this model from torchvision against stock"),
+    "matching": "linear_assignment against scipy",
     "memcheck": "compute-sanitizer, for stray memory accesses",
     "racecheck": "compute-sanitizer, for races in shared memory",
     "sweep": "block sizes and warps",
     "full": "the loss's whole benchmark, with every kind and torch.compile",
 }
-MODELS: dict[str, Any] = {}
-_NEED_ULTRALYTICS = ("train", "criterion", "step", "tasks", "task-steps", "obb")
+_NEEDS = {
+    **dict.fromkeys(("train", "criterion", "step", "tasks", "task-steps", "obb", "rt-detr"), "ultralytics"),
+    **dict.fromkeys(_DETRS, "transformers"),
+    **dict.fromkeys(_TORCHVISION, "torchvision"),
+}
 _TASK_TESTS = ("tests/detection/test_masks.py", "tests/detection/test_keypoints.py")
 # A test may be skipped for these reasons, which say nothing against the product.
 _EXCUSED = re.compile(r"needs (two GPUs|the rig|a real GPU)|could not import '[\w.]+'|module '\w+' has __version__")
+
+
+class Model(NamedTuple):
+    tests: tuple[str, ...]  # against stock. They must run on a real GPU, so they take no `emulator`.
+    stages: tuple[str, ...]  # that time it
+
+
+# By a pattern that finds its row in the README's table of supported models.
+MODELS = {
+    "YOLO-World": Model(
+        ("tests/detection/test_against_stock.py::test_assignment_losses_and_gradients_are_stocks",),
+        ("criterion", "step"),
+    ),
+    "segment and pose": Model(
+        ("tests/detection/test_tasks.py::test_losses_and_gradients_are_stocks",), ("tasks", "task-steps")
+    ),
+    "OBB": Model(("tests/yolo/test_obb.py::test_probiou_gives_ultralytics_losses_and_gradients",), ("obb",)),
+    "yolo.md#rt-detr": Model(("tests/yolo/test_rt_detr.py::test_on_a_gpu_too",), ("rt-detr",)),
+    "transformers": Model(("tests/transformers/test_families.py::test_on_a_gpu_it_is_stocks",), _DETRS),
+    "torchvision": Model(("tests/torchvision/test_patching.py::test_on_a_gpu_the_losses_are_stocks",), _TORCHVISION),
+    # Their repositories are not here. transformers' ports of them run the same criterion of ours.
+    r"docs/detrs?\.md|repositor": Model(
+        (
+            "tests/detr/test_originals.py::test_the_results_are_the_originals",
+            "tests/detection/test_set_criterion.py::test_it_equals_the_plain_form",
+            "tests/test_matching.py::test_the_total_is_scipys",
+        ),
+        ("rt_detr", "d_fine", "deimv2", "matching"),
+    ),
+}
+MODEL_TESTS = [test for model in MODELS.values() for test in model.tests]
 
 
 class Stage(NamedTuple):
@@ -119,6 +159,7 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
     stages = [
         module("check", "smoothciou_kernels check", "--no-speed"),
         tests("train", "tests/yolo/test_training.py::test_amp_training_on_a_gpu"),
+        tests("models", *workers, *MODEL_TESTS, small="--quick-sample"),
         tests("tests", *workers, *_files_with_gpu_tests(), small="-k side_stream"),
         benchmark("loss", "bench --rows 100 2000 20000 1000000 16000000", "--rows 100"),
         benchmark("criterion", "bench.criterion", "--batch 2 --imgsz 64 --crowd 20"),
@@ -126,16 +167,20 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
         benchmark("tasks", f"{tasks} --criterion-only", few_objects),
         benchmark("task-steps", tasks, f"{few_objects} --models yolo11n-seg"),
         benchmark("obb", "bench.criterion --model yolo11n-obb --imgsz 1024", "--batch 2 --imgsz 64 --crowd 20"),
+        module("rt-detr", "bench.rt_detr", "--batch 2"),
+        *(
+            module(name, f"bench.frameworks {name} --imgsz 320", "--batch 2 --imgsz 160 --seconds 0.01")
+            for name in (*_DETRS, *_TORCHVISION)
+        ),
+        module("matching", "bench.matching", "--objects 7 --seconds 0.01"),
         sanitized("memcheck", "random_shapes or view or bad_label or whole_masks or agrees_with"),
         sanitized("racecheck", "mask_is_indexing or padding or soft"),
         benchmark("sweep", "bench.sweep", "--rows 100"),
         benchmark("full", "bench --full --seconds 0.2", "--rows 100"),
     ]
-    has_ultralytics = importlib.util.find_spec("ultralytics")
+    missing = {name: package for name, package in _NEEDS.items() if not importlib.util.find_spec(package)}
     return {
-        stage.name: stage._replace(skip="Ultralytics is not installed")
-        if stage.name in _NEED_ULTRALYTICS and not has_ultralytics
-        else stage
+        stage.name: stage._replace(skip=f"{missing[stage.name]} is not installed") if stage.name in missing else stage
         for stage in stages
     }
 
@@ -143,7 +188,7 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
 def _verdict_on_skips(stage: Stage) -> str:
     skipped = ElementTree.parse(stage.report).iter("skipped") if stage.report else ()
     reasons = [f"{test.get('message')}: {test.text}" for test in skipped]
-    if unexcused := [reason for reason in reasons if not _EXCUSED.search(reason)]:
+    if unexcused := [reason for reason in reasons if stage.name == "models" or not _EXCUSED.search(reason)]:
         return f"INCOMPLETE: {len(unexcused)} skipped, such as {unexcused[0][:200]}"
     excuses = sorted({excuse[0] for reason in reasons if (excuse := _EXCUSED.search(reason))})
     return f"ok, with {len(reasons)} skipped: {'; '.join(excuses)}" if reasons else "ok"
@@ -177,7 +222,7 @@ def run_all(stages: list[Stage], out: Path) -> bool:
             outcome = run(stage, log)
             all_passed &= outcome.startswith("ok")
             for file in (log, sys.stdout):
-                print(f"{stage.name:<10} {time.monotonic() - start:4.0f} s  {outcome}", file=file, flush=True)
+                print(f"{stage.name:<15} {time.monotonic() - start:4.0f} s  {outcome}", file=file, flush=True)
     return all_passed
 
 
@@ -185,7 +230,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m bench.gpu_check",
         description=__doc__,
-        epilog="stages:\n" + "\n".join(f"  {name:<11}{purpose}" for name, purpose in STAGES.items()),
+        epilog="stages:\n" + "\n".join(f"  {name:<17}{purpose}" for name, purpose in STAGES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("stages", nargs="*", metavar="STAGE", help="by default all, in the order below")

@@ -4,7 +4,7 @@ import random
 import re
 from collections import defaultdict
 
-from bench.gpu_check import MODELS
+from bench.gpu_check import MODEL_TESTS
 
 from .helpers import FORMULAS
 
@@ -37,8 +37,10 @@ def sample(items, cases):
 
 
 def quick_sample(items):
-    """Every kind once on each GPU backend, and one case each of a few other functions and of every kind of model."""
-    kinds = [item for item in items if item.get_closest_marker("gpu") and re.search(EVERY_KIND, item.nodeid)]
-    wanted = {*QUICK, *(test for model in MODELS.values() for test in model.tests)}
-    others = [item for item in items if item.get_closest_marker("gpu") and wanted & {item.nodeid, _function(item)}]
-    return [*kinds, *{_function(item) if _function(item) in wanted else item: item for item in others}.values()]
+    """Every kind on each GPU backend, and the first and last case of each model's tests and of a few others."""
+    items = [item for item in items if item.get_closest_marker("gpu") and not item.get_closest_marker("slow")]
+    chosen = {item for item in items if re.search(EVERY_KIND, item.nodeid)}
+    for name in (*QUICK, *MODEL_TESTS):
+        cases = [item for item in items if _function(item) == name]
+        chosen.update(cases[:1] + cases[-1:])
+    return [item for item in items if item in chosen]

@@ -1,5 +1,8 @@
 import argparse
+import importlib
+import inspect
 import json
+import re
 import sys
 
 import pytest
@@ -7,6 +10,8 @@ import torch
 
 from bench import __main__ as op_bench
 from bench import boxes, contenders, gpu_check, measure, scenes
+
+from .sampling import QUICK
 
 
 def test_the_benchmark_writes_its_results(tmp_path, capsys):
@@ -89,7 +94,7 @@ def test_a_missing_package_stops_only_the_stages_that_need_it(tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "polars", None)
     assert skipped() == before
     monkeypatch.setitem(sys.modules, "ultralytics", None)
-    assert skipped() == {"train", "criterion", "step", "tasks", "task-steps", "obb"}
+    assert skipped() == {"train", "criterion", "step", "tasks", "task-steps", "obb", "rt-detr"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the GPU check needs process groups")
@@ -98,6 +103,27 @@ def test_the_gpu_check_names_the_tests_that_lack_a_package_and_passes(tmp_path, 
     report.write_text("""<a><skipped message="collection skipped">could not import 'mmengine'</skipped></a>""")
     assert gpu_check.run_all([gpu_check.Stage("tests", ["true"], report=report)], tmp_path)
     assert "mmengine" in capsys.readouterr().out
+    assert not gpu_check.run_all([gpu_check.Stage("models", ["true"], report=report)], tmp_path)
+
+
+def test_the_gpu_check_tests_and_times_every_row_of_the_readmes_models():
+    section = (measure.ROOT / "README.md").read_text("utf-8").partition("## Supported models")[2].partition("\n#")[0]
+    rows = [line for line in section.splitlines() if line.startswith("|")][2:]
+    assert rows
+    for row in rows:
+        models = [model for pattern, model in gpu_check.MODELS.items() if re.search(pattern, row)]
+        assert models, f"add this row to MODELS in bench/gpu_check.py: {row}"
+        assert all(model.tests and model.stages and set(model.stages) <= set(gpu_check.STAGES) for model in models)
+
+
+@pytest.mark.parametrize("test", [*gpu_check.MODEL_TESTS, *QUICK])
+def test_a_listed_test_runs_on_a_gpu(test):
+    file, _, name = test.partition("::")
+    function = getattr(importlib.import_module(file.removesuffix(".py").replace("/", ".")), name)
+    fixtures, marks = inspect.signature(function).parameters, repr(getattr(function, "pytestmark", ""))
+    assert "emulator" not in fixtures or test in QUICK
+    modules = repr(getattr(sys.modules[function.__module__], "pytestmark", ""))
+    assert "name='gpu'" in marks + modules or "emulator" in fixtures or ("route" in fixtures and "'route'" not in marks)
 
 
 def test_the_gpu_check_runs_the_named_stages_and_refuses_others(tmp_path, monkeypatch, capsys):

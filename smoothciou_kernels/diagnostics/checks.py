@@ -18,6 +18,7 @@ from ..detection import Head, Labels, detection_loss
 from ..functional import box_loss, box_loss_and_grad
 from ..kinds.definition import FORMULAS
 from ..kinds.registry import resolve
+from ..matching import linear_assignment
 from .speed import against_eager
 
 Check = Callable[[str, torch.device], str]
@@ -182,6 +183,16 @@ def masks_and_keypoints(backend: str, device: torch.device) -> str:
     return "their losses and YOLO26's assigners agree with plain PyTorch"
 
 
+def matching(backend: str, device: torch.device) -> str:
+    """Only total costs are compared, since two matches may cost the same."""
+    costs, counts = torch.rand(4, 30, 300, generator=torch.Generator().manual_seed(0)), [30, 0, 1, 17]
+    for table in (costs, costs[..., :12]):  # the second has objects left over
+        found = linear_assignment(table.to(device), counts, backend=backend).cpu(), linear_assignment(table, counts)
+        ours, scipys = ((1 + table.gather(2, at[..., None].clamp(min=0)))[at >= 0].sum() for at in found)
+        require_close("the total cost", ours, scipys, 1e-6, 0)
+    return "linear_assignment agrees with scipy"
+
+
 def _check_backend(backend: str, device: torch.device, timed: bool) -> Iterator[tuple[str, str, str]]:
     """Yields each check's name, status and detail."""
     try:
@@ -192,7 +203,7 @@ def _check_backend(backend: str, device: torch.device, timed: bool) -> Iterator[
         return
     checks: dict[str, Check] = {"every kind": every_kind, "training call": training_call}
     if backend == "triton":
-        checks |= {"own kind": own_kind, "segment, pose": masks_and_keypoints}
+        checks |= {"own kind": own_kind, "segment, pose": masks_and_keypoints, "matching": matching}
     if backend != "reference":
         yield "first use", "ok", kernel.detail
         checks |= {"oriented boxes": oriented_boxes, "criterion": criterion}
