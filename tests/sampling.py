@@ -41,6 +41,6 @@ def quick_sample(items):
     items = [item for item in items if item.get_closest_marker("gpu") and not item.get_closest_marker("slow")]
     chosen = {item for item in items if re.search(EVERY_KIND, item.nodeid)}
     for name in (*QUICK, *MODEL_TESTS):
-        cases = [item for item in items if _function(item) == name]
+        cases = [item for item in items if _function(item) == name and "native-gpu" not in item.nodeid]
         chosen.update(cases[:1] + cases[-1:])
     return [item for item in items if item in chosen]
