@@ -76,7 +76,8 @@ def suppressions(device: torch.device) -> Iterator[Case]:
     for count, (code, method) in itertools.product((10, 300, 3000, 30_000), enumerate(("linear", "gaussian"), 1)):
         corners, scores = _boxes(count, "xyxy", torch.float32, device, 100).round(), torch.rand(count) ** 4
         rectangles = torch.cat((corners[:, :2], corners[:, 2:] - corners[:, :2]), 1).int().cpu().numpy()
-        peer: Any = partial(cv2.dnn.softNMSBoxes, rectangles, scores.numpy(), 0.001, 0.3, 300, 0.5, code)
+        arguments: Any = rectangles, scores.numpy(), 0.001, 0.3, 300, 0.5, code
+        peer: Any = partial(cv2.dnn.softNMSBoxes, *arguments)
         ours = partial(soft_nms, corners, scores.to(device), method=method)
         assert math.isclose(ours()[1].sum(), peer()[0].sum(), rel_tol=1e-3)
         yield f"soft_nms {method}", f"{count} boxes", ours, peer

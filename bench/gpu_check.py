@@ -169,7 +169,7 @@ def plan(out: Path, scratch: Path, rehearsal: bool) -> dict[str, Stage]:
         benchmark("obb", "bench.criterion --model yolo11n-obb --imgsz 1024", "--batch 2 --imgsz 64 --crowd 20"),
         module("rt-detr", "bench.rt_detr", "--batch 2"),
         *(
-            module(name, f"bench.frameworks {name} --imgsz 320", "--batch 2 --imgsz 160 --seconds 0.01")
+            module(name, f"bench.frameworks {name} --imgsz 320", "--batch 2 --imgsz 192 --seconds 0.01")
             for name in (*_DETRS, *_TORCHVISION)
         ),
         module("matching", "bench.matching", "--objects 7 --seconds 0.01"),
