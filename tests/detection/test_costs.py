@@ -36,15 +36,25 @@ def test_without_triton_the_default_loss_costs_no_more_than_stock(emulator, back
     head = untrained_head(4, 3, SQUARE, bins=1 if options else 16)
     stock, other = (getattr(loss, name)(stand_in_model(head), **options) for _ in range(2))
     ours = ours_for(other, "smooth_ciou", backend)
-    excess = []
     for objects in (6, 0):
         labels = scenes.random_labels(4, objects, 3)
         found, limit = (count(criterion_step(c, head, labels, AS_DICT, task, keypoints=3)) for c in (ours, stock))
-        assert found.syncs <= limit.syncs
-        excess.append(found.launches - limit.launches)
-    if backend == "reference" and max(excess) > 0:
-        pytest.xfail(f"{max(excess)} launches more than stock: the reference's guards are ops of their own")
-    assert max(excess) <= 0
+        assert found.syncs <= limit.syncs and found.launches <= limit.launches
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "part"),
+    [("native", "smooth_ciou", "whole criterion"), ("reference", "probiou", "Ultralytics' own criterion")],
+)
+def test_without_triton_an_obb_model_keeps_what_is_faster(emulator, backend, kind, part):
+    head = untrained_head(4, 3, SQUARE)
+    stock, other = (loss.v8OBBLoss(stand_in_model(head)) for _ in range(2))
+    ours = ours_for(other, kind, backend)
+    steps = [criterion_step(c, head, scenes.random_labels(4, 6, 3), AS_DICT, "obb") for c in (ours, stock)]
+    found, limit = map(count, steps)
+    assert found.syncs <= limit.syncs and found.launches <= limit.launches and part in ours.description
+    ours.kind = "smooth_ciou"  # which Ultralytics does not have
+    assert ours.fused == (backend == "native")
 
 
 def test_the_log_says_how_to_get_the_fast_criterion(emulator, untried, monkeypatch):

@@ -19,6 +19,7 @@ class Grid(NamedTuple):
     level_strides: Tensor  # (levels, 1)
     level_cells: Tensor  # (levels, 2): columns and rows
     level_starts: Tensor  # (levels,): the first anchor
+    signs: Tensor  # (2, 1): -1 and 1, with which one launch gives the low and the high corner
 
 
 @functools.lru_cache(maxsize=64)
@@ -37,6 +38,7 @@ def _grid(
             level_strides,
             torch.tensor(shapes).flip(1),
             sizes.cumsum(0) - sizes,
+            torch.tensor([[-1], [1]]),
         )
     # In one piece, since each upload waits for the device.
     uploaded = torch.cat([part.flatten().float() for part in parts]).to(device).split([part.numel() for part in parts])
@@ -51,32 +53,28 @@ def are_fractions(boxes: Tensor) -> Tensor:
     return (boxes[:, :2].amax(1) <= LARGEST_CENTRE) & (boxes[:, 2:4].amax(1) <= LARGEST_SIDE)
 
 
-def are_sound(head: Head, labels: Labels) -> Tensor:
-    """For each label that is not padding, whether the criterion can use it."""
+def are_sound(head: Head, labels: Labels, fractions: Tensor | None = None) -> Tensor:
+    """For each label that is not padding, whether the criterion can use it. `fractions` may be known already."""
     (images, classes, _), (image, category, box) = head.class_logits.shape, labels
-    return (
-        (image < images) & (category >= 0) & (category < classes) & are_fractions(box) & (box.sum(1).abs() < math.inf)
-    )
+    fractions = are_fractions(box) if fractions is None else fractions
+    checks = image < images, category >= 0, category < classes, fractions, box.sum(1).abs() < math.inf
+    return torch.stack(checks).all(0)
 
 
 def label_corners(head: Head, labels: Labels) -> Tensor:
     """xyxy in pixels, rounded at the same steps as Ultralytics': edges often fall exactly on anchors."""
-    centre, size = (labels.box * grid_of(head).extent).chunk(2, 1)
-    return torch.cat((centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)), 1)
+    grid = grid_of(head)
+    centre, size = (labels.box * grid.extent)[:, None].chunk(2, 2)
+    return centre.addcmul(size, grid.signs, value=0.5).flatten(1)
 
 
 def distances(logits: Tensor) -> Tensor:
     """(n, 4, bins, ...) to (n, 4, ...): the expected bin."""
     bins = logits.shape[2]
     if bins == 1:
-        return logits[:, :, 0]
+        return logits.squeeze(2)
     steps = torch.arange(bins, dtype=logits.dtype, device=logits.device).view(bins, *[1] * (logits.dim() - 3))
     return (logits.softmax(2) * steps).sum(2)
-
-
-def corners_around(points: Tensor, reach: Tensor) -> Tensor:
-    before, after = reach.chunk(2, -1)
-    return torch.cat((points - before, points + after), -1)
 
 
 def works_in_cache(device: torch.device) -> bool:

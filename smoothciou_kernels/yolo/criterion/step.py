@@ -33,7 +33,7 @@ class _Objects:
     def places(self) -> Tensor:
         """(images, labels): how many of each image's labels come before each row."""
         mine = torch.arange(len(self.head.box_logits), device=self.labels.image.device)[:, None] == self.labels.image
-        return mine.cumsum(1) - mine.long()
+        return mine.cumsum(1).add_(mine, alpha=-1)
 
     def their_overlap(self, theirs: Any, extra: dict[str, Tensor], *pairs: Tensor) -> Tensor:
         """YOLO26 also ranks anchors by their masks or keypoints, so its own assigner scores our list of pairs."""

@@ -11,7 +11,6 @@ from ..geometry import (
     Grid,
     are_fractions,
     are_sound,
-    corners_around,
     distances,
     grid_of,
     in_parts,
@@ -27,15 +26,17 @@ from ..types import METRIC_EPS, Assignment, Head, Labels, is_probiou
 from . import SHORTLIST_FACTOR, Assigner, ranks_by_ciou
 
 _OBJECTS_IN_CACHE, _PAIRS_IN_CACHE = 256, 1 << 17
+_ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
-def _search_area(corners: Tensor, small_sides: tuple[float, float] | None) -> tuple[Tensor, Tensor]:
-    low, high = corners.chunk(2, 1)
+def _search_area(grid: Grid, corners: Tensor, small_sides: tuple[float, float] | None) -> Tensor:
+    """(objects, 2, 2): the low and the high corner."""
+    area = corners.unflatten(1, (2, 2))
     if small_sides is None:
-        return low, high
-    centre, size = (low + high) / 2, high - low
+        return area
+    size = area.diff(dim=1)
     size.masked_fill_(size < small_sides[0], small_sides[1])
-    return centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)
+    return area.mean(1, keepdim=True).addcmul(size, grid.signs, value=0.5)
 
 
 def _suitable_levels(head: Head, corners: Tensor, sizes: Tensor, level_range: tuple[float, float]) -> Tensor:
@@ -47,41 +48,40 @@ def _suitable_levels(head: Head, corners: Tensor, sizes: Tensor, level_range: tu
     return suitable | ~suitable.any(1, keepdim=True)
 
 
-def _spread(counts: Tensor, firsts: Tensor) -> tuple[Tensor, Tensor]:
+def _spread(counts: Tensor, firsts: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Lists first, first + 1 and so on for each count. Returns whose each entry is, and the entries."""
-    owner = torch.repeat_interleave(counts)
-    return owner, (firsts - counts.cumsum(0) + counts).index_select(0, owner).add_(
-        torch.arange(len(owner), device=owner.device)
-    )
+    owner, shifts = torch.repeat_interleave(counts), counts - counts.cumsum(0)
+    shifts = shifts if firsts is None else shifts + firsts
+    return owner, shifts.index_select(0, owner).add_(torch.arange(len(owner), device=owner.device))
 
 
 def _pairs_inside(head: Head, truth: Tensor, live: Tensor, assigner: Assigner) -> tuple[Tensor, Tensor]:
     """The label and the anchor of every anchor inside a live label's area, sorted by label and then anchor."""
     grid, levels = grid_of(head), len(head.strides)
     if head.angles is None:
-        low, high = _search_area(truth, assigner.small_sides)
+        corners = _search_area(grid, truth, assigner.small_sides)
     else:
-        low, high, areas = oriented.search_areas(truth, assigner.small_sides)
+        *both, areas = oriented.search_areas(truth, assigner.small_sides)
+        corners = torch.stack(both, 1)
     # One rectangle of cells for each label and level, and then one span of anchors for each of its rows.
-    first = ((low[:, None] / grid.level_strides - 0.5).floor() + 1).clamp(min=0).minimum(grid.level_cells)
-    end = (high[:, None] / grid.level_strides - 0.5).ceil().minimum(grid.level_cells)
-    columns, rows = ((end - first).clamp(min=0).long() * live[:, None, None]).unbind(2)
+    low, high = (corners[:, :, None] / grid.level_strides - 0.5).unbind(1)
+    first, width = (low.floor() + 1).clamp(min=0), grid.level_cells[:, 0]
+    columns, rows = (high.ceil().minimum(grid.level_cells) - first).clamp(min=0).unbind(2)
+    rows = rows.long() * live[:, None]
     if assigner.level_range is not None:
         rows = rows * _suitable_levels(head, truth, rows * columns, assigner.level_range)
-    first = first.long().flatten(0, 1)
-    rectangle, row = _spread(rows.flatten(), first[:, 1])
-    label, level, column, count = (
-        rectangle // levels,
-        rectangle % levels,
-        first[rectangle, 0],
-        columns.flatten()[rectangle],
-    )
+    rectangle, row = _spread(rows.flatten())
+    corner = (grid.level_starts + first[..., 0]).addcmul(first[..., 1], width)
+    corner, width, count = torch.stack((corner, width.expand_as(corner), columns)).flatten(1)[:, rectangle].long()
+    label, start = rectangle // levels, corner.addcmul(row, width)
     if head.angles is not None and len(count):  # what a turned box leaves of a row is again one span
-        stride, step = grid.level_strides[level], torch.arange(int(count.max()), device=count.device)
-        x, y = (column[:, None] + 0.5 + step).mul_(stride), (row[:, None] + 0.5) * stride
-        inside = oriented.are_inside(x, y, areas[label]).logical_and_(step < count[:, None]).view(torch.uint8)
-        column, count = column + inside.argmax(1), inside.sum(1, dtype=torch.int16).long()
-    span, anchor = _spread(count, grid.level_starts[level].addcmul(row, grid.level_cells[level, 0]).long() + column)
+        known = start.clamp(max=len(grid.points) - 1)  # an empty span may start beyond the last anchor
+        (x, y), stride = grid.points[known].chunk(2, 1), grid.strides[known]
+        step = torch.arange(max(int(count.max()), 1), device=count.device)
+        inside = oriented.are_inside((x + step).mul_(stride), y * stride, areas[label])
+        inside = inside.logical_and_(step < count[:, None]).view(torch.uint8)
+        start, count = start + inside.argmax(1), inside.sum(1, dtype=torch.int16).long()
+    span, anchor = _spread(count, start)
     return label.index_select(0, span), anchor
 
 
@@ -89,7 +89,8 @@ def _predicted_boxes(head: Head, grid: Grid, assigner: Assigner) -> Tensor:
     """(images, anchors, numbers), in pixels."""
     reach = joined([distances(part.float().unflatten(1, (4, -1))) for part in in_parts(head.box_logits)])
     if head.angles is None:
-        return corners_around(grid.points, reach.transpose(1, 2)) * grid.strides
+        before, after = reach.mT.chunk(2, 2)
+        return torch.cat((grid.points - before, grid.points + after), 2) * grid.strides
     boxes = oriented.boxes_around(grid.points, reach.mT, head.angles.mT.float(), grid.strides)
     if is_probiou(assigner.kind):
         boxes[..., 2:4].abs_()
@@ -117,8 +118,8 @@ def _scores(head: Head, assigner: Assigner, pred: Tensor, target: Tensor, backen
 
 
 def _largest(values: Tensor, group: Tensor, groups: int) -> Tensor:
-    """For each value, the largest in its group."""
-    return values.new_zeros(groups).scatter_reduce_(0, group, values, "amax")[group]
+    """For each value of (rows, n), the largest in its row and group."""
+    return values.new_zeros(len(values), groups).scatter_reduce_(1, group.expand_as(values), values, "amax")[:, group]
 
 
 def _among_best(values: Tensor, group: Tensor, count: int) -> Tensor:
@@ -140,13 +141,13 @@ def _metric(head: Head, labels: Labels, assigner: Assigner, overlap: Tensor, *pa
 def _positives(
     head: Head, labels: Labels, assigner: Assigner, backend: str, truth: Tensor, predicted: Tensor, live: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The slot, label and weight of each positive of the `live` labels, and whether all candidates were finite."""
+    """The slot, label and weight of each positive of the `live` labels, and a sum of all their candidates."""
     images, anchors, _ = predicted.shape
     label, anchor = _pairs_inside(head, truth, live, assigner)
     image = labels.image.long().index_select(0, label)
-    slot = image * anchors + anchor
+    slot = anchor.add(image, alpha=anchors)
     candidates = predicted.flatten(0, 1).index_select(0, slot)
-    healthy = candidates.sum().abs() < math.inf
+    total = candidates.sum()
     if not callable(assigner.overlap):
         overlap = _scores(head, assigner, candidates, truth.index_select(0, label), backend)
     else:
@@ -159,12 +160,15 @@ def _positives(
         overlap[best] += mask_iou(head, labels, assigner.overlap, label[best], anchor[best], candidates[best])
         overlap /= 2
     if assigner.overlap is not None:
-        healthy &= overlap.sum() < math.inf
+        total += overlap.sum()
 
-    near = (overlap > 0).nonzero().squeeze(1)
-    label, image, anchor, slot, overlap = (
-        values.index_select(0, near) for values in (label, image, anchor, slot, overlap)
-    )
+    if works_in_cache(overlap.device):  # leaving out the pairs that cannot win pays only on a CPU
+        near = (overlap > 0).nonzero().squeeze(1)
+        label, image, anchor, slot, overlap = (
+            values.index_select(0, near) for values in (label, image, anchor, slot, overlap)
+        )
+    else:
+        overlap = overlap.fmax(_ZERO)
     metric = _metric(head, labels, assigner, overlap, label, image, anchor)
     picked = _among_best(metric, label, assigner.top_k) & (metric > 0)
 
@@ -177,10 +181,9 @@ def _positives(
         kept = kept[_among_best(metric[kept], label[kept], 1)]
 
     label, slot, overlap, metric = (values[kept] for values in (label, slot, overlap, metric))
-    best_overlap, best_metric = (
-        values if assigner.one_to_one else _largest(values, label, len(truth)) for values in (overlap, metric)
-    )
-    return slot, label.int(), metric * best_overlap / (best_metric + METRIC_EPS), healthy
+    both = overlap, metric
+    best_overlap, best_metric = both if assigner.one_to_one else _largest(torch.stack(both), label, len(truth))
+    return slot, label.int(), metric * best_overlap / (best_metric + METRIC_EPS), total
 
 
 @torch.no_grad()
@@ -193,7 +196,8 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     if not len(labels.box):
         return Assignment(anchor_label, anchor_weight)
     truth = label_corners(head, labels) if head.angles is None else oriented.label_boxes(head, labels)
-    sound, padding = are_sound(head, labels), (labels.image < 0) | ((truth.sum(1) <= 0) & are_fractions(labels.box))
+    fractions = are_fractions(labels.box)
+    sound, padding = are_sound(head, labels, fractions), (labels.image < 0) | ((truth.sum(1) <= 0) & fractions)
     if head.angles is not None:
         padding |= oriented.is_too_thin(truth)
     live, healthy = sound & ~padding, (sound | padding).all()
@@ -203,7 +207,7 @@ def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assi
     parts = max(1, min(images, len(truth) // _OBJECTS_IN_CACHE)) if works_in_cache(truth.device) else 1
     for part in range(parts):
         chosen = live if parts == 1 else live & (labels.image.long() % parts == part)
-        slot, label, weight, is_finite = _positives(head, labels, assigner, backend, truth, predicted, chosen)
+        slot, label, weight, total = _positives(head, labels, assigner, backend, truth, predicted, chosen)
         anchor_label.view(-1)[slot], anchor_weight.view(-1)[slot] = label, weight
-        healthy &= is_finite
+        anchor_weight.add_(total, alpha=0)  # NaN unless all were finite
     return Assignment(anchor_label, torch.where(healthy, anchor_weight, math.nan))

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ...upload import upload
 from .. import oriented
 from ..arguments import refuse_second_derivative
-from ..geometry import corners_around, distances, grid_of, in_parts, joined, label_corners
+from ..geometry import distances, grid_of, in_parts, joined, label_corners
 from ..types import DFL_MARGIN, Assignment, Head, Labels
 from . import CheckedTerms
 
@@ -19,7 +21,7 @@ def dfl_or_l1(logits: Tensor, reach: Tensor, cell_size: Tensor) -> Tensor:
     """
     bins = logits.shape[2]
     if bins == 1:
-        return ((logits[:, :, 0] - reach).abs() * cell_size).mean(1)
+        return ((logits.squeeze(2) - reach).abs() * cell_size).mean(1)
     gap = torch.arange(bins, device=logits.device) - reach.clamp(0, bins - 1 - DFL_MARGIN)[:, :, None]
     wanted = 1 - gap.abs()
     # Not a product with 0, since an unused bin may hold -inf.
@@ -27,7 +29,7 @@ def dfl_or_l1(logits: Tensor, reach: Tensor, cell_size: Tensor) -> Tensor:
 
 
 class _ReadHead(torch.autograd.Function):
-    """The positives' box and class logits, and the sum of the class loss over all other logits.
+    """The positives' box and class logits, and the sum of the class loss over all other logits, without its factor.
 
     Each gradient is written once, in the head's own dtype.
     """
@@ -42,8 +44,7 @@ class _ReadHead(torch.autograd.Function):
         at_hits = class_loss.background(hits)
         if class_weights is not None:
             by_class, at_hits = by_class * class_weights, at_hits * class_weights[category]
-        rest = (by_class.sum() - at_hits.sum()) * class_loss.background_factor
-        return box_logits[image, :, anchor].float(), hits, rest
+        return box_logits[image, :, anchor].float(), hits, by_class.sum() - at_hits.sum()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -52,8 +53,7 @@ class _ReadHead(torch.autograd.Function):
         grad_rows, grad_hits, grad_rest = upstream
         grad_boxes, grad_classes = torch.zeros_like(box_logits), torch.empty_like(class_logits)
         grad_boxes[image, :, anchor] = grad_rows.to(grad_boxes.dtype)
-        scale = grad_rest * ctx.class_loss.background_factor
-        scale = scale if class_weights is None else scale * class_weights[:, None]
+        scale = grad_rest if class_weights is None else grad_rest * class_weights[:, None]
         for logits, grad in zip(in_parts(class_logits), in_parts(grad_classes), strict=True):
             torch.mul(ctx.class_loss.background_gradient(logits.float()), scale, out=grad)
         grad_classes[image, category, anchor] = grad_hits.to(grad_classes.dtype)
@@ -68,9 +68,9 @@ def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTer
 
     logits, points, strides = rows.unflatten(1, (4, -1)), grid.points[anchor], grid.strides[anchor]
     if head.angles is None:
-        pred, target = corners_around(points, distances(logits)) * strides, label_corners(head, labels)[label]
-        low, high = (target / strides).chunk(2, 1)
-        reach, more = torch.cat((points - low, high - points), 1), []
+        target, points = label_corners(head, labels)[label], points[:, None]
+        pred = points.addcmul(distances(logits).unflatten(1, (2, 2)), grid.signs).flatten(1) * strides
+        reach, more = (((target / strides).unflatten(1, (2, 2)) - points) * grid.signs).flatten(1), []
     else:
         pred = oriented.boxes_around(points, distances(logits), head.angles[image, :, anchor].float(), strides)
         target = oriented.label_boxes(head, labels)[label]
@@ -80,6 +80,6 @@ def losses(head: Head, labels: Labels, assignment: Assignment, terms: CheckedTer
     sides = dfl_or_l1(logits, reach, strides / grid.extent) * weight
     found = terms.class_loss(hits, weight)
     found = found if terms.class_weights is None else found * terms.class_weights[category]
-    sums = box, rest + found.sum(), sides.sum(), *more
-    scaled = torch.stack([total * gain for total, gain in zip(sums, terms.gains, strict=True)])
-    return scaled / assignment.weight.sum().clamp(min=1)
+    sums = box, found.sum().add(rest, alpha=terms.class_loss.background_factor), sides.sum(), *more
+    gains = upload(np.array(terms.gains, np.float32), weight.device)
+    return torch.stack(sums) * (gains / assignment.weight.sum().clamp(min=1))
