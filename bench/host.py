@@ -47,7 +47,7 @@ def ultralytics_steps(name: str, labels: Labels, images: int) -> Steps:
 
     from smoothciou_kernels.yolo import make_criterion
 
-    size, free = (128, 128), lambda outputs, _: (free_loss(outputs),)
+    size, free = (64 if name in MODELS else 128,) * 2, lambda outputs, _: (free_loss(outputs),)
     batch = scenes.as_batch(labels, "cuda") | {"img": torch.rand(images, 3, *size, device="cuda")}
     if name in MODELS:
         model, task = network(name, CLASSES, torch.device("cuda"))

@@ -64,8 +64,9 @@ def _masks_counted(name: str, args: tuple) -> list[Tensor]:
     """The masks of which this op calls `nonzero` on a GPU."""
     if not name.startswith(("aten::index.", "aten::_index_put")):
         return [args[0]] * (name == "aten::nonzero")
-    masks = [index for index in args[1] if index is not None and index.is_cuda and index.dtype == torch.bool]
-    is_fill = "put" in name and len(masks) == 1 and args[2].numel() == 1 and args[2].is_cpu and not any(args[3:4])
+    indices = [index for index in args[1] if index is not None]
+    masks = [index for index in indices if index.is_cuda and index.dtype == torch.bool]
+    is_fill = "put" in name and len(indices) == 1 and args[2].numel() == 1 and args[2].is_cpu and not any(args[3:4])
     return [] if is_fill else masks
 
 
