@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torchvision  # noqa: F401  (its ops must be registered before they can be replaced)
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from . import graphs, strictness
 
@@ -45,6 +45,11 @@ def _cpu_kernel(name: str, op: Any, args: tuple) -> Callable:
         return lambda values, dim, _: op(values.float(), dim, False)
     if name.endswith("softmax_backward_data"):
         return lambda grad, output, dim, dtype: op(grad, output, dim, grad.dtype).to(dtype)
+    # A GPU sums these in float32 too, and a CPU's own half precision is many times slower.
+    if name.startswith("aten::convolution") and (narrow := args[0].dtype) in (torch.float16, torch.bfloat16):
+        return lambda *given: tree_map_only(
+            Tensor, lambda result: result.to(narrow), op(*tree_map_only(Tensor, Tensor.float, given))
+        )
     # A tensor that was made from a Python number arrives as that number, which needs another overload.
     for value, parameter in zip(args, op._schema.arguments, strict=False):
         if type(value) in (bool, int, float) and str(parameter.type) == "Tensor":
