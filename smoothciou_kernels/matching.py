@@ -4,7 +4,7 @@ import importlib
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -76,11 +76,14 @@ def packed_on_host(costs: Tensor, counts: Sequence[int], groups: int) -> Tensor:
 
     table, (_, layers, queries) = costs.numpy(force=True), costs.shape
     found, size = np.full((layers, len(counts), queries), -1, np.int64), queries // groups
-    spans = enumerate(pairwise(accumulate(counts, initial=0)))
-    for (image, (first, end)), layer, start in product(spans, range(layers), range(0, size * groups, size)):
-        # Queries are the rows, as in DETR, so that ties fall the same way.
-        rows, columns = linear_sum_assignment(table[first:end, layer, start : start + size].T)
-        found[layer, image, start:][rows] = columns + first
+    table = table.reshape(len(table), layers * groups, size)
+    for image, (first, end) in enumerate(pairwise(accumulate(counts, initial=0))):
+        own, numbers = found[:, image].reshape(layers, groups, size), np.arange(first, end)
+        for place, problem in enumerate(table[first:end].swapaxes(0, 1)):
+            if end - first < size:
+                own[divmod(place, groups)][linear_sum_assignment(problem)[1]] = numbers
+            else:  # the queries are the rows, as in DETR, so that ties fall the same way
+                own[divmod(place, groups)] = numbers[linear_sum_assignment(problem.T)[1]]
     return torch.from_numpy(found)
 
 

@@ -50,18 +50,18 @@ def _split(table: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return columns, at_least_float32(logits), logits.masked_fill(labels >= 0, -torch.inf)
 
 
-def _softplus(logits: Tensor) -> Tensor:
-    """On a CPU torch's log1p can be ten times slower than log, so this takes log and corrects its rounding."""
+def _sigmoid_and_softplus(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """On a CPU they share one exp. There log1p can be ten times slower than log, so this corrects log's rounding."""
     if not logits.is_cpu:
-        return softplus(logits)
+        return logits.sigmoid(), softplus(logits)
     small = logits.clamp(max=40).exp_()
     rounded = small + 1
-    return torch.maximum(rounded.log().addcdiv_(small.sub_(rounded - 1), rounded), logits)
+    return small / rounded, torch.maximum(rounded.log().addcdiv_(small.sub_(rounded - 1), rounded), logits)
 
 
 def _as_negatives(logits: Tensor, focal: Focal, grad: Tensor | None) -> Tensor:
     """The loss of each logit as a negative, without its factor. Its gradient is written to `grad`."""
-    p, bce = logits.sigmoid(), _softplus(logits)
+    p, bce = _sigmoid_and_softplus(logits)
     focus = ClassLoss("focal", focal.gamma, 0).focus(p)
     if grad is not None:
         torch.mul(p if focal.detached else torch.addcmul(p, 1 - p, bce, value=focal.gamma), focus, out=grad)

@@ -51,6 +51,22 @@ def localization(pairs: Pairs) -> Tensor:
     return ((log_p * shares).sum((2, 3)) * pairs.iou[span]).sum(1)
 
 
+class _Divergence(torch.autograd.Function):
+    """Each query's KL divergence from the teacher. Autograd would make twice as many passes over the bins."""
+
+    @staticmethod
+    def forward(ctx: Any, sides: Tensor, teacher_sides: Tensor) -> Tensor:
+        student, teacher = ((at_least_float32(part) / _TEMPERATURE).log_softmax(-1) for part in (sides, teacher_sides))
+        ctx.save_for_backward(student, wanted := teacher.exp())
+        return (teacher - student).mul_(wanted).sum((3, 4))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        student, wanted = ctx.saved_tensors
+        return student.exp().sub_(wanted).mul_(upstream[..., None, None] / _TEMPERATURE), None
+
+
 def distillation(pairs: Pairs) -> Tensor:
     """The decoupled distillation focal loss: each layer's KL divergence from the last layer, its teacher.
 
@@ -58,11 +74,8 @@ def distillation(pairs: Pairs) -> Tensor:
     separately, and then mixed in the ratio of the square roots of their sizes.
     """
     sides, _, _, offsets, scored, span, (teacher_sides, teacher_logits) = pairs.layers.distributions
-    student, teacher = (
-        (at_least_float32(values) / _TEMPERATURE).unflatten(-1, (4, len(offsets))).log_softmax(-1)
-        for values in (sides[span.start - scored.start :] if span != scored else sides, teacher_sides.detach())
-    )
-    divergences = (teacher.exp() * (teacher - student)).sum((3, 4)).flatten(1)
+    both = sides[span.start - scored.start :] if span != scored else sides, teacher_sides.detach()
+    divergences = _Divergence.apply(*(part.unflatten(-1, (4, len(offsets))) for part in both)).flatten(1)
     roots = (pairs.balance or pairs).sizes.sqrt()
     matched, others = (roots / roots.sum() / pairs.sizes.clamp(min=1) * (_TEMPERATURE**2 / 4)).unbind()
     scores = teacher_logits.detach().amax(2).to(divergences.dtype).sigmoid().flatten()

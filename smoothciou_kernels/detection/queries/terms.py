@@ -101,7 +101,7 @@ def softmax(pairs: Pairs, background_weight: float, _gamma: float = 0) -> Tensor
     wanted = pairs.spread(pairs.classes, BACKGROUND) % table.shape[1]
     weights = table.new_ones(wanted.shape).masked_fill_(wanted == table.shape[1] - 1, background_weight)
     losses = functional.cross_entropy(table, wanted.flatten(), reduction="none")
-    return (losses.view_as(weights) * weights).sum(1) / weights.sum(1)
+    return (losses.view_as(weights) * weights.div_(weights.sum(1, keepdim=True))).sum(1)
 
 
 def _sigmoid_loss(pairs: Pairs, variant: Focal, targets: Tensor | None = None) -> Tensor:
