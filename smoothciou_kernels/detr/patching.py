@@ -17,16 +17,7 @@ from ..detection.queries.distributions import Distributions, bin_offsets, distil
 from ..detection.queries.families import FAMILIES, Family, refusal
 from ..detection.queries.matcher import Costs, Overlap
 from ..detection.queries.objects import Targets, gather_objects
-from ..detection.queries.outputs import (
-    DENOISED,
-    MATCHED,
-    Outputs,
-    check_unit,
-    layers_of,
-    pixel_scales,
-    read_outputs,
-    stacked,
-)
+from ..detection.queries.outputs import Outputs, check_unit, layers_of, pixel_scales, read_outputs, stacked
 from ..detection.queries.set_loss import Layers, Recipe, by_name, processes, set_loss
 from ..detection.queries.terms import Term
 from .sources import REPOSITORIES
@@ -44,14 +35,9 @@ _TERMS: dict[str, dict[str, Callable[..., Tensor]]] = {
 
 
 def _family_of(criterion: Any) -> Family:
-    rows = (FAMILIES.get(cls.__name__) for cls in type(criterion).__mro__)
-    # Many other repositories have a SetCriterion too.
-    if (
-        (family := next(filter(None, rows), None))
-        and family.adapter == "detr"
-        and hasattr(criterion, "loss_labels_vfl")
-    ):
-        return family
+    for cls in type(criterion).__mro__ if hasattr(criterion, "loss_labels_vfl") else ():  # many have a SetCriterion
+        if (family := FAMILIES.get(cls.__name__)) and family.adapter == "detr":
+            return family
     raise refusal(criterion, "detr")
 
 
@@ -81,24 +67,17 @@ def _with_bins(part: Layers, layers: list[Outputs], scale: Tensor, offsets: Tens
         raise ValueError("this decoder's pred_corners or teachers are not laid out as D-FINE's: leave out detr.patch")
     if not scored:
         return part
-    sides, references, teacher = (
-        stacked(scored, "pred_corners"),
-        stacked(scored[:1], "ref_points"),
-        next(iter(teachers), None),
-    )
-    return part._replace(
-        distributions=Distributions(sides, references, scale, offsets, span, slice(first, span.stop), teacher)
-    )
+    given = stacked(scored, "pred_corners"), stacked(scored[:1], "ref_points"), scale, offsets
+    return part._replace(distributions=Distributions(*given, span, slice(first, span.stop), next(iter(teachers), None)))
 
 
 def _losses(stock: Any, family: Family, kinds: tuple[Overlap, Overlap, str], outputs: Outputs, targets: Targets) -> Any:
-    keys, recipe = MATCHED | DENOISED, _recipe(family, stock, *kinds)
-    outputs = {key: value for key, value in outputs.items() if key in family.keys or key not in keys}
-    parts, layers = read_outputs(outputs), {"": outputs} | layers_of(outputs, {key: keys[key] for key in family.keys})
+    recipe, parts = _recipe(family, stock, *kinds), read_outputs(outputs, family.keys)
+    layers = {"": outputs} | layers_of(outputs, family.keys)
     objects = gather_objects(targets, "labels", outputs["pred_logits"])
     if objects.class_count != stock.num_classes:
         raise ValueError(f"the model has {objects.class_count} classes, and the criterion {stock.num_classes}")
-    if "local" in stock.losses and "pred_corners" in outputs:
+    if "local" in stock.losses and any("pred_corners" in layer for layer in layers.values()):
         if outputs["pred_corners"].shape[2] != 4 * (stock.reg_max + 1):
             raise ValueError(f"the criterion's reg_max of {stock.reg_max} is not the decoder's")
         scale = outputs["reg_scale"].detach().abs()
@@ -140,21 +119,17 @@ class _Forward(SetLossPatch):
 
     def _edits(self, trusts_source: bool) -> list[str]:
         """The code and the settings that we would ignore."""
-        stock, known = self.model, {"boxes"} | ({"local"} if self.family.has_bins else set())
-        edits = self.source_edits(self._scan, trusts_source)
-        has = [loss in known or (loss in _TERMS and hasattr(stock, f"loss_labels_{loss}")) for loss in stock.losses]
-        others = {
-            f"its forward is {name_of(self.stock)}": not self.is_method,
-            "its matcher has a hook or is not a HungarianMatcher": not (
-                hasattr(stock.matcher, "cost_giou") and is_plain(stock.matcher)
-            ),
-            f"we do not have all of its losses {stock.losses}": not all(has),
-            "it has the loss 'local' without use_uni_set": "local" in stock.losses
-            and not getattr(stock, "use_uni_set", True),
-            "its boxes_weight_format is unknown": getattr(stock, "boxes_weight_format", None)
-            not in (None, "iou", "giou"),
-        }
-        return edits + [edit for edit, is_found in others.items() if is_found]
+        stock, edits = self.model, self.source_edits(self._scan, trusts_source)
+        if not self.is_method:
+            edits.append(f"its forward is {name_of(self.stock)}")
+        if not (hasattr(stock.matcher, "cost_giou") and is_plain(stock.matcher)):
+            edits.append("its matcher has a hook or is not a HungarianMatcher")
+        if getattr(stock, "boxes_weight_format", None) not in (None, "iou", "giou"):
+            edits.append(f"its boxes_weight_format is {stock.boxes_weight_format!r}")
+        known = {"boxes", *(loss for loss in _TERMS if hasattr(stock, f"loss_labels_{loss}"))}
+        # Without use_uni_set, DEIM scores each layer's matches against the targets of the last layer's.
+        known |= {"local"} if self.family.has_bins and getattr(stock, "use_uni_set", True) else set()
+        return edits + [f"we do not have its loss {loss!r} as it is set" for loss in stock.losses if loss not in known]
 
     def verify_loss(self, chosen: str | None, trusts_source: bool = False) -> None:
         if edits := self._edits(trusts_source):

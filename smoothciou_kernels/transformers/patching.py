@@ -65,15 +65,14 @@ class _LossFunction(SetLossPatch):
         if self.is_mapped:  # a stock model looks its loss up at each step
             self.stock = LOSS_MAPPING.get(self.model.loss_type, self.stock)
         home, family, config = sys.modules.get(self.stock.__module__), FAMILIES[self.name], self.model.config
+        edits = [f"its loss_function is {name_of(self.stock)}"]
         if getattr(home, self.name, None) is self.stock:
-            edits = self.source_edits(
-                lambda: Scan(_TRANSFORMERS, reached(_TRANSFORMERS, [(home, self.name)], _PLUMBING)), trusts_source
-            )
-        else:
-            edits = [f"its loss_function is {name_of(self.stock)}"]
-        ours = partial(loss, family, (Overlap(), Overlap(), "reference"))
-        runs = (partial(trial, function, config, family, device) for function in (ours, self.stock))
-        return self.verify(chosen, (accelerate_processes(), processes(), config.auxiliary_loss), *runs, device, edits)  # type: ignore[call-arg, arg-type]
+            code = partial(reached, _TRANSFORMERS, [(home, self.name)], _PLUMBING)
+            edits = self.source_edits(lambda: Scan(_TRANSFORMERS, code()), trusts_source)
+        losses = partial(loss, family, (Overlap(), Overlap(), "reference")), self.stock
+        ours, stock = (partial(trial, function, config, family, device) for function in losses)
+        case = accelerate_processes(), processes(), config.auxiliary_loss
+        return self.verify(chosen, case, ours, stock, device, edits)
 
     @torch.compiler.disable  # the number of objects changes at every step
     def __call__(self, logits: Tensor, labels: Targets, *arguments: Any, **options: Any) -> Any:
@@ -104,10 +103,11 @@ class _LossFunction(SetLossPatch):
 
     def _for_peft(self, weights: dict[str, Any], mean: Tensor) -> dict[str, Tensor]:
         """PEFT saves only the tensors inside an adapter's layers, so the mean is named as one of them."""
-        layers = {
-            name: [k for k in weights if f".{name}" in k and "_to_save." not in k] for name in self.model.peft_config
-        }
-        return {f"{k[0].partition(f'.{n}')[0]}.{n}.{RUNNING_MEAN}": mean.clone() for n, k in layers.items() if k}
+        found = {}
+        for adapter in getattr(self.model, "peft_config", ()):
+            for key in [key for key in weights if f".{adapter}" in key and "_to_save." not in key][:1]:
+                found[f"{key.partition(f'.{adapter}')[0]}.{adapter}.{RUNNING_MEAN}"] = mean.clone()
+        return found
 
     def _save(self, model: nn.Module, weights: Any, prefix: str, metadata: dict[str, Any]) -> None:
         super()._save(model, weights, prefix, metadata)
@@ -130,10 +130,8 @@ class _LossFunction(SetLossPatch):
             return stock(save_directory, is_main_process, *others, **options)
         setattr(self.model.config, RUNNING_MEAN, mean.item())
         weights = (others[0] if others else options.pop("state_dict", None)) or self.model.state_dict()
-        ours = self._for_peft(weights, mean) if hasattr(self.model, "peft_config") else {}
-        return stock(
-            save_directory, is_main_process, {**weights, **ours, RUNNING_MEAN: mean.clone()}, *others[1:], **options
-        )
+        weights = {**weights, **self._for_peft(weights, mean), RUNNING_MEAN: mean.clone()}
+        return stock(save_directory, is_main_process, weights, *others[1:], **options)
 
 
 def patch(

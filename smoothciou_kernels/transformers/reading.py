@@ -86,22 +86,17 @@ def _rt_detr_parts(family: Family, config: Any, logits: Tensor, boxes: Tensor, m
     boxes = clamped(torch.cat((boxes, layer_boxes, more["enc_topk_bboxes"][None])))
     parts = [Layers(logits, boxes, ["", *(f"_aux_{layer}" for layer in range(depth))])]
     if meta:
-        denoising, suffixes = (
-            Denoising(meta["dn_positive_idx"], meta["dn_num_group"]),
-            map("_dn_{}".format, range(depth)),
-        )
-        parts.append(Layers(noisy_logits, clamped(noisy_boxes), [*suffixes], denoising))
+        denoising = Denoising(meta["dn_positive_idx"], meta["dn_num_group"])
+        parts.append(Layers(noisy_logits, clamped(noisy_boxes), [f"_dn_{layer}" for layer in range(depth)], denoising))
     if family.has_bins:
         sides, references = split("predicted_corners")[::-1], split("initial_reference_points")[::-1]
         last = more["predicted_corners"][:, -1], more["outputs_class"][:, -1]
         scale, offsets = abs(config.reg_scale), bin_offsets(last[0], abs(config.reg_scale * config.up))
-        for n, (span, queries) in enumerate(
-            [(slice(1, depth), slice(noisy, None)), (terms.ALL, slice(noisy))][: len(parts)]
-        ):
+        for n, part in enumerate(parts):
+            span, queries = (terms.ALL, slice(noisy)) if part.denoising else (slice(1, depth), slice(noisy, None))
             teacher = last[0][:, queries], last[1][:, queries]
-            parts[n] = parts[n]._replace(
-                distributions=Distributions(sides[n], references[n], scale, offsets, span, span, teacher)
-            )
+            bins = Distributions(sides[n], references[n], scale, offsets, span, span, teacher)
+            parts[n] = part._replace(distributions=bins)
     return parts
 
 

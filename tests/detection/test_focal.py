@@ -133,3 +133,14 @@ def test_on_a_gpu_a_class_out_of_range_gives_nan():
     logits = torch.zeros(2, 3, device="cuda", requires_grad=True)
     total = focal_loss(logits, torch.tensor([0, 3]).cuda())
     assert total.isnan() and torch.autograd.grad(total, logits)[0].isnan().all()
+
+
+@pytest.mark.gpu
+def test_targets_in_half_precision_need_no_variant_of_their_own():
+    from smoothciou_kernels.detection.focal.triton import focal_kernel
+
+    logits, labels, targets = (values.cuda() for values in sample())
+    expected = focal_sums(logits, labels, Focal(2), "triton", targets.half().float())
+    variants = len(focal_kernel.variants)
+    assert torch.equal(focal_sums(logits, labels, Focal(2), "triton", targets.half()), expected)
+    assert len(focal_kernel.variants) == variants

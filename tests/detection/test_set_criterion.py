@@ -1,5 +1,6 @@
 import copy
 import math
+import threading
 
 import pytest
 import torch
@@ -171,9 +172,10 @@ def test_mistakes_are_named():
 @pytest.mark.parametrize("options", [{}, {"class_loss": "softmax"}, {"match_with": "nwd", "image_size": 640}])
 def test_on_a_gpu_it_syncs_once_and_neither_sorts_nor_scatters(emulator, options):
     outputs, targets, criterion = layer(device="cuda"), targets_of(device="cuda"), SetCriterion(**options)
+    other = layer(21, device="cuda")
 
     def step():
-        sum(criterion(outputs | {"aux_outputs": [outputs]}, targets).values()).backward()
+        sum(criterion(outputs | {"aux_outputs": [outputs, other]}, targets).values()).backward()
 
     assert count(step).syncs == 1
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -191,3 +193,30 @@ def test_wrong_costs_are_not_used(monkeypatch, untried):
     monkeypatch.setattr(kernels, "costs_of", lambda logits, *others: right(-logits, *others))
     with pytest.warns(RuntimeWarning, match="matching costs"):
         assert_same(SetCriterion()(outputs, targets), plain(outputs, targets), [outputs])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("class_loss", "half"), [("softmax", "pred_logits"), ("varifocal", "pred_boxes"), ("varifocal", "boxes")]
+)
+def test_in_mixed_precision_only_verified_variants_run(class_loss, half, monkeypatch, untried):
+    from smoothciou_kernels.core.backends.triton.launcher import Launcher
+
+    launch, dtypes = Launcher.launch, {True: set(), False: set()}
+
+    def spy(self, index, blocks, warps, tensors, *others):
+        if self.function.__name__.startswith(("cost", "focal", "assignment")):
+            key = self, *(getattr(tensor, "dtype", None) for tensor in tensors)
+            dtypes[threading.current_thread().name == "smoothciou verification"].add(key)
+        return launch(self, index, blocks, warps, tensors, *others)
+
+    monkeypatch.setattr(Launcher, "launch", spy)
+    outputs, targets = layer(device="cuda"), targets_of(device="cuda")
+    for part in (outputs, *targets):
+        part |= {half: part[half].half()} if half in part else {}
+    with torch.autocast("cuda"):
+        found = SetCriterion(class_loss, backend="triton")(outputs, targets)
+    torch.testing.assert_close(
+        found, plain(outputs, targets, class_loss), rtol=2e-3, atol=0, check_dtype=False, check_device=False
+    )
+    assert dtypes[False] and dtypes[False] <= dtypes[True]

@@ -98,7 +98,7 @@ def test_the_matches_are_stocks(focal, dtype):
     matcher = (DeformableDetrHungarianMatcher if focal else HungarianMatcher)(2, 5, 3)
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype != torch.float32):
         objects = gather_objects(labels, "class_labels", logits[0])
-        found = match(logits, boxes, objects, Costs(2, 5, 3, focal), FAMILIES["ForObjectDetectionLoss"], "auto").owners
+        found = match(logits, boxes, objects, Costs(2, 5, 3, focal), FAMILIES["ForObjectDetectionLoss"], "auto")
         for layer in range(layers):
             expected = matcher({"logits": logits[layer], "pred_boxes": boxes[layer]}, labels)
             for owners, first, (rows, own) in zip(found[layer], objects.starts, expected, strict=True):

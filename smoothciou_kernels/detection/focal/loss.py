@@ -75,7 +75,7 @@ def focal_sums(logits: Tensor, labels: Tensor, focal: Focal, backend: str, targe
         (groups,), in float32, or float64 if the logits are.
     """
     form = _form(logits, targets is not None, focal, backend)
-    targets = None if targets is None else readable(targets.detach())
+    targets = None if targets is None else readable(targets.detach() if form is pytorch else targets.detach().float())
     return _FocalLoss.apply(readable(logits), readable(labels), targets, focal, form)
 
 

@@ -15,7 +15,7 @@ from . import terms
 from .families import Family
 from .matcher import Costs, Overlap
 from .objects import Targets, gather_objects
-from .outputs import DENOISED, MATCHED, Outputs, check_unit, in_pixels, pixel_scales, read_outputs
+from .outputs import SUFFIXES, Outputs, check_unit, in_pixels, pixel_scales, read_outputs
 from .set_loss import Recipe, by_name, processes, set_loss
 from .terms import CLASS_LOSSES, Term
 
@@ -112,8 +112,8 @@ class SetCriterion(nn.Module):
         """
         for key, value in outputs.items():
             layer = value[0] if isinstance(value, list | tuple) and value else value
-            if isinstance(layer, Mapping) and "pred_logits" in layer and key not in MATCHED | DENOISED:
-                raise ValueError(f"{key!r} would not be scored. Use one of the keys {', '.join(MATCHED | DENOISED)}.")
+            if isinstance(layer, Mapping) and "pred_logits" in layer and key not in SUFFIXES:
+                raise ValueError(f"{key!r} would not be scored. Use one of the keys {', '.join(SUFFIXES)}.")
         logits, size = outputs["pred_logits"], self.image_size if image_size is None else image_size
         if logits.dim() != 3:
             raise ValueError(f"pred_logits must have shape (images, queries, classes), not {tuple(logits.shape)}")

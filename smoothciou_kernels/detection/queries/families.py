@@ -1,6 +1,5 @@
 """One row for each criterion that we stand in for. It holds the rules; an adapter reads the numbers at each step."""
 
-import math
 from typing import NamedTuple
 
 
@@ -8,7 +7,8 @@ class Family(NamedTuple):
     adapter: str = "detection"  # the package that takes it
     models: str = ""
     class_loss: str = ""  # one of `CLASS_LOSSES`, unless the criterion has a setting for it
-    nan_cost: float | None = None  # replaces a matching cost that is not finite. None raises for a NaN.
+    nan_cost: float = 3.4028234663852886e38  # replaces a matching cost that is not finite: float32's largest
+    allows_nan_costs: bool = False  # if not, they raise an error
     allows_nan_boxes: bool = False  # they reach the loss
     denoises: bool = False  # it has RT-DETR's denoising queries, and scores the encoder's proposals
     has_groups: bool = False  # the queries form groups, and each is matched on its own
@@ -22,15 +22,12 @@ class Family(NamedTuple):
     drops_equal: bool = False  # a layer that equals its teacher has no distillation term
 
 
-_PORT = Family("transformers", nan_cost=math.inf)
+_PORT = Family("transformers", allows_nan_costs=True)
 _RT_DETR_PORT = _PORT._replace(class_loss="varifocal", denoises=True)
 _RT_DETR = Family("detr", "RT-DETR", keys=("aux_outputs", "dn_aux_outputs"))
-_D_FINE = Family(
-    "detr", "D-FINE", keys=("aux_outputs", "pre_outputs", "enc_aux_outputs", "dn_outputs", "dn_pre_outputs")
-)
-_D_FINE = _D_FINE._replace(
-    nan_cost=1, has_bins=True, merges=True, clamps_sides=True, zeroes_nan=True, reuses_sizes=True
-)
+_D_FINE = Family("detr", "D-FINE", nan_cost=1.0, allows_nan_costs=True, has_bins=True, merges=True)
+_D_FINE = _D_FINE._replace(keys=("aux_outputs", "pre_outputs", "enc_aux_outputs", "dn_outputs", "dn_pre_outputs"))
+_D_FINE = _D_FINE._replace(clamps_sides=True, zeroes_nan=True, reuses_sizes=True)
 # By the name of the loss function or of the criterion's class.
 FAMILIES = {
     "ForObjectDetectionLoss": _PORT._replace(models="DETR, YOLOS, Table Transformer", class_loss="softmax"),
@@ -44,7 +41,9 @@ FAMILIES = {
         models="DEIMv2", class_loss="matchability_aware", has_bins=True, merges=True
     ),
     # Ultralytics recovers from a loss that is NaN.
-    "RTDETRDetectionLoss": Family("yolo", "Ultralytics' RT-DETR", nan_cost=0.0, allows_nan_boxes=True),
+    "RTDETRDetectionLoss": Family(
+        "yolo", "Ultralytics' RT-DETR", nan_cost=0.0, allows_nan_costs=True, allows_nan_boxes=True
+    ),
     "DFINECriterion": _D_FINE,
     "DEIMCriterion": _D_FINE._replace(models="DEIM", drops_equal=True),
     "SetCriterion": _RT_DETR,

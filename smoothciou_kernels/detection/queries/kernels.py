@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +12,6 @@ from ...core.backends.layout import readable
 from ...core.backends.triton.geometry import pair_loss
 from ...core.backends.triton.launcher import kernel, scalars
 from ..dense.triton.kinds import device_function, kernel_numbers
-from ..upload import upload
 from .families import Family
 from .matcher import Costs
 from .objects import Objects
@@ -64,7 +62,7 @@ def cost_kernel(
     FOCAL: tl.constexpr,
     FORMULA: tl.constexpr,
 ) -> None:
-    """A program takes some queries of one image in one layer. `spans` holds the counts, the starts and the flag."""
+    """A program takes some queries of one image in one layer."""
     class_weight, l1_weight, box_weight, nan_cost, alpha, gamma = scalars(numbers, tl.float32)
     place, block = tl.program_id(0) // tl.cdiv(queries, BLOCK), tl.program_id(0) % tl.cdiv(queries, BLOCK)
     query, image = block * BLOCK + tl.arange(0, BLOCK), place % images
@@ -97,21 +95,14 @@ def cost_kernel(
     tl.store(spans + 2 * images + tl.zeros_like(query), 1, is_faulty)
 
 
-def costs_of(
-    logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, function: Any, family: Family, nan_cost: float
-) -> tuple[Tensor, ...]:
-    """The costs, each image's count and first object, and a flag that is set by a bad label or prediction."""
-    (layers, images, queries, columns), overlap = logits.shape, costs.overlap
-    spans = upload(np.array([*objects.counts, *objects.starts, 0], np.int64), boxes.device)
+def costs_of(scores: Tensor, boxes: Tensor, objects: Objects, costs: Costs, function: Any, family: Family) -> Tensor:
+    """`scores` are logits for the focal cost, and otherwise probabilities."""
+    (layers, images, queries, columns), (term, scales, _) = scores.shape, costs.overlap
     table = boxes.new_empty(len(objects.boxes), layers, queries, dtype=torch.float32)
-    scores = logits if costs.focal else logits.softmax(-1)
-    tensors = *map(readable, (scores, boxes, objects.classes, objects.boxes, overlap.scales)), spans, table
-    tuples = [*map(float, (*costs[:3], nan_cost, *(costs.focal or (0, 0))))], kernel_numbers(overlap.term, boxes)
-    flags = int(not family.allows_nan_boxes), int(family.nan_cost is None)
-    sizes, blocks = (
-        (layers, images, queries, columns, objects.class_count),
-        layers * images * -(-queries // BLOCK.value),
-    )
-    constants = costs.focal is not None, function
+    tensors = *map(readable, (scores, boxes, objects.classes, objects.boxes, scales)), objects.spans, table
+    tuples = [*map(float, (*costs[:3], family.nan_cost, *(costs.focal or (0, 0))))], kernel_numbers(term, boxes)
+    flags = int(not family.allows_nan_boxes), int(not family.allows_nan_costs)
+    sizes, constants = (layers, images, queries, columns, objects.class_count), (costs.focal is not None, function)
+    blocks = layers * images * -(-queries // BLOCK.value)
     cost_kernel.launch(boxes.device.index or 0, blocks, 2, tensors, tuples, (*sizes, *flags), constants)
-    return table, *spans.split(images)
+    return table

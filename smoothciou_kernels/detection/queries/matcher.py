@@ -13,6 +13,7 @@ from ...core import backends
 from ...core.backends import verify
 from ...core.box_term import BoxTerm
 from ...matching import gpu_solver, packed_on_host
+from ..dense.forms import variant_of
 from ..upload import upload
 from .families import Family
 from .objects import Objects
@@ -29,7 +30,7 @@ class Overlap(NamedTuple):
         """cxcywh pairs as the term gets them, and their format. Half precision rounds to corners, as in DETR."""
         if scales is not None:
             return pred * scales, target * scales, "cxcywh"
-        if pred.element_size() > 2:
+        if pred.element_size() > 2 and target.element_size() > 2:
             return pred, target, "cxcywh"
         halves = pred.chunk(2, -1), target.chunk(2, -1)
         pred, target = (torch.cat((at.sub(size, alpha=0.5), at.add(size, alpha=0.5)), -1) for at, size in halves)
@@ -44,11 +45,6 @@ class Costs(NamedTuple):
     box: float
     focal: tuple[float, float] | None = None  # alpha and gamma for sigmoid scores; None for a softmax
     overlap: Overlap = Overlap()
-
-
-class Matches(NamedTuple):
-    owners: Tensor  # (layers, images, queries). They are on the CPU if scipy found them.
-    fault: Tensor | None = None  # on a GPU: if it is not 0, `match` with the reference backend raises an error
 
 
 def matching_costs(logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, backend: str) -> Tensor:
@@ -78,8 +74,8 @@ def _checked_costs(
     """Finite, and on the CPU. Only the last copy waits for a GPU."""
     table = matching_costs(logits, boxes, objects, costs, backend)
     least = boxes.new_zeros(()) if family.allows_nan_boxes else boxes.amin()
-    least = least + table.amin() if family.nan_cost is None and len(table) else least
-    parts = table.nan_to_num_(*[_nan_cost(family)] * 3), objects.classes, objects.boxes
+    least = least + table.amin() if not family.allows_nan_costs and len(table) else least
+    parts = table.nan_to_num_(*[family.nan_cost] * 3), objects.classes, objects.boxes
     table, classes, targets = (part.to("cpu", non_blocking=part.is_cuda) for part in parts)
     is_nan = least.cpu().isnan()
     Objects(classes, targets, objects.counts, objects.class_count).check()
@@ -88,55 +84,48 @@ def _checked_costs(
     return table
 
 
-def _nan_cost(family: Family) -> float:
-    worst = torch.finfo(torch.float32).max
-    return worst if family.nan_cost is None else min(family.nan_cost, worst)
-
-
 def _compare(kernels: Any, function: Any, like: Sequence[Tensor], costs: Costs) -> None:
     for seed in range(2):
-        pred, target, scores, _ = verify.sample(2 * 3 * 150, "cxcywh", seed)
-        parts = (
-            (8 * scores[:, None] - 9 + pred / 50).view(2, 3, 150, 4),
-            pred.view(2, 3, 150, 4) / 150,
-            target[:5] / 150,
-        )
+        pred, target, noise, _ = verify.sample(2 * 3 * 150, "cxcywh", seed)
+        parts = 8 * noise[:, None] - 9 + pred / 50, pred / 150, target[:5] / 150
         logits, boxes, targets = (part.to(other) for part, other in zip(parts, like, strict=True))
+        logits, boxes = logits.view(2, 3, 150, 4), boxes.view(2, 3, 150, 4)
         objects = Objects(torch.arange(5, device=boxes.device) % 4, targets, [2, 0, 3], 4)
-        scales = None if costs.overlap.scales is None else 200 * scores[:12].view(3, 4).to(boxes.device)
+        scales = None if costs.overlap.scales is None else 200 * noise[:12].view(3, 4).to(boxes.device)
         costs = costs._replace(classes=2, l1=5, box=3, overlap=costs.overlap._replace(scales=scales))
-        found, *_ = kernels.costs_of(logits, boxes, objects, costs, function, Family(), 0.0)
-        allowed = 2e-2 if min(logits.element_size(), boxes.element_size()) == 2 else 1e-4
+        found = kernels.costs_of(
+            logits if costs.focal else logits.softmax(-1), boxes, objects, costs, function, Family()
+        )
+        allowed = 2e-2 if any(part.element_size() == 2 for part in like) else 1e-4
         verify.require_close("a cost", found, matching_costs(logits, boxes, objects, costs, "reference"), 0, allowed)
 
 
 @torch.no_grad()
 def match(
     logits: Tensor, boxes: Tensor, objects: Objects, costs: Costs, family: Family, backend: str, groups: int = 1
-) -> Matches:
+) -> Tensor:
     """The cheapest one-to-one matches. `logits` and cxcywh `boxes` have shape (layers, images, queries, ...).
 
-    The queries are cut into `groups` of equal size, and each group is matched to all objects.
+    The queries are cut into `groups` of equal size, and each group is matched to all objects. If scipy does that, the
+    result is on the CPU, and a bad label or prediction raises at once. Otherwise it sets the flag of `objects`.
     """
     if not any(costs[:3]):
         raise ValueError("the matcher's three costs cannot all be 0")
     if not (size := logits.shape[2] // groups) or logits.shape[2] % groups:
         raise ValueError(f"{logits.shape[2]} queries cannot be matched in {groups} groups")
-    given, kernel = (logits, boxes, objects.boxes), backends.choose(backend, boxes.device)
-    if kernel.name == "triton" and all(part.dtype != torch.float64 for part in given):
-        kernels, term = importlib.import_module(".kernels", __package__), costs.overlap.term
+    kernel, (term, scales, _) = backends.choose(backend, boxes.device), costs.overlap
+    if kernel.name == "triton" and torch.float64 not in (logits.dtype, boxes.dtype, objects.boxes.dtype):
+        kernels = importlib.import_module(".kernels", __package__)
         function = kernels.device_function(term, boxes, backend, False)
-        variant = *(part.dtype for part in given), costs.focal is None, costs.overlap.scales is None
-        variant = "DETR's matching costs", getattr(function, "__name__", None), *variant
-        if function and verify.verified(kernel, variant, partial(_compare, kernels, function, given, costs), backend):
-            table, counts, starts, fault = kernels.costs_of(
-                logits, boxes, objects, costs, function, family, _nan_cost(family)
-            )
+        given = logits if costs.focal else logits.softmax(-1), boxes, objects.boxes
+        variant = getattr(function, "__name__", None), variant_of(term), costs.focal is None, scales is None
+        key = "DETR's matching costs", *variant, *(part.dtype for part in given)
+        if function and verify.verified(kernel, key, partial(_compare, kernels, function, given, costs), backend):
+            table = kernels.costs_of(given[0], boxes, objects, costs, function, family)
             if solver := gpu_solver(table, size, backend, is_packed=True):
-                return Matches(solver.solve_packed(table, counts, starts, max(objects.counts), groups), fault)
-    return Matches(
-        packed_on_host(_checked_costs(logits, boxes, objects, costs, family, backend), objects.counts, groups)
-    )
+                return solver.solve_packed(table, *objects.spans.split(boxes.shape[1])[:2], max(objects.counts), groups)
+    table = _checked_costs(logits, boxes, objects, costs, family, backend)
+    return packed_on_host(table, objects.counts, groups)
 
 
 def merged(owners: Tensor, object_count: int) -> Tensor:

@@ -33,6 +33,15 @@ class Objects:
         """(N,): the index of each object's image."""
         return upload(np.arange(len(self.counts), dtype=np.int64).repeat(self.counts), self.boxes.device)
 
+    @cached_property
+    def spans(self) -> Tensor:
+        """For the kernels: each image's count, each image's start, and a flag that they set if they meet a fault."""
+        return upload(np.array([*self.counts, *self.starts, 0], np.int64), self.boxes.device)
+
+    def is_flagged(self) -> bool:
+        """It waits for the device, if a kernel has run."""
+        return "spans" in vars(self) and bool(self.spans[-1].item())
+
     def check(self) -> None:
         """For objects on the CPU. The cost kernel flags the same faults."""
         boxes, classes = self.boxes.double().numpy(force=True), self.classes.numpy()

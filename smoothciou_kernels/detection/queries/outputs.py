@@ -1,7 +1,7 @@
 """Reads the dict of predictions that DETR and its successors give their criterion, and the size of their images."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -17,15 +17,16 @@ from .set_loss import Layers
 
 Outputs = Mapping[str, Any]
 # The suffix of each further prediction. One that ends in _ is for a list, whose layers are numbered.
-MATCHED = {"aux_outputs": "_aux_", "pre_outputs": "_pre", "enc_aux_outputs": "_enc_"}
-DENOISED = {"dn_outputs": "_dn_", "dn_aux_outputs": "_dn_", "dn_pre_outputs": "_dn_pre"}
+SUFFIXES = {"aux_outputs": "_aux_", "pre_outputs": "_pre", "enc_aux_outputs": "_enc_"}
+SUFFIXES |= {"dn_outputs": "_dn_", "dn_aux_outputs": "_dn_", "dn_pre_outputs": "_dn_pre"}
 
 
-def layers_of(outputs: Outputs, keys: Mapping[str, str]) -> dict[str, Outputs]:
+def layers_of(outputs: Outputs, keys: Iterable[str]) -> dict[str, Outputs]:
     """Each layer's own dict, by its suffix."""
-    found = {}
-    for key, suffix in keys.items():
+    found: dict[str, Outputs] = {}
+    for key in keys:
         if (value := outputs.get(key)) is not None:
+            suffix = SUFFIXES[key]
             found |= {f"{suffix}{n}": layer for n, layer in enumerate(value)} if suffix[-1] == "_" else {suffix: value}
     return found
 
@@ -34,27 +35,23 @@ def stacked(layers: Sequence[Outputs], key: str) -> Tensor:
     return torch.stack([layer[key] for layer in layers]) if len(layers) > 1 else layers[0][key][None]
 
 
-def read_outputs(outputs: Outputs) -> list[Layers]:
+def read_outputs(outputs: Outputs, keys: Iterable[str] = SUFFIXES) -> list[Layers]:
     """Neighbours of one shape become one part. The last layer comes first, and denoising queries last."""
     parts, (images, _, classes) = [], outputs["pred_logits"].shape
-    for is_denoised, layers in enumerate(({"": outputs} | layers_of(outputs, MATCHED), layers_of(outputs, DENOISED))):
-        denoising = None
-        if is_denoised and layers:
+    layers = sorted(({"": outputs} | layers_of(outputs, keys)).items(), key=lambda item: item[0].startswith("_dn"))
+    kinds = {suffix: (suffix.startswith("_dn"), x["pred_logits"].shape, x["pred_boxes"].shape) for suffix, x in layers}
+    for (is_denoised, shape, box_shape), group in groupby(layers, lambda item: kinds[item[0]]):
+        (suffixes, alike), denoising = zip(*group, strict=True), None
+        if box_shape != (images, *shape[1:2], 4) or shape[::2] not in ((images, classes), (images, 1)):
+            raise ValueError(
+                f"layer {suffixes[0]!r} has pred_logits of shape {tuple(shape)} and pred_boxes of shape "
+                f"{tuple(box_shape)}: they must be ({images}, queries, {classes}) and ({images}, queries, 4)"
+            )
+        if is_denoised:
             meta, nothing = outputs["dn_meta"], [torch.arange(0, device="cpu")] * images  # D-FINE's, with no object
             denoising = Denoising(meta["dn_positive_idx"] or nothing, meta["dn_num_group"] or 1)
-        for (shape, box_shape), group in groupby(layers.items(), lambda item: _shapes(item[1])):
-            suffixes, alike = zip(*group, strict=True)
-            if box_shape != (images, *shape[1:2], 4) or shape[::2] not in ((images, classes), (images, 1)):
-                raise ValueError(
-                    f"layer {suffixes[0]!r} has pred_logits of shape {tuple(shape)} and pred_boxes of shape "
-                    f"{tuple(box_shape)}: they must be ({images}, queries, {classes}) and ({images}, queries, 4)"
-                )
-            parts.append(Layers(stacked(alike, "pred_logits"), stacked(alike, "pred_boxes"), suffixes, denoising))
+        parts.append(Layers(stacked(alike, "pred_logits"), stacked(alike, "pred_boxes"), suffixes, denoising))
     return parts
-
-
-def _shapes(layer: Outputs) -> tuple[torch.Size, torch.Size]:
-    return layer["pred_logits"].shape, layer["pred_boxes"].shape
 
 
 def pixel_scales(size: Any, images: int, device: torch.device) -> Tensor:
@@ -74,7 +71,7 @@ def check_unit(term: BoxTerm) -> None:
         term.at(0).on_image(141 / unit).on_samples()(pred / unit, target / unit, "cxcywh", "none", "reference")
         for unit in (1, 128)
     ]
-    if not torch.allclose(*losses, rtol=1e-2, atol=1e-3):
+    if not torch.allclose(losses[0], losses[1], rtol=1e-2, atol=1e-3):
         raise ValueError(f"{term.kind.name} measures in pixels, so it needs image_size=, such as 640 or (480, 640)")
 
 

@@ -102,8 +102,8 @@ def _pairs_of(
     return all_pairs
 
 
-def _counts(first: Pairs, objects: Objects, recipe: Recipe, dtype: type) -> Tensor:
-    """The three divisors."""
+def _divisors(first: Pairs, objects: Objects, recipe: Recipe, dtype: type) -> Tensor:
+    """1, the number of objects, and that of merged matches."""
     counts = upload(np.array([0, len(objects.boxes) * recipe.groups, 0], dtype), objects.boxes.device)
     if recipe.merges:
         counts[_BY_MERGED] = first.sizes[0]
@@ -113,52 +113,50 @@ def _counts(first: Pairs, objects: Objects, recipe: Recipe, dtype: type) -> Tens
     return counts.clamp_(min=1)
 
 
+def _divided_by(term: Term, part: Layers, is_merged: bool) -> tuple[int, int]:
+    """Which of the divisors, and how many times."""
+    if term.compute in _MEANS:
+        return _BY_ONE, 1
+    if part.divisor is not None:
+        return _BY_ONE, part.divisor or 1
+    return _BY_MERGED if is_merged else _BY_OBJECTS, part.denoising.groups if part.denoising else 1
+
+
 def set_loss(
     parts: Sequence[Layers], objects: Objects, recipe: Recipe, *, weighted: bool = True
 ) -> tuple[Tensor, dict[str, dict[str, Tensor]]]:
     """Returns the weighted values as a vector, and as scalars by suffix and name. Those may be left un`weighted`."""
     family, device = recipe.family, objects.boxes.device
-    problems = [(part.logits, part.boxes, objects, recipe.costs, family) for part in parts if not part.denoising]
-    matches = [match(*problem, recipe.backend, recipe.groups) for problem in problems]
-    all_pairs = _pairs_of(parts, [found.owners for found in matches], objects, recipe)
+
+    def matched(backend: str) -> list[Tensor]:
+        rules = recipe.costs, family, backend, recipe.groups
+        return [match(part.logits, part.boxes, objects, *rules) for part in parts if not part.denoising]
+
+    all_pairs = _pairs_of(parts, owners := matched(recipe.backend), objects, recipe)
     if any(term.compute is terms.box for term in recipe.terms):
         _fill_in_box_losses([pairs for _, pairs in all_pairs], objects, recipe)
-
-    sums, rows = [], []
-    for part, both in zip(parts, all_pairs, strict=True):
+    sums, rows, names = [], [], []
+    for part, (own, for_boxes) in zip(parts, all_pairs, strict=True):
         bins = part.distributions
         spans = {localization: bins and bins.scored, distillation: bins and bins.teacher and bins.taught}
         for term in recipe.terms:
             if (span := spans.get(term.compute, ALL)) and (suffixes := part.suffixes[span]):
-                pairs = both[term.compute in _ON_BOXES]
+                pairs = for_boxes if term.compute in _ON_BOXES else own
                 sums.append(term.compute(pairs, *term.numbers))
-                by, times = (
-                    _BY_OBJECTS if pairs is both[0] else _BY_MERGED,
-                    part.denoising.groups if part.denoising else 1,
-                )
-                if term.compute in _MEANS or part.divisor is not None:
-                    by, times = _BY_ONE, 1 if term.compute in _MEANS else part.divisor or 1
-                rows += [(term, suffix, by, (term.weight, times)) for suffix in suffixes]
+                rows += [(*_divided_by(term, part, pairs is not own), term.weight)] * len(suffixes)
+                names += [(suffix, term) for suffix in suffixes]
     values = torch.cat(sums)
-    dtype = np.float64 if values.dtype == torch.float64 else np.float32
-    weights, multiples = upload(np.array([row[3] for row in rows], dtype), device).unbind(1)
-    counts = _counts(all_pairs[0][1], objects, recipe, dtype)[
-        upload(np.array([row[2] for row in rows], np.int64), device)
-    ]
-    values = values / (counts * multiples)
+    table = np.array(rows, np.float64 if values.dtype == torch.float64 else np.float32).T
+    which, (multiples, weights) = upload(table[0].astype(np.int64), device), upload(table[1:].copy(), device)
+    values = values / (_divisors(all_pairs[0][1], objects, recipe, table.dtype.type)[which] * multiples)
     products = (values * weights).nan_to_num(0) if family.zeroes_nan else values * weights
 
-    has_flags = matches[0].fault is not None
-    on_host = values.detach().to("cpu", non_blocking=has_flags) if family.drops_equal else None
-    for problem, (_, fault) in zip(problems, matches, strict=True):
-        if fault is not None and fault.item():  # the one sync, after the last launch
-            match(*problem, "reference", recipe.groups)
+    on_host = values.detach().to("cpu", non_blocking=owners[0].is_cuda) if family.drops_equal else None
+    if objects.is_flagged():  # the one sync, after the last launch
+        matched("reference")  # which names the fault
     by_layer: dict[str, dict[str, Tensor]] = {}
-    is_zero = [False] * len(rows) if on_host is None else (on_host == 0).tolist()
-    for (term, suffix, *_), value, is_equal in zip(
-        rows, (products if weighted else values).unbind(), is_zero, strict=True
-    ):
-        if not (is_equal and term.compute is distillation):
+    for place, ((suffix, term), value) in enumerate(zip(names, products if weighted else values, strict=True)):
+        if on_host is None or term.compute is not distillation or on_host[place] != 0:
             by_layer.setdefault(suffix, {})[term.name] = value
     return products, by_layer
 
