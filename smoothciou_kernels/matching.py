@@ -76,9 +76,9 @@ def packed_on_host(costs: Tensor, counts: Sequence[int], groups: int) -> Tensor:
 
     table, (_, layers, queries) = costs.numpy(force=True), costs.shape
     found, size = np.full((layers, len(counts), queries), -1, np.int64), queries // groups
-    table = table.reshape(len(table), layers * groups, size)
+    table = table[..., : groups * size].reshape(len(table), layers * groups, size)
     for image, (first, end) in enumerate(pairwise(accumulate(counts, initial=0))):
-        own, numbers = found[:, image].reshape(layers, groups, size), np.arange(first, end)
+        own, numbers = found[:, image, : groups * size].reshape(layers, groups, size), np.arange(first, end)
         for place, problem in enumerate(table[first:end].swapaxes(0, 1)):
             if end - first < size:
                 own[divmod(place, groups)][linear_sum_assignment(problem)[1]] = numbers

@@ -78,6 +78,8 @@ def test_on_a_gpu_it_is_stocks(name):
     model = patch(tiny(name), backend="triton")
     for counts in ((3, 0, 4 if name == "deimv2" else 14), (0, 0)):  # in a crowd, ties in DEIMv2's vote may differ
         assert_same_step(model, on_the_gpu(loss_arguments(model, batch(counts))))
+    if name == "lw_detr":  # in evaluation it has one group's queries, and cutting them into groups leaves one over
+        assert_same_step(model, on_the_gpu(loss_arguments(model.eval(), batch((2, 5)))))
 
 
 @pytest.mark.parametrize("name", ["dab-detr", "lw_detr", "d_fine", "deimv2"])

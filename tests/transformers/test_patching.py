@@ -34,8 +34,8 @@ pytestmark = pytest.mark.filterwarnings("error:The loss of this")
 
 def assert_twins(stock, ours, inputs, tolerance=1e-5, gradient_tolerance=1e-4):
     expected, found = run(stock, inputs), run(ours, inputs)
-    # In half precision DEIMv2's own backward pass magnifies a last bit, by a factor that depends on the CPU.
-    stops_early = torch.is_autocast_enabled("cpu") and stock.config.model_type == "deimv2"
+    # In half precision D-FINE's own backward pass magnifies a last bit, by a factor that depends on the CPU.
+    stops_early = torch.is_autocast_enabled("cpu") and stock.config.model_type in ("d_fine", "deimv2")
     assert list(found.loss_dict) == list(expected.loss_dict)
     close = partial(torch.testing.assert_close, rtol=tolerance, atol=1e-6, check_dtype=False)
     close(found.loss_dict, expected.loss_dict)

@@ -130,4 +130,7 @@ class SetCriterion(nn.Module):
                 now = term.at(self._progress or 0).with_mean(self.running_mean)  # type: ignore[arg-type]
                 overlaps[place] = in_pixels(now, size, logits, self.training and torch.is_grad_enabled())
         self._has_no_unit = self._has_no_unit or size is None
-        return by_name(set_loss(read_outputs(outputs), objects, self._recipe(*overlaps))[1])
+        recipe = self._recipe(*overlaps)
+        if logits.shape[1] % self.groups:
+            raise ValueError(f"{logits.shape[1]} queries cannot be matched in {self.groups} groups")
+        return by_name(set_loss(read_outputs(outputs), objects, recipe)[1])

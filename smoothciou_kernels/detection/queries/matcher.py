@@ -106,12 +106,12 @@ def match(
 ) -> Tensor:
     """The cheapest one-to-one matches. `logits` and cxcywh `boxes` have shape (layers, images, queries, ...).
 
-    The queries are cut into `groups` of equal size, and each group is matched to all objects. If scipy does that, the
-    result is on the CPU, and a bad label or prediction raises at once. Otherwise it sets the flag of `objects`.
+    The queries are cut into `groups` of equal size, which may leave some over. Each is matched to all objects.
+    With scipy the result is on the CPU, and a bad label or prediction raises. The kernel sets the flag of `objects`.
     """
     if not any(costs[:3]):
         raise ValueError("the matcher's three costs cannot all be 0")
-    if not (size := logits.shape[2] // groups) or logits.shape[2] % groups:
+    if not (size := logits.shape[2] // groups):
         raise ValueError(f"{logits.shape[2]} queries cannot be matched in {groups} groups")
     kernel, (term, scales, _) = backends.choose(backend, boxes.device), costs.overlap
     if kernel.name == "triton" and torch.float64 not in (logits.dtype, boxes.dtype, objects.boxes.dtype):
