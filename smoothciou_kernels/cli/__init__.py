@@ -15,7 +15,7 @@ from .usage import COMMANDS, USAGE
 
 _TASKS = ("detect", "segment", "pose", "obb")
 # Errors that a user can fix are shown as one line. Ultralytics raises the last three for bad arguments.
-_MISTAKES = (ValueError, OSError, ModuleNotFoundError, SyntaxError, NotImplementedError, AssertionError)
+_MISTAKES = (ValueError, OSError, ImportError, SyntaxError, NotImplementedError, AssertionError)
 
 
 def _run(words: list[str]) -> None:

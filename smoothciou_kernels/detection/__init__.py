@@ -1,4 +1,11 @@
-"""YOLO's whole detection criterion, on plain tensors. See docs/detection.md."""
+"""Whole criteria of detectors, on plain tensors. See docs/own-head.md and docs/detr.md.
+
+`dense` is for heads that score every anchor, as YOLO's does. `queries` is for DETRs, which match a fixed set of queries
+with the objects. `focal` is the class loss that DETRs, FCOS and RetinaNet share.
+
+No framework is imported here. An adapter only reads its framework's outputs and settings and calls these names, so each
+loss is written once, and a detector of the user's own gets the same speed.
+"""
 
 from .dense.assign import Assigner
 from .dense.criterion import assign, describe_backend, detection_loss, loss_and_assignment

@@ -9,12 +9,10 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ultralytics
 from filelock import FileLock, Timeout
 from ultralytics.data.utils import get_split_fraction
 from ultralytics.nn.tasks import RTDETRDetectionModel
 from ultralytics.utils import LOGGER
-from ultralytics.utils.checks import check_version
 
 from ..._choices import check_choice
 from ..._files import check_folder, version_and_content, write_versioned
@@ -32,7 +30,6 @@ from .recipe import DEFAULTS, WEIGHTS, changes, checked_arguments, normalized, r
 from .runs import Run
 
 FORMAT_VERSION = 2
-OLDEST_ULTRALYTICS = "8.4.190"
 MOST_SEEDS = 1000
 
 
@@ -51,11 +48,6 @@ class Study:
     def __init__(
         self, project: Path, arms: list[Arm], seeds: int, arguments: dict[str, Any], layers: Layers, metric: str = "box"
     ) -> None:
-        if not check_version(ultralytics.__version__, f">={OLDEST_ULTRALYTICS}"):
-            raise ValueError(
-                f"compare needs Ultralytics {OLDEST_ULTRALYTICS} or later. Older releases, such as 8.3.253, give every "
-                "seed the same batches, which would make the confidence intervals too narrow."
-            )
         if type(seeds) is not int or not 1 <= seeds <= MOST_SEEDS:
             raise ValueError(f"seeds must be the number of runs for each arm, from 1 to {MOST_SEEDS}, not {seeds!r}")
         check_folder(project)

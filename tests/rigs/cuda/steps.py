@@ -22,6 +22,7 @@ from . import operators, runtime
 from .timing import only_the_host
 
 LIBRARY = ("convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm", "dot", "addmv_")
+SIZED_BY_VALUES = ("_unique2", "bincount")
 # A convolution or a larger product gets noise as its result, which saves minutes. Our first-use checks are smaller.
 _MOST_MULTIPLICATIONS = 2**24
 _torch_launches = ctypes.c_long.in_dll(runtime.library, "torch_launches")
@@ -93,7 +94,7 @@ def _notes_of(step: Callable[[], object]) -> dict[Any, list]:
         if short in LIBRARY:
             made = result if isinstance(result, tuple) else [result]
             notes[short].append([t if t is None else (t.shape, t.stride(), t.dtype) for t in made])
-        elif short == "_unique2":
+        elif short in SIZED_BY_VALUES:
             notes[short].append(result)
         return result
 
@@ -115,7 +116,8 @@ def _replayed(step: Callable[[], object], notes: Mapping[Any, list]) -> float:
 
     stubs = {name: functools.partial(library_call, name) for name in LIBRARY}
     stubs["nonzero"] = lambda mask: next(queues["nonzero", mask.shape]).detach()
-    stubs["_unique2"] = lambda *_, **__: tuple(t.detach() for t in next(queues["_unique2"]))
+    for name in SIZED_BY_VALUES:
+        stubs[name] = lambda *_, name=name, **__: tree_map_only(Tensor, Tensor.detach, next(queues[name]))
     torch.manual_seed(0)
     with _overridden(stubs), _reading(lambda key, _: next(queues[key])):
         start = time.process_time()
@@ -124,7 +126,7 @@ def _replayed(step: Callable[[], object], notes: Mapping[Any, list]) -> float:
 
 
 def host_times(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, HostTimes]:
-    """The steps take turns. Each must read from the device only with `item`, `tolist`, `cpu`, masks and `unique`."""
+    """The steps take turns. Each may read from the device by `item`, `tolist`, `cpu`, masks and SIZED_BY_VALUES."""
     notes = {name: _notes_of(step) for name, step in steps.items()}
     seconds, kernels = defaultdict(list), {}
     with only_the_host():
