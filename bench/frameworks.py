@@ -115,6 +115,12 @@ def compared(title: str, works: dict[str, Any], device: torch.device, seconds: f
         print(f"  {name:<30}{median / 1e3:>11,.1f}{quartiles:>24}{speedup:>9.2f}x", flush=True)
 
 
+def assert_same_loss(works: dict[str, Any], device: torch.device, tolerance: float) -> None:
+    """On a GPU we break ties in D-FINE's vote among the layers as a stable sort does, so there stock gets one."""
+    with mock.patch.object(torch, "argsort", partial(torch.argsort, stable=device.type == "cuda")):
+        torch.testing.assert_close(works["patched"](), works["stock"](), rtol=tolerance, atol=0)
+
+
 def counted(works: dict[str, Any]) -> None:
     print(f"\n{'counted':<32}{'launches':>11}{'host syncs':>12}")
     for name, work in works.items():
@@ -150,7 +156,7 @@ def main(argv: list[str] | None = None) -> None:
     models = {"stock": stock, "patched": subject.patch(copy.deepcopy(stock))}
 
     losses = loss_steps(subject, models)
-    torch.testing.assert_close(losses["patched"](), losses["stock"](), rtol=1e-4, atol=0)
+    assert_same_loss(losses, device, 1e-4)
     if args.count:
         counted(losses)
         return

@@ -20,7 +20,7 @@ from smoothciou_kernels import detr
 
 from . import host, measure, scenes
 from .counting import is_on_the_rig
-from .frameworks import compared, counted
+from .frameworks import assert_same_loss, compared, counted
 
 
 def load(file: Path, **changes: Any) -> Any:
@@ -79,8 +79,7 @@ def main(argv: list[str] | None = None) -> None:
 
     criteria = {"stock": stock, "patched": detr.patch(copy.deepcopy(stock))}
     works = {name: partial(step, criterion) for name, criterion in criteria.items()}
-    # On a GPU, ties in D-FINE's vote among the layers may fall another way.
-    torch.testing.assert_close(works["patched"](), works["stock"](), rtol=1e-2 if images.is_cuda else 1e-5, atol=0)
+    assert_same_loss(works, device, 1e-5)
     if not is_on_the_rig():
         compared(f"loss, {args.batch * args.objects} objects", works, device, args.seconds)
         return
@@ -93,7 +92,7 @@ def main(argv: list[str] | None = None) -> None:
 
     criteria["free"] = lambda predicted, _: {"loss": host.free_loss(predicted)}
     steps = {name: partial(host.step, model, partial(loss, criterion)) for name, criterion in criteria.items()}
-    host.report(args.config.stem, steps, args.rounds)
+    host.report("whole step", steps, args.rounds)
 
 
 if __name__ == "__main__":

@@ -95,6 +95,16 @@ def random_boxes(rows: int, numbers: int = 4, dtype: torch.dtype = torch.float32
     return (torch.rand(rows, 5) * torch.tensor([600, 600, 200, 200, 3]) + 10)[:, :numbers].to("cuda", dtype)
 
 
+def detr(objects: int, **_: Any) -> Scene:
+    """One of RT-DETR's seven layers, on two images."""
+    layer = {"pred_logits": torch.randn(2, 300, 80).half() - 4, "pred_boxes": torch.rand(2, 300, 4) / 2}
+    outputs = {name: values.cuda().requires_grad_() for name, values in layer.items()}
+    labels, criterion = scenes.random_labels(2, objects, 80), detection.SetCriterion("varifocal")
+    own = [(labels.category[labels.image == n].long(), labels.box[labels.image == n]) for n in range(2)]
+    targets = [{"labels": classes.cuda(), "boxes": boxes.cuda()} for classes, boxes in own]
+    return lambda: torch.stack([*criterion(outputs, targets).values()]).sum().backward(), 7 * BATCH // 2
+
+
 def pairs(rows: int, box_format: str = "cxcywh", dtype: torch.dtype = torch.float32, **_: Any) -> Scene:
     pred, target = (random_boxes(rows, 4 + (box_format != "cxcywh"), dtype).requires_grad_(not i) for i in range(2))
     return lambda: box_loss(pred, target, box_format=box_format, backend="triton").backward(), 1
@@ -129,6 +139,8 @@ SCENES: dict[str, Callable[..., Scene]] = {
     "obb": partial(yolo, "obb", 2, 7, classes=15),
     "obb-crowd": partial(yolo, "obb", 1, 500, classes=15, pixels=1024),
     "focal": focal,
+    "detr": partial(detr, 7),
+    "detr-crowd": partial(detr, 100),
     "pairs": partial(pairs, 2_000),
     "pairs-134400": partial(pairs, 134_400),
     "pairs-float64": partial(pairs, 8_192, dtype=torch.float64),

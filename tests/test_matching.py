@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy.optimize import linear_sum_assignment
 
+from bench import matching as benchmark
 from bench.matching import detr_costs
 from smoothciou_kernels import linear_assignment
 from smoothciou_kernels.core.backends.interface import FailedError
@@ -158,3 +159,9 @@ def test_the_solver_and_the_costs_do_not_spill(emulator, target):
 
     work()  # so that they have been verified
     assert [machine_code.spilled_bytes(kernel) for kernel in cuda.compile_for(target, work)] == [0] * 6
+
+
+def test_the_benchmark_times_it_beside_scipy(capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "PROBLEMS", 2)
+    benchmark.main(["--objects", "3", "--seconds", "0.01", "--device", "cpu"])
+    assert capsys.readouterr().out.count("ours") == 2

@@ -73,10 +73,11 @@ def on_the_gpu(call):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["detr", "deformable_detr", "rt_detr", "lw_detr", "d_fine", "deimv2"])
-def test_on_a_gpu_it_is_stocks(name):
-    """One model for each row of the table."""
+def test_on_a_gpu_it_is_stocks(name, monkeypatch):
+    """One model for each row of the table. Of objects that tie in DEIMv2's vote, ours takes the first on a GPU."""
     model = patch(tiny(name), backend="triton")
-    for counts in ((3, 0, 4 if name == "deimv2" else 14), (0, 0)):  # in a crowd, ties in DEIMv2's vote may differ
+    monkeypatch.setattr(torch, "argsort", partial(torch.argsort, stable=True))
+    for counts in ((3, 0, 14), (0, 0)):
         assert_same_step(model, on_the_gpu(loss_arguments(model, batch(counts))))
     if name == "lw_detr":  # in evaluation it has one group's queries, and cutting them into groups leaves one over
         assert_same_step(model, on_the_gpu(loss_arguments(model.eval(), batch((2, 5)))))

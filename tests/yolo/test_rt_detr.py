@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from smoothciou_kernels import box_loss
+from smoothciou_kernels import box_loss, kinds
 
 from ..detection.helpers import assert_close_to_largest
 from ..routes import GPU, only_routes
@@ -252,6 +252,17 @@ def test_another_kind_resumes_only_with_us_and_its_checkpoints_open_without_us(k
     assert (record.loss["kind"], record.loss["match_with"], record.resumed_at) == (kind, "diou", [1])
     assert (record.state["running_means"] < first < [1]) == (kind == "wiou_v3")
     assert len(YOLO(last).predict(tmp_path / "data" / "images", conf=0)[0].boxes)
+
+
+@pytest.mark.slow
+def test_a_local_match_with_resumes_when_it_is_passed_again(arguments):
+    @kinds.ranks
+    def nearer(pair):
+        return kinds.diou(pair)
+
+    last = interrupt(patch(RTDETR(DETR), kind="giou", match_with=nearer), **arguments)
+    patch(RTDETR(last), kind="giou", match_with=nearer).train(resume=True)
+    assert read_record(last).resumed_at == [1]
 
 
 @pytest.mark.slow

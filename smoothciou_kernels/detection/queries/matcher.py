@@ -131,8 +131,8 @@ def match(
 def merged(owners: Tensor, object_count: int) -> Tensor:
     """(images, queries): each query that any layer matched gets the object that most layers gave it."""
     if not owners.is_cpu:  # of objects with equal votes, the first wins
-        votes = (owners[:, None] == owners).sum(0).masked_fill_(owners < 0, -1)
-        return owners.gather(0, (votes * (object_count + 1) - owners).argmax(0, keepdim=True))[0]
+        backers = (owners[:, None] == owners).sum(0).masked_fill_(owners < 0, -1)
+        return owners.gather(0, (backers * (object_count + 1) - owners).argmax(0, keepdim=True))[0]
     table, found = owners.numpy(), np.full(owners.shape[1:], -1, np.int64)
     for image, its_owners in enumerate(table.swapaxes(0, 1)):
         is_matched = its_owners >= 0

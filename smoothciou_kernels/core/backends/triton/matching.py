@@ -21,7 +21,9 @@ def relax(row: tl.tensor, layout: tl.tuple, state: tl.tuple, via: tl.tuple, IS_N
 
     `via` is the row's column, and its distance less its potential. A NaN in a new row gives minus infinity.
     """
-    (lanes, columns, stride), (prices, distances, origins), (origin, offset) = layout, state, via
+    lanes, columns, stride = layout
+    prices, distances, origins = state
+    origin, offset = via
     first, best, best_first = 0, tl.full(lanes.shape, INFINITY, offset.dtype), tl.zeros_like(lanes)
     tl.debug_barrier()
     while first < columns:
