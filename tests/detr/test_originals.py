@@ -49,6 +49,16 @@ def test_the_results_are_the_originals(route, case):
     assert_stored(case, results(criterion, config, counts, twist, route.device), 1e-3 if "inverted" in case else 1e-5)
 
 
+@only_routes("native", "triton-gpu")
+def test_in_deterministic_mode(route, request):
+    request.addfinalizer(partial(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled()))
+    torch.use_deterministic_algorithms(True)
+    assert_stored("DEIM: usual", results(detr.patch(stand_in("DEIM")), "DEIM", BATCHES["usual"], None, route.device))
+    for name in ("softmax", "iou_aware"):
+        outputs, targets, _ = inputs("v2", BATCHES["usual"], "agnostic", route.device)
+        sum(SetCriterion(name)(outputs, targets).values()).backward()
+
+
 def check_rank(rank, meeting):
     torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
     patching.REPOSITORIES = stand_ins.library()

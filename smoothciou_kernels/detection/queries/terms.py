@@ -54,9 +54,9 @@ class Pairs:
 
     def spread(self, matched: Tensor, others: float) -> Tensor:
         """(layers, M) becomes (layers, images * queries). Without `rows` it has that shape, and `others`, already."""
-        if self.rows is None:
+        if self.rows is None or not self.size:
             return matched
-        return matched.new_full((len(matched), self.size), others).put_(self.rows, matched)
+        return matched.new_full((len(matched), self.size), others).scatter_(1, self.rows % self.size, matched)
 
     @cached_property
     def classes(self) -> Tensor:
