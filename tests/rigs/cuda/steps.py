@@ -23,7 +23,7 @@ from .timing import only_the_host
 
 LIBRARY = ("convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm", "dot", "addmv_")
 SIZED_BY_VALUES = ("_unique2", "bincount")
-# A convolution or a larger product gets noise as its result, which saves minutes. Our first-use checks are smaller.
+# A convolution, or a larger product in half precision, gets noise as its result. That saves minutes.
 _MOST_MULTIPLICATIONS = 2**24
 _torch_launches = ctypes.c_long.in_dll(runtime.library, "torch_launches")
 
@@ -83,7 +83,7 @@ def _notes_of(step: Callable[[], object]) -> dict[Any, list]:
             notes["nonzero", mask.shape].append(operators._on_host(mask).nonzero().to(device))
         short = name.removeprefix("aten::").partition(".")[0]
         is_large = short in LIBRARY[2:6] and args[-2].numel() * args[-1].shape[-1] > _MOST_MULTIPLICATIONS
-        if is_large or short in LIBRARY[:2]:
+        if (is_large and args[-1].dtype is not torch.float32) or short in LIBRARY[:2]:
             shapes = op.overloadpacket.default(
                 *tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), args)
             )
