@@ -36,6 +36,7 @@ def test_the_examples_run(page, augments, tmp_path, monkeypatch):
         pytest.importorskip("ultralytics")
     small = {
         '"yolo11n.pt"': repr(TINY),
+        'data="coco8.yaml", epochs=10': 'data="night.yaml", epochs=160',
         'data="night.yaml"': f"data={make_data(tmp_path / 'data')!r}, project={str(tmp_path)!r}",
         "epochs=160": f"epochs=1, deterministic=False, **{QUICK}",
     }
