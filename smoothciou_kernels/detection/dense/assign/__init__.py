@@ -85,7 +85,8 @@ def _checked(assigner: Assigner, head: Head, labels: Labels) -> Assigner:
 
 def _sample(sample: Sample, like: Head, assigner: Assigner) -> Results:
     """With few labels and with a crowd's, so that no number of them compiles later."""
-    head, results, given = sample.head(like), {}, assigner.overlap
+    head, given = sample.head(like), assigner.overlap
+    results: Results = {}
     alpha, beta = USUAL_EXPONENTS.get(assigner.alpha, 0.7), USUAL_EXPONENTS.get(assigner.beta, 2.5)
     assigner = assigner._replace(alpha=alpha, beta=beta, kind=sample.term(assigner.kind))
     for rows in (OBJECTS, CROWD):
