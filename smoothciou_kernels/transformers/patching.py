@@ -1,6 +1,7 @@
 """Replaces one model's `loss_function` with the set loss."""
 
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -47,8 +48,8 @@ class _LossFunction(SetLossPatch):
 
     def attach(self) -> None:
         super().attach()
-        stock = self.model.save_pretrained
-        self.model.save_pretrained = Attachment(partial(self._save_pretrained, stock), stock)
+        for name, ours in (("save_pretrained", self._save_pretrained), ("load_adapter", self._load_adapter)):
+            setattr(self.model, name, Attachment(partial(ours, stock := getattr(self.model, name)), stock))
 
     def watch_input(self) -> None:
         """Hooks the inner model, since PEFT calls the outer model's `forward` directly, which skips its hooks."""
@@ -120,6 +121,14 @@ class _LossFunction(SetLossPatch):
         for key in [key for key in weights if key.endswith(f".{RUNNING_MEAN}")]:
             weights[prefix + RUNNING_MEAN] = weights.pop(key)
         super()._load(model, weights, prefix, *others)
+
+    def _load_adapter(self, stock: Callable[..., Any], peft_model_id: Any = None, *others: Any, **options: Any) -> Any:
+        """transformers' own way to load an adapter skips the hooks of `load_state_dict`."""
+        result = stock(peft_model_id, *others, **options)
+        if self.term.running_mean is not None:
+            read = sys.modules["peft"].load_peft_weights
+            self._load(self.model, read(peft_model_id, "cpu") if os.path.isdir(peft_model_id or "") else {}, "", {})
+        return result
 
     def _save_pretrained(
         self, stock: Callable[..., Any], save_directory: Any, is_main_process: bool = True, *others: Any, **options: Any

@@ -411,6 +411,11 @@ def test_a_peft_checkpoint_keeps_the_running_mean(tmp_path):
     train(wrapped(resumed), tmp_path / "resumed", str(tmp_path / "checkpoint-2"))
     peft.PeftModel.from_pretrained(reopened, tmp_path / "checkpoint-4")
     assert mean_of(resumed) == pytest.approx(mean_of(whole), abs=1e-6) and mean_of(reopened) == mean_of(whole) < 0.999
+    loaded = patch(tiny("detr"), "wiou_v3")
+    loaded.load_adapter(str(tmp_path / "checkpoint-4"))  # transformers' own way
+    loaded.save_pretrained(tmp_path / "again")
+    (last := patch(tiny("detr"), "wiou_v3")).load_adapter(str(tmp_path / "again"))
+    assert mean_of(last) == mean_of(whole)
     # Both still load into a stock model.
     stock = peft.PeftModel.from_pretrained(tiny("detr"), tmp_path / "checkpoint-4")
     torch.testing.assert_close(stock.state_dict(), trained.state_dict(), rtol=0, atol=0)
