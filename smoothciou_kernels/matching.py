@@ -19,7 +19,6 @@ from .core.backends.layout import readable
 from .core.options import BACKENDS
 
 
-@torch.compiler.disable
 def linear_assignment(costs: Tensor, counts: Sequence[int] | Tensor | None = None, *, backend: str = "auto") -> Tensor:
     """Gives each object its own query, so that the total cost is the least. On a GPU this is one Triton launch.
 
@@ -34,6 +33,8 @@ def linear_assignment(costs: Tensor, counts: Sequence[int] | Tensor | None = Non
     >>> linear_assignment(torch.tensor([[1.0, 2, 9], [1, 5, 9]])).tolist()
     [1, 0]
     """
+    if torch.compiler.is_dynamo_compiling():  # as a decorator, it would add seconds to the package's import
+        return torch.compiler.disable(linear_assignment)(costs, counts, backend=backend)
     check_choice("backend", backend, BACKENDS)
     if not isinstance(costs, Tensor) or costs.dim() < 2 or costs.is_complex():
         raise ValueError("costs must be a real tensor of shape (..., objects, queries)")

@@ -165,3 +165,8 @@ def test_the_benchmark_times_it_beside_scipy(capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "PROBLEMS", 2)
     benchmark.main(["--objects", "3", "--seconds", "0.01", "--device", "cpu"])
     assert capsys.readouterr().out.count("ours") == 2
+
+
+def test_a_compiled_function_may_call_it():
+    compiled = torch.compile(lambda costs: linear_assignment(2 * costs) + 1, backend="eager")
+    assert compiled(torch.tensor([[1.0, 2, 9], [1, 5, 9]])).tolist() == [2, 1]

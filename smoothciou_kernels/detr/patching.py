@@ -1,13 +1,12 @@
 """Replaces the `forward` of one criterion of D-FINE, DEIM or RT-DETR with the set loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .._adapters.scanner import Scan, is_plain, methods, name_of, reached
 from .._adapters.set_loss import SetLossPatch
@@ -93,12 +92,15 @@ def _trial(loss: Callable[..., Any], outputs: Outputs, targets: Targets) -> tupl
     """On a real batch, in float32. A term near 0 is mostly rounding, so each is raised a little."""
     copies: dict[int, Tensor] = {}
 
-    def copied(values: Tensor) -> Tensor:
+    def copied(values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return {name: copied(part) for name, part in values.items()}
+        if not isinstance(values, Tensor):
+            return list(map(copied, values)) if isinstance(values, list | tuple) else values
         exact = values.detach().float() if values.is_floating_point() else values
         return copies.setdefault(id(values), exact.requires_grad_(values.requires_grad))
 
-    given = tree_map_only(Tensor, copied, (dict(outputs), list(targets)))
-    found = {name: term + 0.01 for name, term in loss(*given).items()}
+    found = {name: term + 0.01 for name, term in loss(copied(outputs), copied(targets)).items()}
     return found, [values for values in copies.values() if values.requires_grad and values.numel()]
 
 

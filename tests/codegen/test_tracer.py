@@ -106,7 +106,8 @@ def test_a_new_kind_is_one_function_and_one_command(tmp_path):
         for seed in range(5)
     )
     with (tmp_path / "smoothciou_kernels" / "kinds" / "formulas.py").open("a", encoding="utf-8") as file:
-        file.write(f"\nKINDS = {{'smooth_ciou': smooth_ciou}}\n{example}\n{randoms}")
+        kept = "iou", "giou", "diou", "ciou", "smooth_ciou"  # the extension names the first four
+        file.write(f"\nKINDS = {{name: KINDS[name] for name in {kept}}}\n{example}\n{randoms}")
     use = """if True:
         import torch
         from smoothciou_kernels import box_loss_and_grad, kinds

@@ -57,7 +57,7 @@ def test_an_extension_that_will_not_load(tmp_path):
         print("usable", backends()["native"].devices.get("cpu"))
         box_loss(*boxes, box_format="xyxy", backend="native")
     """
-    output = run_python("-c", code, cwd=tmp_path, succeeds=False)
+    output = run_python("-u", "-c", code, cwd=tmp_path, succeeds=False)
     assert output.count("loss 0.8571") == 3 and output.count("RuntimeWarning") == 1 and "usable None" in output
     assert "does not load" in output and "pip install --force-reinstall" in output.splitlines()[-1]
 

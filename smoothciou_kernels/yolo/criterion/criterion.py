@@ -201,7 +201,7 @@ class DetrCriterion(Criterion):
         super().__init__(stock, settings, device)
 
     def _new_branch(self, stock: Any) -> Any:
-        from .detr import DetrBranch  # it needs scipy, which YOLO does not
+        from .detr import DetrBranch  # here, since it imports all of Ultralytics' models
 
         return DetrBranch(stock, self.live, self._arguments, self._device)
 
