@@ -22,7 +22,8 @@ methods = pytest.mark.parametrize("method", nms.METHODS)
 def assert_as_on_a_cpu(*tensors, device="cuda", **options):
     found, expected = soft_nms(*(part.to(device) for part in tensors), **options), soft_nms(*tensors, **options)
     torch.testing.assert_close([part.cpu() for part in found], list(expected))
-    assert not any(choose("triton", torch.device("cuda", 0)).failures.values())
+    failures = choose("triton", torch.device("cuda", 0)).failures  # other tests plant faults in other kernels
+    assert not any(failure for variant, failure in failures.items() if variant[0] == "Soft-NMS")
     return found[0].tolist()
 
 

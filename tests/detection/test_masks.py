@@ -213,10 +213,10 @@ def test_ranking_scales_each_axis_by_its_own_ratio(route, top_k):
 
 def test_large_objects_read_the_prototypes_in_place_and_few_times(emulator):
     head, labels = (
-        scenes.untrained_head(1, 1, (256, 256), bins=1, device="cuda"),
-        in_pixels((256, 256), (0, 0, 0, 0, 256, 256)),
+        scenes.untrained_head(1, 1, (512, 512), bins=1, device="cuda"),
+        in_pixels((512, 512), (0, 0, 0, 0, 512, 512)),
     )
-    head.box_logits.data.fill_(32)
+    head.box_logits.data.fill_(64)
     masks = masks_for(head, labels)
     masks = masks._replace(prototypes=masks.prototypes.contiguous(memory_format=torch.channels_last))
 

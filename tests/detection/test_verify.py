@@ -11,7 +11,7 @@ import torch
 from bench import scenes
 from smoothciou_kernels.core import backends
 from smoothciou_kernels.core.backends import verify
-from smoothciou_kernels.core.backends.interface import FailedError
+from smoothciou_kernels.core.backends.interface import FailedError, UnusableError
 from smoothciou_kernels.detection import Assigner, Labels, Terms, describe_backend, detection_loss
 
 from ..helpers import run_python
@@ -64,7 +64,9 @@ def test_a_wrong_kernel_is_left_with_one_warning_or_raises_if_named(unproven, sk
 
 
 def train_without_the_atomics():
-    assert "sparse PyTorch" in describe_backend("auto", CUDA)
+    # nvcc 13 cannot build the extension for such a GPU.
+    with mock.patch.object(backends.native, "load", side_effect=UnusableError("not built")), pytest.warns(match="7.0"):
+        assert "sparse PyTorch" in describe_backend("auto", CUDA)
     assert_close_to_largest(losses(), losses("reference"))
 
 
