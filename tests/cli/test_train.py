@@ -14,7 +14,9 @@ from ..rigs.builds import ROOT
 from ..yolo.helpers import TINY, as_words
 
 pytest.importorskip("ultralytics")
+import ultralytics
 from ultralytics import YOLO
+from ultralytics.utils.checks import check_version
 
 import smoothciou_kernels
 from smoothciou_kernels.cli import main
@@ -37,7 +39,6 @@ def mistake(*given):
         (["trian"], "Did you mean 'train'?"),
         (["segmnet", "train"], "Did you mean 'segment'?"),
         (["segment", "train", MODEL], "is a detect model"),
-        (["pose", "compare", MODEL, "data=x.yaml"], "is a detect model"),
         (["detect", "train", MODEL], "needs data="),
         (["train", "data=x.yaml"], "needs model="),
         (["train", MODEL], "needs data="),
@@ -68,6 +69,11 @@ def mistake(*given):
 )
 def test_a_mistake_in_the_arguments(given, message):
     assert message in mistake(*given)
+
+
+def test_compare_checks_the_task_or_names_the_release_that_it_needs():
+    is_new = check_version(ultralytics.__version__, ">=8.4.190")
+    assert ("is a detect model" if is_new else "8.4.190 or later") in mistake("pose", "compare", MODEL, "data=x.yaml")
 
 
 @pytest.mark.parametrize(

@@ -114,8 +114,8 @@ def tile_at(
 
 
 @triton.jit
-def product(left: tl.tensor, right: tl.tensor, start: tl.tensor = None) -> tl.tensor:
-    return tl.dot(left, right, start, input_precision="ieee")  # by default it would round to TF32
+def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.dot(left, right, input_precision="ieee")  # by default it would round to TF32
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def crop_kernel(
                 wanted = load_truth(truth + plane * mask_height * mask_width + (y * mask_width + x), inside, mark)
                 logit, counted = product(mixes, tile), (anchor[:, None] >= 0) & inside[None, :]
                 losses += tl.where(counted, cross_entropy(logit, wanted[None, :]), 0.0)
-                gradient = product(tl.sigmoid(logit) - wanted[None, :], tl.trans(tile), gradient)
+                gradient += product(tl.sigmoid(logit) - wanted[None, :], tl.trans(tile))
                 first += sharing * PIXELS
             part = image * anchors + first_part + (done + tl.arange(0, POSITIVES_AT_ONCE)) * sharing + split
             at = part[:, None] * CHANNELS + tl.arange(0, CHANNELS)[None, :]
@@ -224,13 +224,11 @@ def tile_kernel(
                     if RESIZES:  # each pixel's miss goes back to the four that it was resized from
                         dx = source_of(x, mask_width, source_width)[:, None] - own_x[None, :]
                         dy = source_of(y, mask_height, source_height)[:, None] - own_y[None, :]
-                        misses = product(
-                            miss, tl.maximum(1 - tl.abs(dx), 0.0) * tl.maximum(1 - tl.abs(dy), 0.0), misses
-                        )
+                        misses += product(miss, tl.maximum(1 - tl.abs(dx), 0.0) * tl.maximum(1 - tl.abs(dy), 0.0))
                     else:
                         misses = miss
                     first += PIXELS
-                gradient = product(tl.trans(mixes), misses, gradient)
+                gradient += product(tl.trans(mixes), misses)
                 done += POSITIVES_AT_ONCE
             turn = tl.min(tl.where(touches & (near > turn), near, end))
         index += 32
