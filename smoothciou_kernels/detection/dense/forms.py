@@ -103,8 +103,7 @@ class Forms:
 
         Their dtypes and `variant` select the compiled code.
         """
-        if backend not in BACKENDS:
-            check_choice("backend", backend, BACKENDS)
+        check_choice("backend", backend, BACKENDS)
         kernel = backends.choose(backend, outputs[0].device)
         if kernel.name != "triton":
             return self.load(".reference")

@@ -30,7 +30,7 @@ class Launch(NamedTuple):
     bytes_asked: int  # by loads from global memory, in the whole sectors that each warp's load touches
     longest_block: int  # the instructions of the block that has most, which one multiprocessor must issue alone
     chain: int  # the most loads from global memory that each wait for the one before
-    float64: int  # the instructions in float64, which most GPUs issue 32 or 64 times more slowly
+    float64: int  # the instructions in float64, which most GPUs run 32 or 64 times more slowly
     by_line: Counter[str]  # the instructions of each source line
 
 
