@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._choices import check_choice
+from ._checks import check_choice
 from .core import backends
 from .core.backends import gpu, verify
 from .core.backends.interface import FailedError

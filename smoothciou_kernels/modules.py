@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._choices import check_choice
+from ._checks import check_choice
 from .core.autograd import loss
 from .core.box_term import BoxTerm
 from .core.kind_check import fault_of

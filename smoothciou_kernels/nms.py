@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._choices import check_choice
+from ._checks import check_choice
 from .core import backends
 from .core.arguments import made_exact
 from .core.backends import verify

@@ -21,7 +21,7 @@ LAYERS = [
     {"core"},
     {"codegen"},
     {"kinds", "_files"},
-    {"_choices"},
+    {"_checks"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FRAMEWORKS = {"ultralytics": "yolo", "transformers": "transformers", "torchvision": "torchvision"}

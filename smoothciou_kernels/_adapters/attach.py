@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._choices import check_choice
+from .._checks import check_choice
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
 from ..core.options import BACKENDS

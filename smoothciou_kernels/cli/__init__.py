@@ -9,7 +9,7 @@ import re
 import sys
 
 from .. import __version__
-from .._choices import did_you_mean
+from .._checks import did_you_mean
 from .parser import split_arguments
 from .usage import COMMANDS, USAGE
 

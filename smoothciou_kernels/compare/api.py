@@ -7,7 +7,7 @@ from typing import Any
 
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
-from .._choices import did_you_mean
+from .._checks import did_you_mean
 from ..yolo.arguments import take_loss_options
 from ..yolo.criterion.criterion import own_kind
 from ..yolo.options import EXECUTION_OPTIONS

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .._choices import check_choice
+from .._checks import check_choice
 from ..kinds.definition import Formula
 
 

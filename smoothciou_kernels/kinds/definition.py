@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 import torch
 from torch import Tensor
 
-from .._choices import check_choice, did_you_mean
+from .._checks import check_choice, did_you_mean
 from .formulas import KINDS, PREFIX_FORMULAS
 from .pair import FINITE, IMAGE_DIAGONAL, RUNNING_MEAN, Pair, Range, Scalar
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from .._choices import did_you_mean
+from .._checks import did_you_mean
 from .compose import CHOICES_MARK, ROLES, Composed, Part, joined, parts_of, with_prefix
 from .definition import BUILT_IN, FORMULAS, Formula, Kind
 from .formulas import KINDS

@@ -13,7 +13,7 @@ from ultralytics.utils import YAML
 from ultralytics.utils.checks import check_yaml
 
 from .. import kinds
-from .._choices import did_you_mean
+from .._checks import did_you_mean
 from ..core.roles import PREFIXES, ROLES
 from ..kinds.definition import BUILT_IN_SETTINGS
 from .options import COMMON

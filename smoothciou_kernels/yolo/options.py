@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from .. import kinds
-from .._choices import check_choice, did_you_mean
+from .._checks import check_choice, did_you_mean
 from ..codegen.identity import identities
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind

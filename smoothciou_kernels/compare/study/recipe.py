@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from ultralytics.cfg import DEFAULT_CFG_DICT
 
-from ..._choices import check_choice
+from ..._checks import check_choice
 from ...yolo.arguments import check_training
 
 MAY_CHANGE = ("device", "workers", "plots", "verbose")  # within a study; the report names the runs that differ

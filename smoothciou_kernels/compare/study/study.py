@@ -14,7 +14,7 @@ from ultralytics.data.utils import get_split_fraction
 from ultralytics.nn.tasks import RTDETRDetectionModel
 from ultralytics.utils import LOGGER
 
-from ..._choices import check_choice
+from ..._checks import check_choice
 from ..._files import check_folder, version_and_content, write_versioned
 from ...yolo import patch
 from ...yolo.criterion.criterion import settings_for

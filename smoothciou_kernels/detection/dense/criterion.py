@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._choices import check_choice
+from ..._checks import check_choice
 from ...core import backends
 from ...core.backends import gpu
 from ...core.backends.interface import UnusableError

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ..._choices import check_choice
+from ..._checks import check_choice
 from ...core import backends, compat
 from ...core.backends import verify
 from ...core.box_term import BoxTerm

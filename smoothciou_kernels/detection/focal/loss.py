@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._choices import check_choice
+from ..._checks import check_choice
 from ...core import backends
 from ...core.backends import verify
 from ...core.backends.layout import readable

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ...._choices import check_choice
+from ...._checks import check_choice
 from ....kinds.pair import MAX_SETTING
 
 # Ultralytics' gamma and alpha.
