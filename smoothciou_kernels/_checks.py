@@ -1,7 +1,9 @@
-"""Refuses a name that is not among the choices, and suggests the nearest. It imports no torch."""
+"""Refuses a wrong name or number, and suggests the nearest name. It imports no torch."""
 
 import difflib
+import math
 from collections.abc import Collection, Iterable
+from numbers import Real
 from typing import Any
 
 
@@ -20,3 +22,17 @@ def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
     if value not in tuple(choices):
         listed = ", ".join([repr(choice) for choice in choices])
         raise ValueError(f"{name} must be one of {listed}, not {value!r}{did_you_mean(value, choices)}")
+
+
+def checked_number(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
+    number = float(value) if isinstance(value, float | Real) and not isinstance(value, bool) else math.nan
+    if not (least <= number <= most and math.isfinite(number)):
+        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a finite number {limits}, not {value!r}")
+    return number
+
+
+def check_count(name: str, value: object, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not (isinstance(value, int) and 1 <= value <= most):
+        limits = "above 0" if most == math.inf else f"from 1 to {most}"
+        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checks import checked_number
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
 from ..core.roles import query_terms
-from ..detection.focal.loss import checked_number
 from ..detection.queries.matcher import Overlap
 from ..detection.queries.outputs import in_pixels
 from .attach import Attachment, Patch

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .._checks import check_count
 from ..core import backends
 from ..diagnostics.checks import describe_machine
 from ..diagnostics.speed import against_eager
@@ -36,8 +37,8 @@ def measure(given: list[str]) -> "Timings":
     # A run's args.yaml, given as cfg=, holds all of those.
     arguments = {name: value for name, value in with_cfg_file(arguments).items() if name not in (*_REFUSED, *FIXED)}
     steps, options = arguments.pop("steps", None), take_loss_options(arguments)
-    if steps is not None and not (type(steps) is int and steps > 0):
-        raise ValueError(f"steps must be a whole number above 0, not {steps!r}")
+    if steps is not None:
+        check_count("steps", steps)
     check_training(arguments)
     task, data = arguments.pop("task", None), arguments.pop("data", None)
     model = load_model(arguments.pop("model", None) or f"yolo11n{_SUFFIXES.get(task, '')}.yaml", task)

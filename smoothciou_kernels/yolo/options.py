@@ -1,6 +1,5 @@
 """The options of `patch`, which say which loss a YOLO model trains with."""
 
-import math
 from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, cast
@@ -8,7 +7,7 @@ from typing import Any, cast
 import torch
 
 from .. import kinds
-from .._checks import check_choice, did_you_mean
+from .._checks import check_choice, check_count, checked_number, did_you_mean
 from ..codegen.identity import identities
 from ..core.box_term import BoxTerm
 from ..core.kind_check import check_kind
@@ -84,13 +83,6 @@ def _recorded_settings(role: Role, term: BoxTerm) -> dict[str, Any]:
     return {option_name(role, name): settings[name] for name in plain}
 
 
-def _check_assigner_number(name: str, value: Any) -> None:
-    is_number = isinstance(value, int if name == "assign_top_k" else Real) and not isinstance(value, bool)
-    if not (is_number and value < math.inf and (value >= 0 if name == "assign_alpha" else value > 0)):
-        wanted = {"assign_top_k": "a whole number above 0", "assign_alpha": "a number of at least 0"}
-        raise ValueError(f"{name} must be {wanted.get(name, 'a number above 0')}, not {value!r}")
-
-
 def _progress(epoch: int, epochs: int) -> float:
     return min(epoch / max(epochs - 1, 1), 1.0)
 
@@ -124,17 +116,16 @@ class LossSettings:
         self.class_loss, gamma, alpha = class_term.checked_class_loss(class_loss, class_gamma, class_alpha)
         self.class_gamma = None if self.class_loss == "bce" else gamma
         self.class_alpha = None if self.class_loss == "bce" else alpha
-        if contrast_below is not None and not (
-            type(contrast_below) is not bool and isinstance(contrast_below, Real) and 0 <= contrast_below <= 1
-        ):
-            raise ValueError(f"contrast_below must be a number from 0 to 1, not {contrast_below!r}")
-        self.contrast_below = None if contrast_below is None else float(contrast_below)
+        self.contrast_below = None if contrast_below is None else checked_number("contrast_below", contrast_below, 0, 1)
 
         first, second = kinds.resolve(kind), kinds.resolve(otherwise)
         self.assign_top_k, self.assign_alpha, self.assign_beta = (settings.pop(name, None) for name in ASSIGNER_NUMBERS)
-        for name in ASSIGNER_NUMBERS:
-            if getattr(self, name) is not None:
-                _check_assigner_number(name, getattr(self, name))
+        if self.assign_top_k is not None:
+            check_count("assign_top_k", self.assign_top_k)
+        if self.assign_alpha is not None:
+            checked_number("assign_alpha", self.assign_alpha)
+        if self.assign_beta is not None and checked_number("assign_beta", self.assign_beta) == 0:
+            raise ValueError("assign_beta must be above 0")
         named = {role: settings.pop(role.option, None) for role in (ASSIGN, MATCH)}
         ranking = {role: kinds.resolve(kind) for role, kind in named.items() if kind is not None}
         _check_names({KIND: first, OTHERWISE: second, **ranking})

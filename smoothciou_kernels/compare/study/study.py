@@ -14,7 +14,7 @@ from ultralytics.data.utils import get_split_fraction
 from ultralytics.nn.tasks import RTDETRDetectionModel
 from ultralytics.utils import LOGGER
 
-from ..._checks import check_choice
+from ..._checks import check_choice, check_count
 from ..._files import check_folder, version_and_content, write_versioned
 from ...yolo import patch
 from ...yolo.criterion.criterion import settings_for
@@ -48,15 +48,10 @@ class Study:
     def __init__(
         self, project: Path, arms: list[Arm], seeds: int, arguments: dict[str, Any], layers: Layers, metric: str = "box"
     ) -> None:
-        if type(seeds) is not int or not 1 <= seeds <= MOST_SEEDS:
-            raise ValueError(f"seeds must be the number of runs for each arm, from 1 to {MOST_SEEDS}, not {seeds!r}")
+        check_count("seeds", seeds, MOST_SEEDS)
         check_folder(project)
-        self.project, self.seeds, self.layers, self.given = (
-            project.resolve(),
-            seeds,
-            layers,
-            checked_arguments(arguments),
-        )
+        self.project, self.seeds, self.layers = project.resolve(), seeds, layers
+        self.given = checked_arguments(arguments)
         self.arguments, network, model = self._start(self.given)
         self.metric, self.outputs = metric, OUTPUTS.get(self.arguments["task"], ("box",))
         check_choice(f"for this {self.arguments['task']} model, metric", metric, self.outputs)

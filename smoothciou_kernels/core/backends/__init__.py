@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 import torch
 
+from ..._checks import check_choice
 from ...kinds.pair import Scalar
 from ...kinds.registry import resolve
 from .. import compat
-from ..options import Options
+from ..options import BACKENDS, Options
 from . import gpu, native, reference, verify
 from .interface import FailedError, Kernel, Launch, UnusableError
 from .verify import warn_once
@@ -69,6 +70,7 @@ def _best(device: torch.device) -> Kernel:
 
 
 def _load(backend: str, device: torch.device) -> Kernel:
+    check_choice("backend", backend, BACKENDS)
     if backend in ("auto", "reference"):
         return _best(device) if backend == "auto" else reference.KERNEL
     kernel = _load_triton(device) if backend == "triton" else native.load(device)

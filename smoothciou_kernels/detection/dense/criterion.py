@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..._checks import check_choice
 from ...core import backends
 from ...core.backends import gpu
 from ...core.backends.interface import UnusableError
-from ...core.options import BACKENDS
 from .arguments import checked_assignment, checked_head, checked_labels
 from .assign import Assigner, assignment_of
 from .terms import Terms, checked_terms, losses_of
@@ -28,12 +26,9 @@ def _advice(device: torch.device) -> str:
 
 def describe_backend(backend: str, device: torch.device, whole: bool = True) -> str:
     """What computes the whole criterion or its box term alone, and on a GPU how to get the fast one."""
-    check_choice("backend", backend, BACKENDS)
     kernel = backends.choose(backend, device)
-    how = (
-        f"sparse PyTorch, with the box loss in {kernel.detail}" if whole and kernel.name != "triton" else kernel.detail
-    )
-    return f"backend {kernel.name} ({how}){_advice(device) if backend == 'auto' else ''}"
+    how = "sparse PyTorch, with the box loss in " if whole and kernel.name != "triton" else ""
+    return f"backend {kernel.name} ({how}{kernel.detail}){_advice(device) if backend == 'auto' else ''}"
 
 
 def _checked(head: Head, labels: Labels) -> tuple[Head, Labels]:

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ..._checks import check_choice
 from ...core import backends, compat
 from ...core.backends import verify
 from ...core.box_term import BoxTerm
-from ...core.options import BACKENDS
 from ...kinds.definition import REQUIRED
 from .types import Head, Labels, level_shapes
 
@@ -103,7 +101,6 @@ class Forms:
 
         Their dtypes and `variant` select the compiled code.
         """
-        check_choice("backend", backend, BACKENDS)
         kernel = backends.choose(backend, outputs[0].device)
         if kernel.name != "triton":
             return self.load(".reference")

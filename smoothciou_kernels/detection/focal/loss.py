@@ -3,18 +3,16 @@
 import importlib
 import math
 from functools import partial
-from numbers import Real
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._checks import check_choice
+from ..._checks import checked_number
 from ...core import backends
 from ...core.backends import verify
 from ...core.backends.layout import readable
-from ...core.options import BACKENDS
 from . import pytorch
 from .pytorch import IGNORED, Focal
 
@@ -79,15 +77,6 @@ def focal_sums(logits: Tensor, labels: Tensor, focal: Focal, backend: str, targe
     return _FocalLoss.apply(readable(logits), readable(labels), targets, focal, form)
 
 
-def checked_number(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not (
-        isinstance(value, Real) and least <= float(value) <= most and math.isfinite(value)
-    ):
-        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be a finite number {limits}, not {value!r}")
-    return float(value)
-
-
 @torch.compiler.disable
 def focal_loss(
     logits: Tensor, classes: Tensor, alpha: float = 0.25, gamma: float = 2.0, *, backend: str = "auto"
@@ -108,7 +97,6 @@ def focal_loss(
     >>> round(focal_loss(torch.zeros(2, 3), torch.tensor([1, -1])).item(), 4)
     0.6931
     """
-    check_choice("backend", backend, BACKENDS)
     focal = Focal.balanced(checked_number("alpha", alpha, -1, 1), checked_number("gamma", gamma))
     are_integers = not (classes.is_floating_point() or classes.is_complex() or classes.dtype == torch.bool)
     if not (logits.is_floating_point() and are_integers and logits.device == classes.device):

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._checks import check_choice
+from ..._checks import check_choice, check_count, checked_number
 from ...core.kind_check import check_kind
 from ...core.options import BACKENDS
 from ...core.roles import query_terms
-from ..focal.loss import checked_number
 from . import terms
 from .families import Family
 from .matcher import Costs, Overlap
@@ -90,8 +89,7 @@ class SetCriterion(nn.Module):
             raise ValueError(f"class_loss={self.class_loss!r} has no class_gamma{' or class_alpha' * (alpha < 0)}")
         alpha = alpha if self.class_alpha is None else checked_number("class_alpha", self.class_alpha, 0, 1)
         gamma = gamma if self.class_gamma is None else checked_number("class_gamma", self.class_gamma)
-        if not (isinstance(self.groups, int) and self.groups > 0):
-            raise ValueError(f"groups must be an integer of at least 1, not {self.groups!r}")
+        check_count("groups", self.groups)
         for name, three in (("gains", self.gains), ("costs", self.costs)):
             if not (isinstance(three, Sequence) and len([checked_number(f"each of {name}", x) for x in three]) == 3):
                 raise ValueError(f"{name} must be three numbers, for the class, L1 and box terms, not {three!r}")

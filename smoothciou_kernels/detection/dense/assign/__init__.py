@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...._checks import check_count
 from ..arguments import check_type
 from ..forms import OBJECTS, Forms, Results, Sample, variant_of
 from ..keypoints import Keypoints, checked_keypoints, sample_keypoints
@@ -58,8 +59,7 @@ def _checked(assigner: Assigner, head: Head, labels: Labels) -> Assigner:
     """Its `kind` becomes a BoxTerm."""
     check_type("assigner", assigner, Assigner)
     top_k, alpha, beta, one_to_one, small_sides, level_range, overlap, kind, settings = assigner
-    if not isinstance(top_k, int) or top_k < 1:
-        raise ValueError(f"top_k must be a positive integer, not {top_k!r}")
+    check_count("top_k", top_k)
     if not (0 <= alpha < math.inf and 0 < beta < math.inf):
         raise ValueError(f"alpha must be at least 0 and beta above 0, not {alpha} and {beta}")
     pairs = _checked_range("small_sides", small_sides), _checked_range("level_range", level_range)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._checks import check_count
 from ....core.backends.layout import readable
 from ..arguments import (
     as_floats,
@@ -76,8 +77,8 @@ def _checked_flow(flow: Flow, keypoints: Keypoints, assignment: Assignment) -> F
     weights, most = as_floats("the flow's weights", flow.weights, 1, device), flow.positives_per_object
     if weights.numel() != count:
         raise ValueError(f"the flow's weights must hold {count} values, not {weights.numel()}")
-    if most is not None and (not isinstance(most, int) or most < 1):
-        raise ValueError(f"positives_per_object must be None or a positive integer, not {most!r}")
+    if most is not None:
+        check_count("positives_per_object", most)
     check_output("spreads", flow.spreads, (images, 2 * count, anchors), device)
     most = max(most or 0, getattr(assignment, "positives_per_object", 0))
     most = most or int((assignment.label >= 0).sum()) // max(len(keypoints.truth), 1) + 1

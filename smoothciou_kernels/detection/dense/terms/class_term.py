@@ -1,13 +1,12 @@
 """The class term: BCE, focal or varifocal, for each logit."""
 
-from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ...._checks import check_choice
+from ...._checks import check_choice, checked_number
 from ....kinds.pair import MAX_SETTING
 
 # Ultralytics' gamma and alpha.
@@ -60,8 +59,6 @@ def checked_class_loss(name: str, gamma: float | None, alpha: float | None) -> C
     if name == "bce" and (gamma is not None or alpha is not None):
         raise ValueError("class_gamma and class_alpha need class_loss='focal' or 'varifocal'")
     gamma, alpha = DEFAULTS[name][0] if gamma is None else gamma, DEFAULTS[name][1] if alpha is None else alpha
-    for setting, value, most in (("class_gamma", gamma, MAX_SETTING), ("class_alpha", alpha, 1)):
-        if isinstance(value, bool) or not isinstance(value, float | Real) or not 0 <= float(value) <= most:
-            limits = "a number from 0 to 1" if most == 1 else "a finite number of at least 0"
-            raise ValueError(f"{setting} must be {limits}, not {value!r}")
-    return ClassLoss(name, float(gamma), float(alpha))
+    return ClassLoss(
+        name, checked_number("class_gamma", gamma, 0, MAX_SETTING), checked_number("class_alpha", alpha, 0, 1)
+    )
