@@ -14,7 +14,7 @@ from torch import Tensor
 from ._checks import check_choice
 from .core import backends
 from .core.backends import gpu, verify
-from .core.backends.interface import FailedError
+from .core.backends.interface import FailedError, at_least_float32
 from .core.backends.layout import readable
 from .core.options import BACKENDS
 
@@ -39,9 +39,8 @@ def linear_assignment(costs: Tensor, counts: Sequence[int] | Tensor | None = Non
     if not isinstance(costs, Tensor) or costs.dim() < 2 or costs.is_complex():
         raise ValueError("costs must be a real tensor of shape (..., objects, queries)")
     *batch, objects, queries = costs.shape
-    table = (costs.detach() if costs.is_floating_point() else costs.double()).reshape(
-        math.prod(batch), objects, queries
-    )
+    table = costs.detach() if costs.is_floating_point() else costs.double()
+    table = table.reshape(math.prod(batch), objects, queries)
     counts = torch.full(batch, objects, device="cpu") if counts is None else torch.as_tensor(counts)
     if counts.shape != tuple(batch) or (counts.numel() and (counts.is_floating_point() or counts.dtype == torch.bool)):
         raise ValueError(f"counts must be integers of shape {tuple(batch)}, not {counts.dtype} {tuple(counts.shape)}")
@@ -56,7 +55,7 @@ def linear_assignment(costs: Tensor, counts: Sequence[int] | Tensor | None = Non
 def _padded_on_host(costs: Tensor, counts: Tensor) -> Tensor:
     from scipy.optimize import linear_sum_assignment
 
-    table = costs.cpu().to(torch.promote_types(costs.dtype, torch.float32)).numpy(force=True)
+    table = at_least_float32(costs.cpu()).numpy(force=True)
     found, objects = np.full(costs.shape[:2], -1, np.int64), costs.shape[1]
     for problem, count in enumerate(counts.tolist()):
         if not 0 <= count <= objects:

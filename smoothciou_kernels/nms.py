@@ -13,7 +13,7 @@ from ._checks import check_choice
 from .core import backends
 from .core.arguments import made_exact
 from .core.backends import verify
-from .core.backends.interface import FailedError, UnusableError, compute_dtype
+from .core.backends.interface import FailedError, UnusableError, at_least_float32, compute_dtype
 from .core.backends.layout import address_of, readable
 
 METHODS = ("gaussian", "linear")
@@ -97,8 +97,8 @@ def soft_nms(
 def suppress(
     boxes: Tensor, scores: Tensor, classes: Tensor | None, decay: Decay, score_threshold: float, max_detections: int
 ) -> tuple[Tensor, Tensor]:
-    dtype, boxes = compute_dtype(boxes, boxes), made_exact(boxes, can_read=False)
-    boxes = boxes.to(compute_dtype(boxes, boxes))  # areas overflow in float16
+    dtype = compute_dtype(boxes, boxes)
+    boxes = at_least_float32(made_exact(boxes, can_read=False))  # areas overflow in float16
     run: Run = _in_pytorch
     if max_detections and _suits_kernel(boxes, scores, classes) and (boxes.is_cuda or score_threshold >= 0):
         run = _verified_run(boxes.device, boxes.dtype, None if classes is None else classes.dtype, decay.method)
@@ -122,9 +122,8 @@ def _verified_run(device: torch.device, *variant: Any) -> Run:
         return _in_pytorch
     name = f"{backends.__name__}.triton.soft_nms"
     run: Run = importlib.import_module(name).run if kernel.is_on_gpu else partial(_in_cpp, kernel.module)
-    return (
-        run if verify.verified(kernel, ("Soft-NMS", *variant), lambda: _compare(run, device, *variant)) else _in_pytorch
-    )
+    is_right = verify.verified(kernel, ("Soft-NMS", *variant), partial(_compare, run, device, *variant))
+    return run if is_right else _in_pytorch
 
 
 def _compare(run: Run, device: torch.device, dtype: torch.dtype, class_dtype: torch.dtype | None, method: str) -> None:

@@ -1,6 +1,7 @@
 """Compares our loss with a model's own on a sample batch, before the model trains with ours."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,25 @@ from ..core.backends.verify import exact_matrix_products, require_close
 _TOLERANCE = 1e-4  # times the largest value of each result
 # Runs a loss on the sample batch. It returns the loss's terms by name, and the predictions that they depend on.
 Trial = Callable[[], tuple[Mapping[str, Tensor], Sequence[Tensor]]]
+
+
+def uniform_source(device: Any = "cpu", dtype: torch.dtype = torch.float32) -> Callable[..., Tensor]:
+    """Gives `uniform(low, high, *shape)`. It is seeded, and leaves the user's random state alone."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda low, high, *shape: (
+        torch.empty(shape, dtype=dtype, device="cpu").uniform_(low, high, generator=generator).to(device)
+    )
+
+
+def cut_off(values: Any, leaves: dict[int, Tensor], convert: Callable[[Tensor], Tensor] = lambda same: same) -> Any:
+    """Nested tensors, cut off from their graph. `leaves` gets each new one, under the id of the old."""
+    if isinstance(values, Mapping):
+        return {name: cut_off(part, leaves, convert) for name, part in values.items()}
+    if type(values) in (list, tuple):
+        return type(values)(cut_off(part, leaves, convert) for part in values)
+    if isinstance(values, Tensor) and values.is_floating_point():
+        return leaves.setdefault(id(values), convert(values.detach()).requires_grad_(values.requires_grad))
+    return values
 
 
 def results_of(trial: Trial, device: torch.device) -> dict[str, Tensor]:

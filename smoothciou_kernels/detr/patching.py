@@ -1,6 +1,6 @@
 """Replaces the `forward` of one criterion of D-FINE, DEIM or RT-DETR with the set loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._adapters.scanner import Scan, is_plain, methods, name_of, reached
 from .._adapters.set_loss import SetLossPatch
+from .._adapters.verify import cut_off
 from ..core.roles import query_terms
 from ..detection.queries import terms
 from ..detection.queries.distributions import Distributions, bin_offsets, distillation, localization
@@ -91,16 +92,7 @@ def _losses(stock: Any, family: Family, kinds: tuple[Overlap, Overlap, str], out
 def _trial(loss: Callable[..., Any], outputs: Outputs, targets: Targets) -> tuple[Any, list[Tensor]]:
     """On a real batch, in float32. A term near 0 is mostly rounding, so each is raised a little."""
     copies: dict[int, Tensor] = {}
-
-    def copied(values: Any) -> Any:
-        if isinstance(values, Mapping):
-            return {name: copied(part) for name, part in values.items()}
-        if not isinstance(values, Tensor):
-            return list(map(copied, values)) if isinstance(values, list | tuple) else values
-        exact = values.detach().float() if values.is_floating_point() else values
-        return copies.setdefault(id(values), exact.requires_grad_(values.requires_grad))
-
-    found = {name: term + 0.01 for name, term in loss(copied(outputs), copied(targets)).items()}
+    found = {name: term + 0.01 for name, term in loss(*cut_off((outputs, targets), copies, Tensor.float)).items()}
     return found, [values for values in copies.values() if values.requires_grad and values.numel()]
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from ultralytics.data import utils
 from ultralytics.engine import trainer
 
+from .._adapters.attach import replaced
+
 IMAGES, OBJECTS, CLASSES = 128, 7, 80  # as many objects and classes as in COCO
 _SIZE = 640, 512  # of a thermal camera
 _CORNERS = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)]) / 2
@@ -31,15 +33,13 @@ def _write_scene(file: Path, task: str, random: np.random.Generator) -> None:
 @contextmanager
 def made_up_data(task: str) -> Iterator[str]:
     """Yields the data set's .yaml. Meanwhile Ultralytics fetches no font, and no model for its check of AMP."""
-    downloads, random = (utils.check_font, trainer.check_amp), np.random.default_rng(0)
+    random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "scenes").mkdir()
         for index in range(IMAGES):
             _write_scene(Path(folder, "scenes", str(index)), task, random)
         data = Path(folder, "data.yaml")
         data.write_text(f"train: scenes\nval: scenes\nnc: {CLASSES}\n" + "kpt_shape: [4, 2]\n" * (task == "pose"))
-        utils.check_font, trainer.check_amp = lambda _: None, lambda model: next(model.parameters()).is_cuda
-        try:
+        no_font = replaced(vars(utils), check_font=lambda _: None)
+        with no_font, replaced(vars(trainer), check_amp=lambda model: next(model.parameters()).is_cuda):
             yield str(data)
-        finally:
-            utils.check_font, trainer.check_amp = downloads

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from ultralytics.utils.torch_utils import unset_deterministic, unwrap_model
 
+from .._adapters.verify import cut_off
 from ..yolo import compat, make_criterion, patch
 from ..yolo.criterion.criterion import set_criterion
 from ..yolo.criterion.live import check_labels
@@ -47,17 +48,6 @@ class Timings:
     loader_pace: float | None  # the workers' time for a batch when nothing else runs, if there are workers
     conditions: str
     device: torch.device
-
-
-def _detached(values: Any, leaves: list[Tensor]) -> Any:
-    """Nested tensors, cut off from their graph. Those that need a gradient are added to `leaves`."""
-    if isinstance(values, dict):
-        return {name: _detached(value, leaves) for name, value in values.items()}
-    if type(values) in (list, tuple):
-        return type(values)(_detached(value, leaves) for value in values)
-    if isinstance(values, Tensor) and values.requires_grad:
-        leaves.append(values := values.detach().requires_grad_())
-    return values
 
 
 class _Finished(Exception):
@@ -201,8 +191,9 @@ class _TimingTrainer(SafeTrainer):
         times: dict[str, list[float]] = {name: [] for name in _NAMES}
         for sample in self._samples:
             batch = super().preprocess_batch(dict(sample))
-            leaves: list[Tensor] = []
-            inputs = _detached(self._criterion_inputs(batch), leaves)
+            copies: dict[int, Tensor] = {}
+            inputs = cut_off(self._criterion_inputs(batch), copies)
+            leaves = [values for values in copies.values() if values.requires_grad]
             for name in _NAMES * repeats:
                 began = self._now()
                 with self._autocast():
@@ -210,7 +201,7 @@ class _TimingTrainer(SafeTrainer):
                     loss = sum(losses.values()) if isinstance(losses, dict) else losses[0].sum()
                 torch.autograd.grad(self.scaler.scale(loss), leaves, allow_unused=True)
                 times[name].append(self._now() - began)
-        del batch, inputs, leaves, losses, loss  # they would count as the step's memory
+        del batch, copies, inputs, leaves, losses, loss  # they would count as the step's memory
         for name in _NAMES:
             self._use(name)
             self.optimizer.zero_grad()

@@ -5,9 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-
-def at_least_float32(boxes: Tensor) -> Tensor:
-    return boxes if boxes.dtype == torch.float64 else boxes.float()
+from ..core.backends.interface import at_least_float32
 
 
 def losses_with_epsilon(pred: Tensor, target: Tensor, kind: str, eps: float) -> Tensor:

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..core.backends.interface import at_least_float32
 from ..functional import box_loss
-from .epsilon import at_least_float32, losses_with_epsilon
+from .epsilon import losses_with_epsilon
 
 DEFAULT_EPS = 1e-7
 

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._adapters.verify import uniform_source
+
 _COUNTS = (3, 0, 1)
 _ANCHORS = 12
 _CLASSES = 3
 
 
 def trial(compute_loss: Callable[..., Any], takes_anchors: bool = True) -> tuple[dict[str, Tensor], list[Tensor]]:
-    generator = torch.Generator().manual_seed(0)  # leaves the global random state alone
-
-    def uniform(low: float, high: float, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32).uniform_(low, high, generator=generator)
+    uniform = uniform_source()
 
     def boxes(count: int, reach: float) -> Tensor:
         """All surround one point, so that every object contains every anchor's centre."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._adapters.verify import uniform_source
 from ..detection.queries.families import Family
 
 _QUERIES = 6  # in each of LW-DETR's groups
@@ -13,11 +14,7 @@ _DENOISING_GROUPS = 2
 
 
 def trial(loss: Any, config: Any, family: Family, device: torch.device) -> tuple[dict[str, Tensor], list[Tensor]]:
-    generator = torch.Generator().manual_seed(0)  # leaves the global random state alone
-    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-
-    def uniform(low: float, high: float, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu").uniform_(low, high, generator=generator).to(device)
+    uniform = uniform_source(device, torch.promote_types(torch.get_default_dtype(), torch.float32))
 
     def predictions(*shape: int) -> list[Tensor]:
         classes = config.num_labels + (family.class_loss == "softmax")

@@ -120,6 +120,10 @@ def compute_dtype(pred: Tensor, target: Tensor) -> torch.dtype:
     return float64 if pred.dtype is float64 or target.dtype is float64 else float32
 
 
+def at_least_float32(values: Tensor) -> Tensor:
+    return values if values.dtype == torch.float64 else values.float()
+
+
 def counts_rows(options: Options, mask: Tensor | None, avg_factor: Scalar | None, wanted: Wanted) -> bool:
     """A masked mean that is computed alone also gives its number of rows, which spares its backward a launch."""
     return mask is not None and avg_factor is None and options.reduction == "mean" and wanted == LOSS

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
+from ...core.backends.interface import at_least_float32
 from ..dense.geometry import works_in_cache
 from ..dense.terms.class_term import ClassLoss
 
@@ -31,10 +32,6 @@ class Focal(NamedTuple):
     def balanced(cls, alpha: float, gamma: float) -> "Focal":
         """The usual focal loss. A negative `alpha` weights positives and negatives equally."""
         return cls(gamma, 1 - alpha, alpha) if alpha >= 0 else cls(gamma)
-
-
-def at_least_float32(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _chunks(*tables: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..focal.pytorch import at_least_float32
+from ...core.backends.interface import at_least_float32
 from .terms import Pairs
 
 _TEMPERATURE = 5

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...core.backends.interface import at_least_float32
 from ..focal import BACKGROUND, Focal, focal_sums
-from ..focal.pytorch import at_least_float32
 from ..upload import upload
 from .matcher import Overlap
 

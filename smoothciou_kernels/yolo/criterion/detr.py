@@ -11,7 +11,7 @@ from ultralytics.models.utils import ops as their_ops
 from ultralytics.utils.loss import FocalLoss, VarifocalLoss
 
 from ..._adapters.scanner import Scan, is_plain, methods, reached
-from ..._adapters.verify import compare
+from ..._adapters.verify import compare, uniform_source
 from ...core import backends
 from ...core.box_term import BoxTerm
 from ...core.roles import MATCH
@@ -88,9 +88,8 @@ def _set_loss(
         boxes, logits = ((values if stock.aux_loss else values[-1:]).float() for values in both)
         denoising = Denoising(*compat.denoising_groups(dn_meta)) if dn_meta and ending else None
         counts = map(len, denoising.positives) if denoising else (min(n, boxes.shape[2]) for n in objects.counts)
-        parts[ending] = Layers(
-            logits, boxes, [f"{ending}{n}" for n in range(len(boxes))], denoising, divisor=sum(counts)
-        )
+        suffixes = [f"{ending}{n}" for n in range(len(boxes))]
+        parts[ending] = Layers(logits, boxes, suffixes, denoising, divisor=sum(counts))
     _, by_layer = set_loss([*parts.values()], objects, _recipe(stock, any(objects.counts), *kinds))
 
     losses = {}
@@ -105,11 +104,7 @@ def _set_loss(
 
 def _sample_step(criterion: Any, classes: int) -> tuple[dict[str, Tensor], list[Tensor]]:
     """Three layers and denoising queries, on images with two objects, none, and more objects than queries."""
-    generator, counts, queries = torch.Generator().manual_seed(0), [2, 0, 7], 6
-
-    def uniform(low: float, high: float, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32).uniform_(low, high, generator=generator)
-
+    uniform, counts, queries = uniform_source(), [2, 0, 7], 6
     images = torch.arange(3).repeat_interleave(torch.tensor(counts))
     batch = {"cls": uniform(0, classes, 9).long(), "bboxes": uniform(0.2, 0.6, 9, 4), "batch_idx": images}
     leaves = [
