@@ -16,6 +16,15 @@ MIN_SCORED_RATIO = tl.constexpr(reference.MIN_SCORED_RATIO)
 
 
 @triton.jit
+def load_box(rows: tl.tensor, row: tl.tensor, live: tl.tensor, ORIENTED: tl.constexpr = False) -> tl.tuple:
+    NUMBERS: tl.constexpr = 5 if ORIENTED else 4
+    box = ()
+    for place in tl.static_range(NUMBERS):
+        box = box + (tl.load(rows + NUMBERS * row.to(tl.int64) + place, live, 0.0),)  # type: ignore[assignment]  # noqa: RUF005
+    return box
+
+
+@triton.jit
 def step(x: tl.tensor) -> tl.tensor:
     """The gradient of max(x, 0): a tie gets half."""
     return tl.where(x > 0, 1.0, tl.where(x == 0, 0.5, 0.0)).to(x.dtype)

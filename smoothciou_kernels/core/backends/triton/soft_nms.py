@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layout import readable
+from .geometry import load_box
 from .launcher import kernel
 
 BLOCK, WARPS = 1024, 16
@@ -26,12 +27,6 @@ def number(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 def divide(above: tl.tensor, below: tl.tensor) -> tl.tensor:
     """Rounded as in PyTorch, so that an IoU that equals the threshold is not above it."""
     return tl.div_rn(above, below) if above.dtype == tl.float32 else above / below
-
-
-@triton.jit
-def corners(boxes: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    at = boxes + 4 * place.to(tl.int64)
-    return tl.load(at, mask, 0.0), tl.load(at + 1, mask, 0.0), tl.load(at + 2, mask, 0.0), tl.load(at + 3, mask, 0.0)
 
 
 @kernel(fuse_multiply_add=False, registers=128)
@@ -71,11 +66,11 @@ def soft_nms_kernel(
         waiting = -INFINITY if order is None else tl.load(scores + end, end < count, -INFINITY)
         while first < end:
             place, turn, rival = first + lanes, applied, leader
-            x1, y1, x2, y2 = corners(boxes, rival, rival >= 0)
+            x1, y1, x2, y2 = load_box(boxes, rival, rival >= 0)
             before = tl.load(scores + place, place < count, -INFINITY)
             box = place if order is None else tl.load(order + image * count + place, place < count, 0).to(tl.int32)
             score, usable = before, before > score_threshold
-            left, top, right, bottom = corners(boxes, box, usable)
+            left, top, right, bottom = load_box(boxes, box, usable)
             if classes is not None:
                 category = tl.load(classes + image * count + box, usable)
             if applied == 0:
@@ -93,7 +88,7 @@ def soft_nms_kernel(
                 turn += 1
                 if order is not None:  # else a pass has one turn. Under a branch, LLVM would split the warp.
                     rival = tl.load(kept + turn, turn < step, -1).to(tl.int32)
-                    x1, y1, x2, y2 = corners(boxes, rival, rival >= 0)
+                    x1, y1, x2, y2 = load_box(boxes, rival, rival >= 0)
             tl.store(scores + place, score, score != before)
             is_better = (score > best_scores) | ((score == best_scores) & (box < best_boxes))  # of equals the earlier
             best_scores, best_boxes = tl.where(is_better, score, best_scores), tl.where(is_better, box, best_boxes)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ....core.backends.triton.formulas import PI, atan
-from ....core.backends.triton.geometry import pair_loss
+from ....core.backends.triton.geometry import load_box, pair_loss
 from ....core.backends.triton.launcher import kernel, scalars
 from ....kinds import formulas
 from .. import types
@@ -20,7 +20,7 @@ from ..keypoints import Keypoints
 from ..masks import Masks
 from ..masks.ranking import compare_masks
 from ..triton import oriented
-from ..triton.geometry import anchor_points, anchors_of_program, decode, label_box, level_of, load_box, predicted_box
+from ..triton.geometry import anchor_points, anchors_of_program, decode, label_box, level_of, predicted_box
 from ..triton.kinds import device_function, kernel_numbers
 from ..triton.layout import allocator, launch, layout_of
 from ..types import Assignment, Head, Labels, is_probiou

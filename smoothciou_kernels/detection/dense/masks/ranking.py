@@ -5,8 +5,9 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from ....core.backends.triton.geometry import load_box
 from ....core.backends.triton.launcher import kernel
-from ..triton.geometry import load_floats, load_four
+from ..triton.geometry import load_floats
 from ..triton.layout import allocator, launch
 from . import Masks, crops, resized
 from .crops import SCANNED_AT_ONCE, area_of, image_of, load_truth, mixes_at, pixel_bound, pixels_of, product, tile_at
@@ -72,7 +73,7 @@ def mask_iou_kernel(
     label, place = (group // GROUPS).to(tl.int64), group % GROUPS * LISTED_AT_ONCE + tl.arange(0, LISTED_AT_ONCE)
     anchor = tl.load(shortlist + label * SHORTLIST + place, mask=place < SHORTLIST, other=-1)
     image, listed = tl.load(label_images + label).to(tl.int64), anchor >= 0
-    x1, y1, x2, y2 = load_four(predicted, image * anchors + anchor, listed)
+    x1, y1, x2, y2 = load_box(predicted, image * anchors + anchor, listed)
     x1, x2 = pixel_bound(x1 * x_scale, mask_width), pixel_bound(x2 * x_scale, mask_width)
     y1, y2 = pixel_bound(y1 * y_scale, mask_height), pixel_bound(y2 * y_scale, mask_height)
     crop = tl.min(tl.where(listed, x1, mask_width)), tl.min(tl.where(listed, y1, mask_height)), tl.max(x2), tl.max(y2)

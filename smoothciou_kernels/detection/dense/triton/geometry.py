@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ....core.backends.triton.geometry import load_box
 from . import oriented
 
 
@@ -41,33 +42,11 @@ def load_floats(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_four(rows: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tuple:
-    first = rows + 4 * row.to(tl.int64)
-    return (
-        tl.load(first, mask=live, other=0.0),
-        tl.load(first + 1, mask=live, other=0.0),
-        tl.load(first + 2, mask=live, other=0.0),
-        tl.load(first + 3, mask=live, other=0.0),
-    )
-
-
-@triton.jit
 def label_corners(boxes: tl.tensor, label: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
     """xyxy in pixels. Compile without fused multiply-adds, to round as Ultralytics does."""
-    x, y, w, h = load_four(boxes, label, label >= 0)
+    x, y, w, h = load_box(boxes, label, label >= 0)
     x, y, w, h = x * width, y * height, w * width, h * height
     return x - 0.5 * w, y - 0.5 * h, x + 0.5 * w, y + 0.5 * h
-
-
-@triton.jit
-def load_box(rows: tl.tensor, row: tl.tensor, live: tl.tensor, ORIENTED: tl.constexpr) -> tl.tuple:
-    if ORIENTED:
-        first = rows + 5 * row.to(tl.int64)
-        x, y, w, h = load_four(first, tl.zeros_like(row), live)
-        box = x, y, w, h, tl.load(first + 4, mask=live, other=0.0)
-    else:
-        box = load_four(rows, row, live)
-    return box
 
 
 @triton.jit
@@ -121,17 +100,12 @@ def decode(
 
 
 @triton.jit
-def boxes_in_pixels(x: tl.tensor, y: tl.tensor, stride: tl.tensor, reach: tl.tuple) -> tl.tuple:
-    return (x - reach[0]) * stride, (y - reach[1]) * stride, (x + reach[2]) * stride, (y + reach[3]) * stride
-
-
-@triton.jit
 def predicted_box(
     x: tl.tensor, y: tl.tensor, stride: tl.tensor, reach: tl.tuple, angles: tl.tensor, slot: tl.tensor, live: tl.tensor
 ) -> tl.tuple:
     """In pixels: xyxy, or if there are `angles` cxcywh_rad."""
     if angles is not None:
-        box = oriented.boxes_around(x, y, stride, reach, tl.load(angles + slot, mask=live, other=0.0).to(tl.float32))
+        box = oriented.boxes_around(x, y, stride, reach, load_floats(angles + slot, live))
     else:
-        box = boxes_in_pixels(x, y, stride, reach)
+        box = (x - reach[0]) * stride, (y - reach[1]) * stride, (x + reach[2]) * stride, (y + reach[3]) * stride
     return box
