@@ -47,10 +47,8 @@ def flatten(options: Options, inputs: Inputs) -> tuple[Any, ...]:
 def _unflatten(*arguments: Any) -> tuple[Options, Inputs]:
     """Checks everything again: a traced graph can be given tensors that were never seen in Python."""
     pred, target, weight, mask, settings, avg_factor, formula, *choices = arguments
-    options, numbers = (
-        Options(formula_named(formula), *choices).checked(),
-        () if settings is None else settings.unbind(),
-    )
+    options = Options(formula_named(formula), *choices).checked()
+    numbers = () if settings is None else settings.unbind()
     if len(numbers) != len(options.formula.kind.numbers):
         raise ValueError(f"{formula} takes the settings {options.formula.kind.numbers}, not {len(numbers)} numbers")
     inputs = normalize(options, pred, target, weight, mask, numbers, avg_factor)

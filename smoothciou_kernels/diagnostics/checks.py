@@ -166,10 +166,8 @@ def masks_and_keypoints(backend: str, device: torch.device) -> str:
     def zeros(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.float16, device=device)
 
-    head, labels = (
-        Head(zeros(1, 4, 21), zeros(1, 3, 21), (32, 32), (8, 16, 32)),
-        Labels(zeros(1), zeros(1), zeros(1, 4)),
-    )
+    head = Head(zeros(1, 4, 21), zeros(1, 3, 21), (32, 32), (8, 16, 32))
+    labels = Labels(zeros(1), zeros(1), zeros(1, 4))
     prototypes = zeros(1, 32, 8, 8).contiguous(memory_format=torch.channels_last)
     masks = detection.Masks(zeros(1, 32, 21), prototypes, zeros(1, 8, 8).byte())
     keypoints = detection.Keypoints(zeros(1, 6, 21), zeros(1, 2, 3), zeros(2))

@@ -19,8 +19,8 @@ MIN_SCORED_RATIO = tl.constexpr(reference.MIN_SCORED_RATIO)
 def load_box(rows: tl.tensor, row: tl.tensor, live: tl.tensor, ORIENTED: tl.constexpr = False) -> tl.tuple:
     NUMBERS: tl.constexpr = 5 if ORIENTED else 4
     box = ()
-    for place in tl.static_range(NUMBERS):
-        box = box + (tl.load(rows + NUMBERS * row.to(tl.int64) + place, live, 0.0),)  # type: ignore[assignment]  # noqa: RUF005
+    for column in tl.static_range(NUMBERS):
+        box = box + (tl.load(rows + NUMBERS * row.to(tl.int64) + column, live, 0.0),)  # type: ignore[assignment]  # noqa: RUF005
     return box
 
 

@@ -189,10 +189,8 @@ def _positives(
 @torch.no_grad()
 def assign(head: Head, labels: Labels, assigner: Assigner, backend: str) -> Assignment:
     images, _, anchors = head.class_logits.shape
-    anchor_label, anchor_weight = (
-        labels.box.new_full((images, anchors), -1, dtype=torch.int32),
-        labels.box.new_zeros(images, anchors),
-    )
+    anchor_label = labels.box.new_full((images, anchors), -1, dtype=torch.int32)
+    anchor_weight = labels.box.new_zeros(images, anchors)
     if not len(labels.box):
         return Assignment(anchor_label, anchor_weight)
     truth = label_corners(head, labels) if head.angles is None else oriented.label_boxes(head, labels)

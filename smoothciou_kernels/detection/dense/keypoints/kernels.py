@@ -126,10 +126,8 @@ def keypoint_kernel(
 
     point = 0
     while point < keypoint_count:
-        at, true_point = (
-            (image * keypoint_count + point) * COLUMNS * anchors + anchor,
-            true_points + point * TRUE_COLUMNS,
-        )
+        at = (image * keypoint_count + point) * COLUMNS * anchors + anchor
+        true_point = true_points + point * TRUE_COLUMNS
         visible = (visibility_of(true_point, positive, TRUE_COLUMNS) != 0).to(tl.float32)
         output, across, down = keypoints + at, width * per_stride, height * per_stride
         dx = offset_of(output, true_point, positive, x + keypoint_shift, keypoint_scale, across)
@@ -149,10 +147,8 @@ def keypoint_kernel(
                 grad_logit = tl.load(upstream + 1) * tl.load(factors + 1) * (tl.sigmoid(logit) - visible)
                 tl.store(grad_keypoints + at + 2 * anchors, tl.where(positive, grad_logit, 0.0), mask=inside)
         if spreads is not None:
-            spread_at, rank = (
-                (image * keypoint_count + point) * 2 * anchors + anchor,
-                tl.load(ranks + slot, positive, 0),
-            )
+            spread_at = (image * keypoint_count + point) * 2 * anchors + anchor
+            rank = tl.load(ranks + slot, positive, 0)
             along_x = flow_error(dx, load_floats(spreads + spread_at, positive), least_spread)
             along_y = flow_error(dy, load_floats(spreads + spread_at + anchors, positive), least_spread)
             finite = (tl.abs(along_x[0]) <= LARGEST_FLOAT) & (tl.abs(along_y[0]) <= LARGEST_FLOAT)
@@ -214,9 +210,7 @@ class _KeypointLosses(torch.autograd.Function):
             "height": head.image_size[0],
             "width": head.image_size[1],
             "most_positives": most_positives,
-            "least_spread": torch.finfo(
-                torch.float16 if flow and spreads.dtype is torch.float16 else torch.float32
-            ).tiny,
+            "least_spread": torch.finfo(spreads.dtype if flow and spreads.element_size() == 2 else torch.float32).tiny,
             "STRIDES": head.strides,
             "BLOCK": ANCHOR_BLOCK,
         }

@@ -38,11 +38,8 @@ def layout_variant(prototypes: Tensor) -> tuple[int, bool]:
 
 def checked_masks(masks: Masks, head: Head, labels: Labels) -> Masks:
     check_type("masks", masks, Masks)
-    (images, _, anchors), device, (coefficients, prototypes, truth, _) = (
-        head.box_logits.shape,
-        head.box_logits.device,
-        masks,
-    )
+    (images, _, anchors), device = head.box_logits.shape, head.box_logits.device
+    coefficients, prototypes, truth, _ = masks
     check_output("coefficients", coefficients, (images, "prototypes", anchors), device)
     check_output("prototypes", prototypes, (*coefficients.shape[:2], "rows", "columns"), device)
     check_type("the true masks", truth, Tensor)

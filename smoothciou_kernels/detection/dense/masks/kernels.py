@@ -179,10 +179,8 @@ def tile_kernel(
     across, down = tl.cdiv(source_width, COLUMNS), tl.cdiv(source_height, TILE_ROWS)
     image, sizes = tl.program_id(0) // (across * down), (mask_height, mask_width, source_height, source_width)
     left, top = tl.program_id(0) % across * COLUMNS, tl.program_id(0) // across % down * TILE_ROWS
-    own_x, own_y = (
-        left + tl.arange(0, TILE_ROWS * COLUMNS) % COLUMNS,
-        top + tl.arange(0, TILE_ROWS * COLUMNS) // COLUMNS,
-    )
+    own_x = left + tl.arange(0, TILE_ROWS * COLUMNS) % COLUMNS
+    own_y = top + tl.arange(0, TILE_ROWS * COLUMNS) // COLUMNS
     right, bottom = left + COLUMNS, top + TILE_ROWS
     if RESIZES:
         left, right = reached_by(left, right, mask_width, source_width)

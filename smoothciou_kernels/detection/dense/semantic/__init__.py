@@ -33,8 +33,6 @@ def semantic_loss(logits: Tensor, classes: Tensor, *, gain: float = 1.0, backend
     check_type("classes", classes, Tensor)
     if classes.shape != (shape := (logits.shape[0], *logits.shape[2:])):
         raise ValueError(f"classes must have shape {shape}, like the logits, not {tuple(classes.shape)}")
-    form, classes = (
-        _FORMS.choose(backend, (logits,), (), logits),
-        as_floats("classes", classes.detach(), 3, logits.device),
-    )
+    classes = as_floats("classes", classes.detach(), 3, logits.device)
+    form = _FORMS.choose(backend, (logits,), (), logits)
     return form.semantic_loss(readable(logits), classes, *checked_gains((gain,), 1))

@@ -35,10 +35,8 @@ def semantic_kernel(
         pixel = first + tl.arange(0, PIXEL_BLOCK)
         inside = pixel < pixels
         logit = load_floats(logits + plane * pixels + pixel, inside)
-        wanted = (load_floats(true_classes + plane // classes * pixels + pixel, inside) == plane % classes).to(
-            tl.float32
-        )
-        found = tl.sigmoid(logit)
+        category = load_floats(true_classes + plane // classes * pixels + pixel, inside)
+        wanted, found = (category == plane % classes).to(tl.float32), tl.sigmoid(logit)
         if upstream is None:
             losses += tl.where(inside, cross_entropy(logit, wanted), 0.0)
             both += tl.where(inside, found * wanted, 0.0)

@@ -188,10 +188,7 @@ def terms_kernel(
     sides, bins = tl.zeros_like(weight), tl.arange(0, PADDED)[:, None]
     for side in range(4):  # a real loop that reads each side again, since holding all four would spill registers
         found, log_p = decode_side(side_logits, box_channel_stride, positive, side, BINS, PADDED)
-        d_distance, cell_size = (
-            of_side(d_reach, side),
-            stride / tl.where(side % 2 == 1, height, width),
-        )
+        d_distance, cell_size = of_side(d_reach, side), stride / tl.where(side % 2 == 1, height, width)
         loss, grad = dfl_or_l1(found, log_p, of_side(reach, side), cell_size, dfl_scale, d_distance, BINS)
         sides += loss
         if upstream is not None:
