@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from smoothciou_kernels import box_loss
+from smoothciou_kernels.core.backends.verify import sample
+from smoothciou_kernels.core.plan import plans
 from smoothciou_kernels.detection import Head, Labels, detection_loss
 
 from ..helpers import pairs
@@ -41,9 +43,23 @@ def on_gpu(rows, seed=0):
 def test_later_steps_are_replayed_with_their_own_values(name, monkeypatch):
     from smoothciou_kernels.core.backends.triton import TritonLaunch
 
-    for number, rows in enumerate((9, 70, 1, 600)):
+    for number, rows in enumerate((9, 70, 1, 600, 8200)):
         assert_right(loss, *on_gpu(rows, number), **OPTIONS[name](torch.rand(rows).cuda()))
         monkeypatch.setattr(TritonLaunch, "run", None)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_replayed_oriented_boxes_give_the_first_calls_bits(name, monkeypatch):
+    from smoothciou_kernels.core.backends.triton import TritonLaunch
+
+    steps, first_results = [], []
+    for seed, rows in enumerate((1100, 30, 600)):
+        pred, target, weight, _ = (part.cuda() for part in sample(rows, "cxcywh_rad", seed))
+        steps.append(partial(step, loss, pred, target, box_format="cxcywh_rad", **OPTIONS[name](weight - 0.5)))
+        plans.clear()
+        first_results.append(steps[-1]())
+    monkeypatch.setattr(TritonLaunch, "run", None)
+    assert_close([replayed() for replayed in steps], first_results, rtol=0, atol=0)
 
 
 def test_other_calls_with_the_same_plan_are_right():

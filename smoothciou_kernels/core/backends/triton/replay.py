@@ -1,7 +1,7 @@
 """Repeats the usual training call with the least work on the host, which is what bounds a real batch on a GPU.
 
-The usual call has contiguous tensors, reduces them in one block, and wants the gradient of pred alone. Its backward
-reuses the arguments of its forward.
+The usual call has contiguous tensors, reduces them, and wants the gradient of pred alone. Its backward reuses the
+arguments of its forward.
 """
 
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from torch import Tensor, float64
 from ... import compat
 from ..interface import GRADIENTS, LOSS, Replayed, Wanted, compute_dtype
 from ..layout import address_of, is_readable
+from .kernel import finish_kernel
 from .launcher import DirectLaunch, number_parts
 
 _PRED_GRADIENT = GRADIENTS[True, False]
-_ONE = (number_parts(1.0),)
 
 
 class Replay:
@@ -38,10 +38,13 @@ class Replay:
         if wanted == LOSS and dtypes != self.dtypes:
             self.forward, self.backward = direct, None
             self.dtypes, self.loss_dtype = dtypes, compute_dtype(pred, target)
-            is_heavy = self.numbers_in_box > 4 or self.loss_dtype is float64
-            self.most_rows = self.tuning.single_block_heavy_rows if is_heavy else self.tuning.single_block_rows
+            self.is_heavy = self.numbers_in_box > 4 or self.loss_dtype is float64
         elif wanted == _PRED_GRADIENT and dtypes == self.dtypes:
             self.backward = direct
+
+    def finish(self, blocks: int, sums: tuple[Tensor | None, ...], divisor: Any) -> None:
+        """The second launch of a forward with several blocks. `sums` are the first four of `finish_kernel`."""
+        finish_kernel.launch(self.index, 1, 16, sums, ((divisor,),), (blocks,), (self.tuning.max_blocks,))
 
     def __call__(self, inputs: Sequence[Any]) -> Replayed | None:
         """Launches forward, or returns None if this is not the usual call."""
@@ -49,7 +52,7 @@ class Replay:
         forward, backward, index, empty, shape = self.forward, self.backward, self.index, self.empty, pred.shape
         numbers = self.numbers_in_box
         rows = pred.numel() // numbers
-        if not (forward and backward and 0 < rows <= self.most_rows and compat.current_device() == index):
+        if not (forward and backward and rows and compat.current_device() == index):
             return None
         dtype = pred.dtype
         if dtype is not self.dtypes[0] or target.dtype is not self.dtypes[1]:
@@ -62,13 +65,12 @@ class Replay:
             if len(saved) == 4:
                 self.settings, self.parts = settings, parts
         count, count_at = None, 0
-        if divisor is not None:
-            divisors = (number_parts(divisor) if type(divisor) is float else _keep(divisor, saved),)
-        elif self.averages and mask is not None:
-            count, divisors = empty((), (), self.loss_dtype), _ONE
-            count_at = count.data_ptr()
-        else:
-            divisors = (number_parts(float(rows)),) if self.averages else _ONE
+        if divisor is None:
+            divisor = float(rows) if self.averages and mask is None else 1.0
+            if self.averages and mask is not None:
+                count = empty((), (), self.loss_dtype)
+                count_at = count.data_ptr()
+        divisors = (number_parts(divisor) if type(divisor) is float else _keep(divisor, saved),)
         addresses = []
         for tensor in saved:
             if tensor is None:
@@ -80,8 +82,15 @@ class Replay:
         if (addresses[0] | addresses[1]) & 15:
             return None
         loss, read, rest = empty((), (), self.loss_dtype), addresses[:4], (parts, rows, *self.last_arguments)
-        if not forward(1, index, (*read, 0, loss.data_ptr(), count_at, 0, 0, divisors, *rest)):
+        blocks, totals, counts = self.tuning.blocks(rows, True, self.is_heavy), loss, count
+        if blocks > 1:
+            totals = empty((blocks,), (1,), self.loss_dtype)
+            counts = empty((blocks,), (1,), self.loss_dtype) if count_at else None
+        sums = totals.data_ptr(), 0 if counts is None else counts.data_ptr()
+        if not forward(blocks, index, (*read, 0, *sums, 0, 0, divisors, *rest)):
             return None
+        if blocks > 1:
+            self.finish(blocks, (totals, counts, loss, count), divisor)
 
         def gradient(unpacked: Sequence[Any], upstream: Tensor) -> Tensor | None:
             """None if a saved tensor has moved, as under checkpointing."""
