@@ -126,6 +126,8 @@ def test_the_public_loss_names_mistakes():
     ]:
         with pytest.raises(ValueError, match=cause):
             focal_loss(*arguments)
+    with pytest.raises(TypeError, match="must be tensors, not list and Tensor"):
+        focal_loss([logits], classes)
 
 
 @pytest.mark.gpu

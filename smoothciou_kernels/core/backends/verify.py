@@ -94,6 +94,8 @@ def verified(kernel: Kernel, variant: Variant, compare: Callable[[], object], ba
     `compare` raises on a mismatch. It should launch twice, on different samples: the second launch is a cached one, and
     stale memory must not pass.
     """
+    if kernel.failures.get(variant, "untried") is None:
+        return True
     try:
         require(kernel, variant, compare)
     except FailedError as error:

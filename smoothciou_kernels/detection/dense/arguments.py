@@ -92,7 +92,13 @@ def as_floats(name: str, values: Tensor, dimensions: int, device: torch.device) 
     return _floats(values, dimensions, device)
 
 
+class _CheckedLabels(Labels):
+    """An adapter checks a step's labels once, and passes them to each term."""
+
+
 def checked_labels(labels: Labels, device: torch.device, is_oriented: bool = False) -> Labels:
+    if type(labels) is _CheckedLabels:
+        return labels
     check_type("labels", labels, Labels)
     (image, category, box), numbers = labels, 5 if is_oriented else 4
     if not (isinstance(image, Tensor) and isinstance(category, Tensor) and isinstance(box, Tensor)):
@@ -105,7 +111,7 @@ def checked_labels(labels: Labels, device: torch.device, is_oriented: bool = Fal
     if box.is_cpu and box.shape[0] and not float((box[:, :4] if is_oriented else box).max()) <= LARGEST_CENTRE:
         for row in box[~are_fractions(box) & box.isfinite().all(1) & (image.flatten().cpu() >= 0)][:1].tolist():
             raise ValueError(f"labels.box must be cxcywh in fractions of the image, not in pixels, but one is {row}")
-    return Labels(_floats(image, 1, device), _floats(category, 1, device), _floats(box, 2, device))
+    return _CheckedLabels(_floats(image, 1, device), _floats(category, 1, device), _floats(box, 2, device))
 
 
 def checked_gains(gains: Sequence[float], *lengths: int) -> tuple[float, ...]:

@@ -97,6 +97,8 @@ def focal_loss(
     >>> round(focal_loss(torch.zeros(2, 3), torch.tensor([1, -1])).item(), 4)
     0.6931
     """
+    if not (isinstance(logits, Tensor) and isinstance(classes, Tensor)):
+        raise TypeError(f"logits and classes must be tensors, not {type(logits).__name__} and {type(classes).__name__}")
     focal = Focal.balanced(checked_number("alpha", alpha, -1, 1), checked_number("gamma", gamma))
     are_integers = not (classes.is_floating_point() or classes.is_complex() or classes.dtype == torch.bool)
     if not (logits.is_floating_point() and are_integers and logits.device == classes.device):

@@ -45,7 +45,7 @@ class Source(Snapshot):
 
     def __init__(self, stock: Any) -> None:
         self.code = box, detection, extra = code_of(stock)
-        super().__init__(box + detection + extra)
+        super().__init__([*dict.fromkeys(box + detection + extra)])
         self.box, self.detection, self.extra = (Scan(ULTRALYTICS, code) for code in self.code)
         parts = stock, stock.assigner, stock.bbox_loss, stock.bbox_loss.dfl_loss
         modules = [loss, tal, *(inspect.getmodule(cls) for part in parts for cls in type(part).__mro__)]

@@ -56,7 +56,9 @@ class ClassLoss(NamedTuple):
 
 def checked_class_loss(name: str, gamma: float | None, alpha: float | None) -> ClassLoss:
     check_choice("class_loss", name := name.lower() if isinstance(name, str) else name, DEFAULTS)
-    if name == "bce" and (gamma is not None or alpha is not None):
+    if gamma is None and alpha is None:
+        return ClassLoss(name, *DEFAULTS[name])
+    if name == "bce":
         raise ValueError("class_gamma and class_alpha need class_loss='focal' or 'varifocal'")
     gamma, alpha = DEFAULTS[name][0] if gamma is None else gamma, DEFAULTS[name][1] if alpha is None else alpha
     return ClassLoss(
