@@ -112,6 +112,6 @@ def results(criterion, config, counts, twist=None, device="cpu"):
     outputs, targets, leaves = inputs(SHIPPED[config][2], counts, twist, device)
     losses = criterion(outputs, targets)
     grads = torch.autograd.grad(sum(losses.values()), leaves, materialize_grads=True)
-    sums = [grad.cpu() @ torch.arange(grad.shape[2]).cos() for grad in grads]
+    sums = [grad.detach().cpu() @ torch.arange(grad.shape[2]).cos() for grad in grads]
     values = torch.stack([*losses.values()]).detach().cpu().numpy()
     return {"keys": np.array(" ".join(losses).encode()), "losses": values, "gradients": torch.cat(sums, 1).numpy()}
