@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from smoothciou_kernels.detection import Labels
 
 from . import measure, scenes, training
 from .criterion import MODELS, criterion_step, network, task_tensors, training_step
-from .host import free_loss
 from .offline import keep_ultralytics_offline
 
 CLASSES = 80
@@ -56,6 +56,12 @@ def compared(works: dict[str, measure.Work], device: torch.device, rounds: int, 
     }
 
 
+def free_criterion(outputs: Any, _: Any) -> tuple[torch.Tensor]:
+    """Costs next to nothing, so it shows the most that any criterion could gain."""
+    # Not the sum of `host.free_loss`: these steps really train, and that would make the weights diverge.
+    return (torch.stack([part.float().mean() for part in tree_leaves(outputs)]),)
+
+
 def model_for(name: str, device: torch.device) -> tuple[Any, str]:
     model, task = network(name, CLASSES, device)
     if (layer := model.model[-1]).reg_max > 1:  # untrained boxes span 15 cells and miss small objects; these span 4
@@ -74,7 +80,7 @@ def works_for(model: Any, task: str, labels: Labels, args: argparse.Namespace) -
         return {name: criterion_step(criterion, head, labels, as_dict, task) for name, criterion in criteria.items()}
     batch = scenes.as_batch(labels, device) | task_tensors(head, labels, task)[1]
     batch["img"] = torch.rand(args.batch, 3, *size, device=device)
-    criteria["free"] = lambda outputs, _: (free_loss(outputs),)
+    criteria["free"] = free_criterion
     return {name: training_step(model, criterion, batch) for name, criterion in criteria.items()}
 
 
