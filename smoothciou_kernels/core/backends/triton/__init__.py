@@ -22,7 +22,7 @@ from .. import gpu, verify
 from ..interface import FailedError, Kernel, Launch, Outputs, UnusableError, Wanted
 from ..layout import Layout, as_column, empty_gradient, lay_out, packed_layout
 from . import formulas
-from .kernel import box_loss_kernel
+from .kernel import box_loss_kernel, finish
 from .launcher import INTERPRETED
 from .replay import Replay
 
@@ -112,7 +112,7 @@ class TritonLaunch(Launch):
         if direct and is_packed and self.replay:
             self.replay.remember(pred, target, weight, wanted, direct)
         if reduces and blocks > 1:
-            self.replay.finish(blocks, (totals, counts, loss, count), divisors[0])
+            finish(kernel.index, blocks, tuning.max_blocks, (totals, counts, loss, count), divisors[0])
         return loss, count, grad_pred, grad_target
 
 

@@ -2,8 +2,9 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ....kinds.pair import MAX_SETTING
+from ....kinds.pair import MAX_SETTING, Scalar
 from .geometry import pair_loss
 from .launcher import kernel, scalar, scalars
 
@@ -185,3 +186,8 @@ def finish_kernel(
     total = tl.sum(tl.load(totals + block, mask=block < blocks, other=0.0))
     counted = divisor if count is None else tl.sum(tl.load(counts + block, mask=block < blocks, other=0.0))
     write_reduced(loss, count, total, counted, divisor)
+
+
+def finish(index: int, blocks: int, max_blocks: int, sums: tuple[Tensor | None, ...], divisor: Scalar) -> None:
+    """The second launch of a forward with several blocks. `sums` are the four tensors of `finish_kernel`."""
+    finish_kernel.launch(index, 1, 16, sums, ((divisor,),), (blocks,), (max_blocks,))

@@ -12,7 +12,7 @@ from torch import Tensor, float64
 from ... import compat
 from ..interface import GRADIENTS, LOSS, Replayed, Wanted, compute_dtype
 from ..layout import address_of, is_readable
-from .kernel import finish_kernel
+from .kernel import finish
 from .launcher import DirectLaunch, number_parts
 
 _PRED_GRADIENT = GRADIENTS[True, False]
@@ -42,10 +42,6 @@ class Replay:
         elif wanted == _PRED_GRADIENT and dtypes == self.dtypes:
             self.backward = direct
 
-    def finish(self, blocks: int, sums: tuple[Tensor | None, ...], divisor: Any) -> None:
-        """The second launch of a forward with several blocks. `sums` are the first four of `finish_kernel`."""
-        finish_kernel.launch(self.index, 1, 16, sums, ((divisor,),), (blocks,), (self.tuning.max_blocks,))
-
     def __call__(self, inputs: Sequence[Any]) -> Replayed | None:
         """Launches forward, or returns None if this is not the usual call."""
         pred, target, weight, mask, settings, divisor = inputs
@@ -65,11 +61,11 @@ class Replay:
             if len(saved) == 4:
                 self.settings, self.parts = settings, parts
         count, count_at = None, 0
-        if divisor is None:
-            divisor = float(rows) if self.averages and mask is None else 1.0
-            if self.averages and mask is not None:
-                count = empty((), (), self.loss_dtype)
-                count_at = count.data_ptr()
+        if divisor is None and self.averages and mask is not None:
+            count, divisor = empty((), (), self.loss_dtype), 1.0
+            count_at = count.data_ptr()
+        elif divisor is None:
+            divisor = float(rows) if self.averages else 1.0
         divisors = (number_parts(divisor) if type(divisor) is float else _keep(divisor, saved),)
         addresses = []
         for tensor in saved:
@@ -90,7 +86,7 @@ class Replay:
         if not forward(blocks, index, (*read, 0, *sums, 0, 0, divisors, *rest)):
             return None
         if blocks > 1:
-            self.finish(blocks, (totals, counts, loss, count), divisor)
+            finish(index, blocks, self.tuning.max_blocks, (totals, counts, loss, count), divisor)
 
         def gradient(unpacked: Sequence[Any], upstream: Tensor) -> Tensor | None:
             """None if a saved tensor has moved, as under checkpointing."""
