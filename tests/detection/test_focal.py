@@ -128,6 +128,9 @@ def test_the_public_loss_names_mistakes():
             focal_loss(*arguments)
     with pytest.raises(TypeError, match="must be tensors, not list and Tensor"):
         focal_loss([logits], classes)
+    for backend in ("tritn", ["auto"]):
+        with pytest.raises(ValueError, match="backend must be one of"):
+            focal_loss(logits, classes, backend=backend)
 
 
 @pytest.mark.gpu

@@ -70,7 +70,6 @@ def _best(device: torch.device) -> Kernel:
 
 
 def _load(backend: str, device: torch.device) -> Kernel:
-    check_choice("backend", backend, BACKENDS)
     if backend in ("auto", "reference"):
         return _best(device) if backend == "auto" else reference.KERNEL
     kernel = _load_triton(device) if backend == "triton" else native.load(device)
@@ -96,6 +95,7 @@ def _outcome(backend: str, device: torch.device) -> Kernel | UnusableError:
 
 def choose(backend: str, device: torch.device) -> Kernel:
     """The kernel for tensors on `device`, which has an index if it is a GPU."""
+    check_choice("backend", backend, BACKENDS)
     outcome = _outcome(backend, device)
     if isinstance(outcome, UnusableError):
         raise type(outcome)(f"backend={backend!r} cannot run on {device}: {outcome}.")

@@ -18,6 +18,7 @@ from .interface import FailedError, Inputs, Kernel, Launch, Variant, Wanted
 
 _ROWS = 600  # more than one block's
 _EVERYTHING = Wanted(True, True, True)
+_UNTRIED = ""
 _warned: set[str] = set()
 
 
@@ -78,13 +79,15 @@ def require(kernel: Kernel, variant: Variant, compare: Callable[[], object]) -> 
 
     Nothing can be compared under graph capture, so there a new variant is trusted until a later call.
     """
-    if variant not in kernel.failures and not gpu.is_capturing(kernel.device):
+    failure = kernel.failures.get(variant, _UNTRIED)  # only one lookup, since a variant is slow to hash
+    if failure == _UNTRIED and not gpu.is_capturing(kernel.device):
         try:
             attempt(f"{variant[0]} in {kernel.detail}", compare, kernel.device)
-            kernel.failures[variant] = None
+            failure = None
         except FailedError as error:
-            kernel.failures[variant] = str(error)
-    if failure := kernel.failures.get(variant):
+            failure = str(error)
+        kernel.failures[variant] = failure
+    if failure:
         raise FailedError(failure)
 
 
@@ -94,8 +97,6 @@ def verified(kernel: Kernel, variant: Variant, compare: Callable[[], object], ba
     `compare` raises on a mismatch. It should launch twice, on different samples: the second launch is a cached one, and
     stale memory must not pass.
     """
-    if kernel.failures.get(variant, "untried") is None:
-        return True
     try:
         require(kernel, variant, compare)
     except FailedError as error:
