@@ -23,7 +23,7 @@ def uniform_source(device: Any = "cpu", dtype: torch.dtype = torch.float32) -> C
 
 
 def cut_off(values: Any, leaves: dict[int, Tensor], convert: Callable[[Tensor], Tensor] = lambda same: same) -> Any:
-    """Nested tensors, cut off from their graph. `leaves` gets each new one, under the id of the old."""
+    """Nested tensors, with each float one detached and converted. `leaves` gets those, under the old ones' ids."""
     if isinstance(values, Mapping):
         return {name: cut_off(part, leaves, convert) for name, part in values.items()}
     if type(values) in (list, tuple):
